@@ -1,0 +1,47 @@
+"""The `quantization_config` of config.json."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+
+from nvfp4_linear.errors import NVFP4Error
+
+QUANT_METHOD = "nvfp4_tl"
+FORMAT_VERSION = 1
+
+
+class CheckpointConfig(BaseModel):
+    """Format version 1. Keys that other tools add are passed over."""
+
+    model_config = ConfigDict(frozen=True, strict=True)
+
+    quant_method: Literal["nvfp4_tl"] = "nvfp4_tl"
+    format_version: Literal[1] = 1
+    ignore: list[str] = []  # exact names of the linears left in their original precision
+    activations: Literal["auto", "a16", "fp8", "fp4"] | None = None
+    in_features: dict[str, PositiveInt] | None = None  # the true K of each padded layer
+    kv_cache_scheme: dict[str, Any] | None = None
+
+    @classmethod
+    def from_json(cls, config: Mapping[str, Any]) -> Self:
+        version = config.get("format_version")
+        if type(version) is not int or version != FORMAT_VERSION:
+            newer = type(version) is int and version > FORMAT_VERSION
+            raise NVFP4Error(
+                f"config.json: quantization_config.format_version is {version!r}; this release "
+                f"reads version {FORMAT_VERSION}. "
+                + ("Upgrade nvfp4-tl." if newer else "Quantize the model again.")
+            )
+        try:
+            return cls.model_validate(dict(config))
+        except ValidationError as error:
+            fault = error.errors()[0]
+            key = ".".join(map(str, fault["loc"]))
+            raise NVFP4Error(
+                f"config.json: quantization_config.{key} is {fault['input']!r}: {fault['msg']}. "
+                "Correct it, or quantize the model again."
+            ) from None
+
+    def to_json(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)

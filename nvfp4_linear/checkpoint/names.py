@@ -1,0 +1,65 @@
+"""What a layer's dotted name tells: whether it is left alone, and what it is fused with."""
+
+import fnmatch
+import re
+from collections.abc import Iterable
+
+from nvfp4_linear.errors import NVFP4Error
+
+# Sibling layers that engines run as one matrix, and that therefore share a global scale.
+FUSED_SIBLINGS = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("query", "key", "value"),
+    ("wq", "wk", "wv"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+)
+_HEADS = frozenset({"lm_head", "embed_out", "output_layer", "score", "classifier"})
+_ROUTERS = frozenset({"router", "shared_expert_gate"})
+_ROUTER_PARENTS = frozenset({"mlp", "moe", "block_sparse_moe", "feed_forward", "ffn", "mixer"})
+
+
+def fused_group(layer: str) -> str:
+    """A key that is equal for layers that share a global scale."""
+    parent, dot, leaf = layer.rpartition(".")
+    first = next((siblings[0] for siblings in FUSED_SIBLINGS if leaf in siblings), leaf)
+    return parent + dot + first
+
+
+def is_head_or_router(layer: str) -> bool:
+    """Whether this linear is an output head or an expert router, which are never quantized."""
+    parts = layer.split(".")
+    if layer == "output" or not (_HEADS | _ROUTERS).isdisjoint(parts):
+        return True
+    return len(parts) > 1 and parts[-1] == "gate" and parts[-2] in _ROUTER_PARENTS
+
+
+class IgnoreRule:
+    """A user's pattern for layers to leave alone.
+
+    A name or glob matches any run of whole dotted parts, so `down_proj`, `layers.0` and
+    `layers.*.mlp` all work. After `re:` comes a regular expression, matched from the name's start.
+    """
+
+    def __init__(self, pattern: str) -> None:
+        self.pattern = pattern
+        if pattern.startswith("re:"):
+            expression = pattern.removeprefix("re:")
+        else:
+            expression = r"(?:.*\.)?" + fnmatch.translate(pattern + ".*")
+        try:
+            self._expression = re.compile(expression)
+        except re.error as error:
+            raise NVFP4Error(
+                f"The ignore pattern {pattern!r} is not a valid regular expression: {error}. "
+                "Correct it, or drop 're:' to use a name or glob."
+            ) from None
+
+    def matches(self, layer: str) -> bool:
+        subject = layer if self.pattern.startswith("re:") else layer + "."
+        return self._expression.match(subject) is not None
+
+
+def ignore_rules(patterns: str | Iterable[str]) -> list[IgnoreRule]:
+    return [IgnoreRule(text) for text in ([patterns] if isinstance(patterns, str) else patterns)]

@@ -1,0 +1,231 @@
+"""NVFP4Linear, the drop-in for nn.Linear."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from nvfp4_linear import ops
+from nvfp4_linear.backends import BACKENDS, Choice, Prepared, check_settings, choose_backend
+from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.quantize import quantize
+from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
+
+logger = logging.getLogger("nvfp4_linear")
+
+
+class NVFP4Linear(nn.Module):
+    """y = x W^T + bias, with W frozen in NVFP4.
+
+    The buffers hold W once, in the layout of `backend`, which follows the layer's device.
+    `state_dict()` and pickles always hold the stored format. A new layer is all zeros.
+    """
+
+    weight: Tensor
+    weight_scale: Tensor
+    weight_scale_2: Tensor
+    bias: nn.Parameter | None
+    backend: str
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        backend: str = "auto",
+        activations: str = "auto",
+    ) -> None:
+        super().__init__()
+        check_settings(backend, activations)
+        self.in_features = in_features
+        self.out_features = out_features
+        self.activations = activations
+        self.requested_backend = backend
+        self._hold(NVFP4Weight.zeros(out_features, in_features, device))
+        zeros = torch.zeros(out_features, device=device, dtype=dtype)
+        self.register_parameter("bias", nn.Parameter(zeros) if bias else None)
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: nn.Linear,
+        method: str = "search",
+        *,
+        backend: str = "auto",
+        activations: str = "auto",
+    ) -> Self:
+        """Quantize `linear`, which is left as it is. `method` is "search" or "rtn"."""
+        weight = quantize(linear.weight, method)
+        layer = cls.from_weight(weight, linear.bias, backend=backend, activations=activations)
+        return layer.train(linear.training)
+
+    @classmethod
+    def from_packed(
+        cls,
+        weight: Tensor,
+        weight_scale: Tensor,
+        weight_scale_2: Tensor,
+        bias: Tensor | None = None,
+        in_features: int | None = None,
+        *,
+        backend: str = "auto",
+        activations: str = "auto",
+    ) -> Self:
+        """Check and copy tensors in the stored format. Padded rows need their `in_features`."""
+        stored = weight.clone(), weight_scale.clone(), weight_scale_2.clone()
+        checked = NVFP4Weight.from_stored(*stored, in_features)
+        return cls.from_weight(checked, bias, backend=backend, activations=activations)
+
+    @classmethod
+    def from_weight(
+        cls,
+        weight: NVFP4Weight,
+        bias: Tensor | None = None,
+        *,
+        backend: str = "auto",
+        activations: str = "auto",
+    ) -> Self:
+        """Take over `weight`, and copy `bias`."""
+        shape = weight.in_features, weight.out_features
+        layer = cls(*shape, bias=False, device="meta", backend=backend, activations=activations)
+        layer._hold(weight)
+        if bias is not None:
+            if bias.shape != (weight.out_features,) or not bias.is_floating_point():
+                raise NVFP4Error(
+                    f"bias is {bias.dtype} {list(bias.shape)}; expected {weight.out_features} "
+                    "floats, one for each row of the weight."
+                )
+            copy = bias.detach().to(weight.codes.device, copy=True)
+            layer.bias = nn.Parameter(copy, requires_grad=bias.requires_grad)
+        return layer
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.ndim == 0 or input.shape[-1] != self.in_features:
+            raise NVFP4Error(
+                f"The input has shape {list(input.shape)}; its last size must be "
+                f"in_features={self.in_features}."
+            )
+        device_type = "cuda" if input.is_cuda else "cpu"
+        if torch.is_autocast_enabled(device_type) and input.dtype in ops.INPUT_DTYPES:
+            input = input.to(torch.get_autocast_dtype(device_type))
+        prepared = self.weight, self.weight_scale, self.weight_scale_2
+        return ops.linear(input, *prepared, self.bias, self.out_features, self.backend)
+
+    def dequantize(self) -> Tensor:
+        """The weight as float32 [out_features, in_features]."""
+        return self._restore().dequantize()
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, backend={self.backend}"
+        )
+
+    def _choose(self, device: torch.device) -> Choice:
+        """The backend for `device`. A meta layer waits in the reference layout."""
+        requested = "reference" if device.type == "meta" else self.requested_backend
+        return choose_backend(device, requested, self.activations)
+
+    def _hold(self, weight: NVFP4Weight, in_place: bool = False) -> None:
+        """Make `weight` the layer's. In place, CUDA graphs that captured the layer stay valid."""
+        device = weight.codes.device
+        choice = self._choose(device)
+        if device.type != "meta":
+            fell_back = device.type != "cpu" and self.requested_backend == "auto"
+            _announce(choice, fell_back and choice.backend.name == "reference")
+        for name, tensor in zip(STORED_NAMES, choice.backend.prepare(weight), strict=True):
+            if in_place and getattr(self, name).shape == tensor.shape:
+                getattr(self, name).copy_(tensor)
+            else:
+                self.register_buffer(name, tensor.clone() if in_place else tensor)
+        self.backend = choice.backend.name
+
+    def _restore(self) -> NVFP4Weight:
+        prepared = Prepared(self.weight, self.weight_scale, self.weight_scale_2)
+        return BACKENDS[self.backend].restore(prepared, self.out_features, self.in_features)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow moves between devices, but let no cast touch the quantized tensors."""
+        device = fn(self.weight.new_empty(0)).device
+        choice = self._choose(device)  # refuses before anything has moved
+        before = {name: getattr(self, name) for name in STORED_NAMES}
+        super()._apply(fn, recurse)
+        for name, tensor in before.items():
+            if getattr(self, name).dtype != tensor.dtype:
+                self.register_buffer(name, tensor.to(device))
+        if choice.backend.name != self.backend:
+            self._hold(self._restore())
+        return self
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, tensor in self._restore().to_stored().items():
+            destination[prefix + name] = tensor
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        given = {
+            name: state_dict[prefix + name] for name in STORED_NAMES if prefix + name in state_dict
+        }
+        if given:
+            try:
+                self._load_stored(
+                    given, prefix, local_metadata.get("assign_to_params_buffers", False)
+                )
+            except NVFP4Error as error:
+                error_msgs.append(str(error))
+                return
+        # nn.Module loads the bias and reports on the keys; our buffers it loads onto themselves.
+        state_dict = state_dict | {prefix + name: getattr(self, name) for name in given}
+        state_dict.pop(prefix + "input_scale", None)  # optional, and unused with 16-bit activations
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+    def _load_stored(self, given: dict[str, Tensor], prefix: str, assign: bool) -> None:
+        """Load some or all of the stored tensors: shards of a checkpoint may split a layer."""
+        if self.weight.is_meta and not (assign and len(given) == len(STORED_NAMES)):
+            raise NVFP4Error(
+                f"{prefix}weight is on the meta device. Load all of {', '.join(STORED_NAMES)} "
+                "with assign=True, or call to_empty() first."
+            )
+        stored = given if len(given) == len(STORED_NAMES) else self._restore().to_stored() | given
+        codes, scales, global_scale = (stored[name] for name in STORED_NAMES)
+        weight = NVFP4Weight.from_stored(codes, scales, global_scale, self.in_features, prefix)
+        if weight.out_features != self.out_features:
+            raise NVFP4Error(
+                f"{prefix}weight has {weight.out_features} rows, but the layer has "
+                f"out_features={self.out_features}. Load the checkpoint of this model."
+            )
+        self._hold(weight if assign else weight.to(self.weight.device), in_place=not assign)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle the reference layout, which every release and device can read."""
+        held = BACKENDS["reference"].prepare(self._restore())._asdict()
+        return super().__getstate__() | {"_buffers": self._buffers | held, "backend": "reference"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._hold(self._restore())
+
+
+@functools.cache
+def _announce(choice: Choice, is_slow: bool) -> None:
+    """Log each distinct choice once."""
+    logger.log(logging.WARNING if is_slow else logging.INFO, "NVFP4Linear uses the %s", choice)

@@ -1,0 +1,31 @@
+"""Ways to choose each block's scale.
+
+Each takes magnitudes [..., 16], already divided by the global scale, and gives E4M3 bytes [...].
+"""
+
+import torch
+from torch import Tensor
+
+from nvfp4_linear.format import E2M1_MAX, MAX_SCALE_BYTE, decode_e4m3, encode_e4m3, round_to_e2m1
+
+# Bytes tried around the plain scale. Below it the largest weight clips; far enough above it that
+# weight lands on 4, where the grid is finer. Nearest first, so that a tie keeps the plain scale.
+SEARCH_OFFSETS = (0, 1, -1, 2, -2, 3, 4, 5, 6)
+
+
+def plain_scales(magnitudes: Tensor) -> Tensor:
+    """The scale that puts the block's largest weight nearest to 6; never zero."""
+    return encode_e4m3(magnitudes.amax(dim=-1) / E2M1_MAX).clamp_(min=1)
+
+
+def searched_scales(magnitudes: Tensor) -> Tensor:
+    """The scale near the plain one that leaves the least squared error."""
+    plain = plain_scales(magnitudes).to(torch.int16)
+    best, least = plain, torch.full_like(plain, torch.inf, dtype=torch.float32)
+    for offset in SEARCH_OFFSETS:
+        candidate = (plain + offset).clamp_(1, MAX_SCALE_BYTE)
+        step = decode_e4m3(candidate).unsqueeze(-1)
+        error = round_to_e2m1(magnitudes / step).mul_(step).sub_(magnitudes).square_().sum(dim=-1)
+        best = torch.where(error < least, candidate, best)
+        least = torch.minimum(error, least)
+    return best.to(torch.uint8)
