@@ -1,6 +1,7 @@
 """What a layer's dotted name tells: whether it is left alone, and what it is fused with."""
 
 import fnmatch
+import itertools
 import re
 from collections.abc import Iterable
 
@@ -12,11 +13,15 @@ FUSED_SIBLINGS = (
     ("gate_proj", "up_proj"),
     ("query", "key", "value"),
     ("wq", "wk", "wv"),
+    ("q", "k", "v"),
     ("w1", "w3"),
+    ("c_fc_0", "c_fc_1"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
 )
 _HEADS = frozenset({"lm_head", "embed_out", "output_layer", "score", "classifier"})
-_ROUTERS = frozenset({"router", "shared_expert_gate"})
+_ROUTERS = frozenset({"router", "shared_expert_gate", "indexer"})  # an indexer routes attention
 _ROUTER_PARENTS = frozenset({"mlp", "moe", "block_sparse_moe", "feed_forward", "ffn", "mixer"})
 
 
@@ -30,9 +35,10 @@ def fused_group(layer: str) -> str:
 def is_head_or_router(layer: str) -> bool:
     """Whether this linear is an output head or an expert router, which are never quantized."""
     parts = layer.split(".")
-    if layer == "output" or not (_HEADS | _ROUTERS).isdisjoint(parts):
+    if layer in ("output", "head") or not (_HEADS | _ROUTERS).isdisjoint(parts):
         return True
-    return len(parts) > 1 and parts[-1] == "gate" and parts[-2] in _ROUTER_PARENTS
+    pairs = itertools.pairwise(parts)
+    return any(parent in _ROUTER_PARENTS and child == "gate" for parent, child in pairs)
 
 
 class IgnoreRule:
@@ -50,7 +56,7 @@ class IgnoreRule:
             expression = r"(?:.*\.)?" + fnmatch.translate(pattern + ".*")
         try:
             self._expression = re.compile(expression)
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise NVFP4Error(
                 f"The ignore pattern {pattern!r} is not a valid regular expression: {error}. "
                 "Correct it, or drop 're:' to use a name or glob."

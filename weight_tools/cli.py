@@ -1,0 +1,41 @@
+"""The entry point: the list of commands, and how a failure reaches the user.
+
+A command imports torch inside its function, so that `--help` is quick.
+"""
+
+import signal
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from weight_tools.quantize import quantize
+from weight_tools.terminal import plain
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(quantize)
+
+
+@app.callback()
+def _overview() -> None:
+    """Tools for models with 4-bit NVFP4 weights."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command and exit. What a user can mend gets one message; a bug gets its traceback."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # clean up
+    try:
+        app(args=arguments, prog_name="weight_tools")
+    except Exception as error:
+        from nvfp4_linear.errors import CompileError, NVFP4Error
+
+        if not isinstance(error, NVFP4Error | CompileError | OSError):
+            raise
+        sys.exit(f"error: {plain(str(error))}")
+    finally:
+        signal.signal(signal.SIGTERM, previous)

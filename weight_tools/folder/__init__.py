@@ -1,0 +1,1 @@
+"""Model folders on disk: finding, reading and writing them, for every command."""

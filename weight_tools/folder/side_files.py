@@ -1,0 +1,71 @@
+"""The files that travel with a model's weights: tokenizer, chat template, licence and the like."""
+
+import shutil
+from collections.abc import Collection, Iterable, Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import NamedTuple
+
+from weight_tools.folder.json_file import CONFIG
+from weight_tools.folder.lfs import refuse_lfs_pointer
+from weight_tools.folder.shards import INDEX
+
+_WEIGHT_SUFFIXES = (
+    "bin ckpt distcp gguf h5 keras llamafile mlmodel msgpack nemo npz onnx onnx.data onnx_data* ot "
+    "pb pt pte pth safetensors tflite"
+)
+_OTHER_FOLDERS = "checkpoint-* coreml metal onnx openvino original runs"
+
+# Globs on paths within the folder, for other copies of the weights and what describes them.
+OTHER_WEIGHTS = (
+    *(f"*.{suffix}" for suffix in _WEIGHT_SUFFIXES.split()),
+    *(f"{folder}/*" for folder in _OTHER_FOLDERS.split()),
+    "*.bin.index.json",
+    "*.h5.index.json",
+    "*.msgpack.index.json",
+    "consolidated*",
+    "params.json",
+)
+# Weights that are no copy: the heads of a sentence-transformers model, such as 2_Dense/.
+EXTRA_WEIGHTS = "[0-9]_*/*"
+
+
+class SideFiles(NamedTuple):
+    """Paths within a model folder. Its config, its own weights and hidden files are in neither."""
+
+    wanted: list[str]
+    unwanted: list[str]
+
+
+def find_side_files(folder: Path, shards: Collection[Path]) -> SideFiles:
+    found = SideFiles([], [])
+    for path in _walk(folder):
+        name = path.relative_to(folder).as_posix()
+        if name in (CONFIG, INDEX) or path in shards:
+            continue
+        is_copy = any(fnmatchcase(name, glob) for glob in OTHER_WEIGHTS)
+        if path.is_dir() or (is_copy and not fnmatchcase(name, EXTRA_WEIGHTS)):
+            found.unwanted.append(name)
+            continue
+        if name.startswith("tokenizer") or path.suffix in (".json", ".model"):
+            refuse_lfs_pointer(path)
+        found.wanted.append(name)
+    return found
+
+
+def copy_files(names: Iterable[str], source: Path, target: Path) -> None:
+    """Copy contents, not links or permissions: the hub's cache is read-only links."""
+    for name in names:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, target / name)
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    """Every visible file, and every link to a folder, which is not followed."""
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") or path.name == "__pycache__":
+            continue
+        if path.is_dir() and not path.is_symlink():
+            yield from _walk(path)
+        else:
+            yield path

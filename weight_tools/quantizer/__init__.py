@@ -1,0 +1,1 @@
+"""Quantizing a model folder: which tensors, and the pass that rewrites them."""

@@ -1,0 +1,71 @@
+"""What each matrix of a checkpoint is, judged without running the model's code.
+
+A file does not say whether a matrix is a linear layer, an embedding or a transposed Conv1D. So a
+matrix is quantized only under a name known to be a linear's. Anything else keeps its precision and
+is reported: an unknown name costs space, never correctness.
+"""
+
+import re
+from enum import StrEnum
+
+from nvfp4_linear.checkpoint.names import is_head_or_router
+
+
+class Role(StrEnum):
+    """The values are shown to the user."""
+
+    LINEAR = "linear layers"
+    EMBEDDING = "embeddings"
+    HEAD_OR_ROUTER = "output heads and routers"
+    TOWER = "vision and audio layers"
+    CONV1D = "Conv1D layers, which this release cannot quantize"
+    FUSED_EXPERTS = "experts fused into 3-D tensors, which this release cannot quantize"
+    UNKNOWN = "matrices not known to be linear layers"
+
+
+_LINEAR_NAMES = (
+    # attention
+    "q_proj k_proj v_proj o_proj g_proj qkv_proj out_proj query key value query_key_value dense "
+    "wq wk wv wo wqkv Wqkv Wo W_pack q k v o q_lin k_lin v_lin out_lin "
+    # latent attention, linear attention and state-space mixers
+    "q_a_proj q_b_proj kv_a_proj_with_mqa kv_b_proj in_proj in_proj_qkv in_proj_qkvz in_proj_z "
+    # feed-forward
+    "gate_proj up_proj down_proj gate_up_proj dense_h_to_4h dense_4h_to_h fc1 fc2 fc_in fc_out "
+    "w1 w2 w3 Wi wi wi_0 wi_1 lin1 lin2 c_fc_0 c_fc_1 input_linear output_linear"
+)
+_LINEARS = frozenset(_LINEAR_NAMES.split())
+# GPT-2 and its kin store these as [in, out]. A few families kept the names for true linears.
+_CONV1D = frozenset({"c_attn", "q_attn", "c_proj", "c_fc"})
+_TYPES_WITHOUT_CONV1D = ("exaone", "gpt_bigcode", "gpt_neo", "qwen", "starcoder2")
+
+_EMBEDDING = re.compile(r"embed_tokens|embed_positions|embed_in|\w*embeddings?|wte|wpe|shared")
+_TOWER = re.compile(
+    r"vision|visual|image|video|audio|speech|vqmodel|projector|connector|merger|resampler|qformer"
+    r"|perceiver|(^|\.)(vpm|vit|apm|mlp1)\."
+)
+_EXPERTS = re.compile(r"experts|moe\.|(input|output)_linear")
+
+
+def layer_name(tensor: str) -> str:
+    return tensor.removesuffix(".weight")
+
+
+def role_of(tensor: str, ndim: int, model_type: object) -> Role | None:
+    """None for what is no matrix: norms, biases, convolutions and buffers."""
+    if ndim == 3 and _EXPERTS.search(tensor):
+        return Role.FUSED_EXPERTS
+    if ndim != 2 or tensor.endswith("bias"):
+        return None
+    layer = layer_name(tensor)
+    *parents, leaf = layer.split(".")
+    if is_head_or_router(layer):
+        return Role.HEAD_OR_ROUTER
+    if _TOWER.search(layer):
+        return Role.TOWER
+    if _EMBEDDING.fullmatch(leaf):
+        return Role.EMBEDDING
+    if layer == tensor or not any(part.isdigit() for part in parents):
+        return Role.UNKNOWN  # a bare parameter, or outside the numbered blocks
+    if leaf in _CONV1D:
+        return Role.LINEAR if model_type in _TYPES_WITHOUT_CONV1D else Role.CONV1D
+    return Role.LINEAR if leaf in _LINEARS else Role.UNKNOWN
