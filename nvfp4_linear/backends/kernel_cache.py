@@ -1,0 +1,120 @@
+"""Compile TileLang kernels in parallel, and keep them on disk for every later process.
+
+    <cache>/<hash of the source and of TileLang's version>/<kernel>.so, .sha256 and .lock
+
+An entry counts only if its checksum matches, so a damaged one is simply built again.
+"""
+
+import hashlib
+import logging
+import os
+import platform
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import psutil
+from filelock import FileLock
+
+from nvfp4_linear.errors import CompileError
+
+logger = logging.getLogger("nvfp4_linear")
+
+CACHE_VARIABLE = "NVFP4_TL_CACHE_DIR"
+_BYTES_PER_JOB = 1 << 30  # about twice what nvcc takes for one kernel
+
+
+@dataclass(frozen=True)
+class KernelSpec:
+    """A kernel that can be built. `compile` gives a `tilelang.JITKernel`."""
+
+    name: str  # unique among the kernels of `sources`, and safe as a file name
+    sources: Path  # the folder whose files define it
+    compile: Callable[[], Any]
+
+
+def load_kernels(specs: Sequence[KernelSpec]) -> list[Callable[..., None]]:
+    """A launcher for each kernel, compiling those that the cache lacks."""
+    import_module("tilelang")  # it registers the loader for CUDA modules
+    from tvm_ffi import load_module
+
+    return [load_module(str(library)).main for library in build_kernels(specs)]
+
+
+def build_kernels(specs: Sequence[KernelSpec]) -> list[Path]:
+    """The shared library of each kernel. Needs no GPU."""
+    folders = {sources: _cache_folder(sources) for sources in {spec.sources for spec in specs}}
+    libraries = {spec: folders[spec.sources] / f"{spec.name}.so" for spec in specs}
+    if missing := [spec for spec, library in libraries.items() if not _is_whole(library)]:
+        logger.info("Compiling %d kernels into %s", len(missing), libraries[missing[0]].parent)
+        with ThreadPoolExecutor(compile_jobs()) as pool:
+            list(pool.map(_build, missing, map(libraries.get, missing)))
+    return [libraries[spec] for spec in specs]
+
+
+def compile_jobs() -> int:
+    """How many compilers the free memory and the cores have room for."""
+    return max(1, min(len(os.sched_getaffinity(0)), _free_memory() // _BYTES_PER_JOB))
+
+
+def _free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The machine's free memory, or what is left of the container's if that is less."""
+    free = psutil.virtual_memory().available
+    try:
+        limit = int((cgroup / "memory.max").read_text())
+        usage = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
+        return min(free, limit - int(usage["anon"]))
+    except (OSError, ValueError, KeyError):  # no container, or "max"
+        return free
+
+
+def _cache_folder(sources: Path) -> Path:
+    versions = [import_module(name).__version__ for name in ("tilelang", "tvm_ffi")]
+    digest = hashlib.sha256(repr([*versions, platform.machine(), platform.libc_ver()]).encode())
+    for file in sorted(path for path in sources.iterdir() if path.suffix in (".py", ".cuh")):
+        digest.update(file.name.encode() + hashlib.sha256(file.read_bytes()).digest())
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nvfp4_tl"
+    return Path(os.environ.get(CACHE_VARIABLE) or default) / digest.hexdigest()[:16]
+
+
+def _checksum(library: Path) -> bytes:
+    return hashlib.sha256(library.read_bytes()).hexdigest().encode()
+
+
+def _is_whole(library: Path) -> bool:
+    try:
+        return library.with_suffix(".sha256").read_bytes() == _checksum(library)
+    except OSError:
+        return False
+
+
+def _build(spec: KernelSpec, library: Path) -> None:
+    try:
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(library.with_suffix(".lock")):
+            if _is_whole(library):  # another process built it while this one waited
+                return
+            with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+                built = Path(scratch) / library.name
+                _compile(spec, built)
+                built.replace(library)
+            library.with_suffix(".sha256").write_bytes(_checksum(library))
+    except OSError as error:
+        raise CompileError(
+            f"The kernel cache {library.parent} cannot be written: {error}. "
+            f"Set {CACHE_VARIABLE} to a folder that can."
+        ) from error
+
+
+def _compile(spec: KernelSpec, library: Path) -> None:
+    try:
+        spec.compile().export_library(str(library))
+    except Exception as error:
+        raise CompileError(
+            f"TileLang could not compile the kernel {spec.name}. It needs g++ and nvcc: "
+            f"`pip install 'tilelang[nvcc]'` brings nvcc. The cause: {error}"
+        ) from error
