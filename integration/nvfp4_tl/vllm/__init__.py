@@ -1,0 +1,19 @@
+"""The vLLM plugin.
+
+config.py         which checkpoints are ours, and which method each layer gets
+settings.py       what the user asked for in --additional-config
+linear.py         sets up and runs one linear, on the chosen backend
+shard.py          how a rank's share of a fused linear maps onto the checkpoint's layers
+loader.py         checked loading of a linear's tensors ...
+stored.py         ... from a checkpoint that is already NVFP4
+at_load.py        ... from one that is quantized as it loads
+kv_cache.py       a checkpoint's FP8 KV-cache scales
+completeness.py   tensors that are missing outside our layers
+compile_cache.py  keeps torch.compile's cached graphs apart
+"""
+
+from vllm.logger import init_logger
+
+REMEDY = "Fetch or quantize the checkpoint again."
+
+logger = init_logger("vllm.nvfp4_tl")  # vLLM prints only the loggers under its own

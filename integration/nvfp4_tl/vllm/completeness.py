@@ -1,0 +1,54 @@
+"""Find the tensors that a checkpoint lacks outside our layers: norms, embeddings and heads.
+
+vLLM checks this for unquantized models only, and shows a plugin no layers but those it may
+quantize. So the checkpoint's headers are compared with the model as transformers defines it.
+"""
+
+import copy
+import re
+from collections.abc import Collection
+
+import torch
+import transformers
+from transformers import PreTrainedConfig
+from vllm.transformers_utils.config import get_safetensors_params_metadata
+
+from nvfp4_tl.vllm import logger
+
+# Tensors that transformers does not know, yet that do not suggest another naming scheme.
+_EXTRAS = (".weight_scale", ".weight_scale_2", ".input_scale", ".k_scale", ".v_scale", ".inv_freq")
+
+
+def stored_tensors(model: str, revision: str | None) -> set[str]:
+    """The names in a folder's or hub model's safetensors headers; none if they cannot be read."""
+    try:
+        return set(get_safetensors_params_metadata(model, revision=revision)) - {"__metadata__"}
+    except Exception:  # a broken file is for vLLM's loader to report, if it comes to read it
+        logger.debug("The safetensors headers of %s cannot be read", model, exc_info=True)
+        return set()
+
+
+def missing_tensors(stored: Collection[str], hf_config: PreTrainedConfig) -> list[str] | None:
+    """The model's parameters that are not among `stored`, or None if that cannot be told."""
+    if not stored or (model := _empty_model(hf_config)) is None:
+        return None
+    known = model.state_dict()
+    if any(name not in known and not name.endswith(_EXTRAS) for name in stored):
+        return None  # what looks missing may be there under an older name
+    optional = model._keys_to_ignore_on_load_missing or ()
+    return [
+        name
+        for name, _ in model.named_parameters()
+        if name not in stored
+        and name not in model.all_tied_weights_keys
+        and not any(re.search(pattern, name) for pattern in optional)
+    ]
+
+
+def _empty_model(hf_config: PreTrainedConfig) -> "transformers.PreTrainedModel | None":
+    try:
+        with torch.device("meta"):
+            return getattr(transformers, hf_config.architectures[0])(copy.deepcopy(hf_config))
+    except Exception:  # vLLM serves models, and has config classes, that transformers lacks
+        logger.debug("transformers cannot build %s", hf_config.architectures, exc_info=True)
+        return None

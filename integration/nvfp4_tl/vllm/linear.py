@@ -1,0 +1,93 @@
+"""The method that vLLM calls to set up and run one NVFP4 linear."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import envs
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.linear import (
+    LinearBase,
+    LinearMethodBase,
+    register_weight_loader_v2_supported_method,
+)
+from vllm.model_executor.utils import replace_parameter
+
+from nvfp4_linear import ops
+from nvfp4_linear.backends import Backend, choose_backend
+from nvfp4_linear.weight import STORED_NAMES
+from nvfp4_tl.vllm import logger
+from nvfp4_tl.vllm.compile_cache import add_to_cache_key
+from nvfp4_tl.vllm.loader import Loader
+from nvfp4_tl.vllm.settings import Settings
+from nvfp4_tl.vllm.shard import Shard
+
+# vLLM may process a layer twice. It deletes this attribute of the layer when weights are reloaded.
+_PROCESSED = "_already_called_process_weights_after_loading"
+
+
+@register_weight_loader_v2_supported_method
+class NVFP4LinearMethod(LinearMethodBase):
+    """After loading, the layer holds its matrix once, in the layout of the chosen backend."""
+
+    def __init__(self, loader_type: type[Loader], names: Sequence[str], settings: Settings) -> None:
+        vllm_config = get_current_vllm_config()
+        self.loader_type = loader_type
+        self.names = names
+        self.settings = settings
+        self.uses_meta_device = loader_type.uses_meta_device
+        self.compilation_config = vllm_config.compilation_config
+        self.is_dummy = vllm_config.load_config.load_format == "dummy"
+        self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
+
+    def create_weights(
+        self,
+        layer: LinearBase,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        weight_loader: Callable[..., None],
+        **extra_weight_attrs: Any,
+    ) -> None:
+        shard = Shard.of(layer, self.names, output_partition_sizes, input_size_per_partition)
+        self.loader = self.loader_type(layer, shard, weight_loader)
+        self.out_features = shard.rows
+
+    def process_weights_after_loading(self, layer: LinearBase) -> None:
+        if getattr(layer, _PROCESSED, False):
+            return
+        weight = self.loader.finish(layer, self.is_dummy)
+        device = weight.codes.device
+        backend = _announced_backend(device, self.settings)
+        prepared = backend.prepare(weight)
+        for name, tensor in zip(STORED_NAMES, prepared, strict=True):
+            replace_parameter(layer, name, tensor)
+        self.backend_name = backend.name
+        add_to_cache_key(self.compilation_config, layer.prefix, backend.name, prepared)
+        backend.warm_up(device, layer.params_dtype)
+        setattr(layer, _PROCESSED, True)
+
+    def apply(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return ops.linear(
+            x,
+            layer.weight,
+            layer.weight_scale,
+            layer.weight_scale_2,
+            bias,
+            self.out_features,
+            self.backend_name,
+            self.batch_invariant,
+        )
+
+
+def _announced_backend(device: torch.device, settings: Settings) -> Backend:
+    """Choose, and log the choice once: as a warning if a GPU is left with the slow backend."""
+    choice = choose_backend(device, settings.backend, settings.activations)
+    expected_a_kernel = device.type != "cpu" and settings.backend == "auto"
+    fell_back = expected_a_kernel and choice.backend.name == "reference"
+    log_once = logger.warning_once if fell_back else logger.info_once
+    log_once("nvfp4_tl uses the %s", str(choice))
+    return choice.backend

@@ -1,0 +1,135 @@
+"""Checked loading of one linear's tensors.
+
+vLLM's loaders convert a wrong dtype, crop a shape that is too large and overlook a missing tensor,
+all silently. So each tensor is checked whole, and vLLM is left to do only the sharding.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from types import MethodType
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.parameter import ModelWeightParameter
+
+from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.weight import NVFP4Weight
+from nvfp4_tl.vllm import REMEDY
+from nvfp4_tl.vllm.shard import PartId, Shard
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class Loader(ABC):
+    """Turns a checkpoint's tensors into one rank's NVFP4Weight. Each format has a subclass."""
+
+    required: tuple[str, ...]  # the tensors that each part needs, besides any bias
+    uses_meta_device = False
+
+    def __init__(self, layer: LinearBase, shard: Shard, vllm_loader: Callable[..., None]) -> None:
+        self.shard = shard
+        self.received: set[tuple[int, str]] = set()  # part index, kind of tensor
+        self._vllm_matrix_loader, self._vllm_bias_loader = vllm_loader, layer.weight_loader
+        # The layer makes its bias after this call, and gives it the loader that it finds here.
+        layer.weight_loader = MethodType(_weight_loader, layer)
+        self.create_parameters(layer)
+
+    @abstractmethod
+    def create_parameters(self, layer: LinearBase) -> None:
+        """Register the parameters that the checkpoint is loaded into."""
+
+    @abstractmethod
+    def load(self, param: Parameter, kind: str, tensor: Tensor, part_id: PartId) -> None:
+        """Check one whole tensor of the checkpoint, and put this rank's share in `param`."""
+
+    @abstractmethod
+    def assemble(self, layer: LinearBase) -> NVFP4Weight:
+        """This rank's matrix, from parameters that have all been loaded."""
+
+    def receive(self, layer: LinearBase, param: Parameter, tensor: Tensor, part_id: PartId) -> None:
+        """Load one tensor of the checkpoint, and note that it came."""
+        kind = next((name for name, held in layer.named_parameters() if held is param), None)
+        if kind is None:  # vLLM hands a fused layer whatever bears its name
+            raise NVFP4Error(
+                f"{self.shard.stored_name(part_id)} has an unknown tensor, {_describe(tensor)}; "
+                f"expected only {', '.join(self.required)} and bias. {REMEDY}"
+            )
+        if kind == "bias":
+            self._load_bias(param, tensor, part_id)
+        else:
+            self.load(param, kind, tensor, part_id)
+        self.received.update((part.index, kind) for part in self.shard.parts_for(part_id))
+
+    def finish(self, layer: LinearBase, is_dummy: bool) -> NVFP4Weight:
+        """Give the layer's matrix, or refuse it if tensors are missing. A reload starts afresh."""
+        received, self.received = self.received, set()
+        kinds = self.required if layer.bias is None else (*self.required, "bias")
+        missing = {
+            f"{part.name}.{kind}"
+            for part in self.shard.parts
+            for kind in kinds
+            if part.stored_rows and (part.index, kind) not in received
+        }
+        if missing and (received or not is_dummy):  # real weights may follow dummy ones
+            raise NVFP4Error(f"The checkpoint lacks {', '.join(sorted(missing))}. {REMEDY}")
+        return self.assemble(layer)
+
+    def expect(
+        self,
+        tensor: Tensor,
+        kind: str,
+        part_id: PartId,
+        dtypes: Sequence[torch.dtype],
+        shape: list[int],
+    ) -> None:
+        """Refuse a tensor of any other dtype or shape."""
+        if tensor.dtype not in dtypes or list(tensor.shape) != shape:
+            raise NVFP4Error(
+                f"{self.shard.stored_name(part_id)}.{kind} is {_describe(tensor)}; expected "
+                f"{' or '.join(map(_dtype_name, dtypes))} {shape}. The tensor is damaged, or "
+                f"config.json does not describe it. {REMEDY}"
+            )
+
+    def matrix_parameter(self, layer: LinearBase, data: Tensor) -> Parameter:
+        """A parameter that `load_share` can fill."""
+        return ModelWeightParameter(
+            data=data, output_dim=0, input_dim=1, weight_loader=layer.weight_loader
+        )
+
+    def load_share(self, param: Parameter, tensor: Tensor, part_id: PartId) -> None:
+        """Copy this rank's rows and columns of `tensor` to their place in `param`."""
+        _call(self._vllm_matrix_loader, param, tensor, part_id)
+
+    def _load_bias(self, param: Parameter, tensor: Tensor, part_id: PartId) -> None:
+        self.expect(tensor, "bias", part_id, FLOATS, [self.shard.stored_rows(part_id)])
+        if not tensor.isfinite().all():
+            raise NVFP4Error(
+                f"{self.shard.stored_name(part_id)}.bias holds NaN or infinity; expected finite "
+                f"numbers. {REMEDY}"
+            )
+        _call(self._vllm_bias_loader, param, tensor, part_id)
+
+
+def _weight_loader(
+    layer: LinearBase, param: Parameter, loaded_weight: Tensor, loaded_shard_id: PartId = None
+) -> None:
+    """Bound to the layer and named like vLLM's own loaders, which its reloading relies on."""
+    layer.quant_method.loader.receive(layer, param, loaded_weight, loaded_shard_id)
+
+
+def _call(loader: Callable[..., None], param: Parameter, tensor: Tensor, part_id: PartId) -> None:
+    """Only the loaders of fused layers take a part."""
+    if part_id is None:
+        loader(param, tensor)
+    else:
+        loader(param, tensor, part_id)
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{_dtype_name(tensor.dtype)} {list(tensor.shape)}"

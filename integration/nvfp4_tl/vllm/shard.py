@@ -1,0 +1,92 @@
+"""How one rank's share of a linear, which may fuse several, maps onto the checkpoint's layers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Self
+
+from vllm.model_executor.layers.linear import (
+    LinearBase,
+    QKVParallelLinear,
+    StackedColumnParallelLinear,
+)
+
+from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.format import BLOCK
+
+# How vLLM addresses a tensor to a linear: to one part, to a run of parts, or (None) to all.
+PartId = str | int | tuple[int, ...] | None
+
+
+@dataclass(frozen=True)
+class Part:
+    """One of the matrices that a linear stacks. A linear that is not fused has one part."""
+
+    index: int
+    id: PartId
+    name: str  # its layer in the checkpoint
+    stored_rows: int  # in the checkpoint, before the ranks share it
+    rows: slice  # where this rank's share lies in the fused matrix
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The [rows, columns] of a linear that this rank multiplies by."""
+
+    name: str
+    parts: list[Part]
+    rows: int
+    columns: int
+    stored_columns: int  # in the checkpoint, before any padding
+
+    @classmethod
+    def of(cls, layer: LinearBase, names: Sequence[str], widths: list[int], columns: int) -> Self:
+        """`names` is the layer's `checkpoint_layers`, and `widths` each part's rows here."""
+        _refuse_cut_blocks(layer.prefix, layer.input_size, columns)
+        parts = _parts(layer, names, widths)
+        return cls(layer.prefix, parts, sum(widths), columns, layer.input_size)
+
+    def parts_for(self, part_id: PartId) -> list[Part]:
+        ids = part_id if isinstance(part_id, tuple) else (part_id,)
+        return [part for part in self.parts if part_id is None or part.id in ids]
+
+    def stored_name(self, part_id: PartId) -> str:
+        """The layer that a tensor so addressed belongs to in the checkpoint."""
+        parts = self.parts_for(part_id)
+        return parts[0].name if len(parts) == 1 else self.name
+
+    def stored_rows(self, part_id: PartId) -> int:
+        return sum(part.stored_rows for part in self.parts_for(part_id))
+
+
+def checkpoint_layers(prefix: str, packed_modules: Mapping[str, Sequence[str]]) -> list[str]:
+    """The layers that are loaded into `prefix`: for `qkv_proj`, its q, k and v."""
+    parent, dot, leaf = prefix.rpartition(".")
+    return [parent + dot + name for name in packed_modules.get(leaf, [leaf])]
+
+
+def _parts(layer: LinearBase, names: Sequence[str], widths: list[int]) -> list[Part]:
+    if not isinstance(layer, StackedColumnParallelLinear):
+        return [Part(0, None, layer.prefix, layer.output_size, slice(0, sum(widths)))]
+    if len(names) != len(layer.shard_ids):  # fused in the checkpoint too
+        names = [layer.prefix] * len(layer.shard_ids)
+    edges = [0, *accumulate(widths)]
+    parts = []
+    for index, part_id in enumerate(layer.shard_ids):
+        stored_rows = layer.output_sizes[index]
+        if isinstance(layer, QKVParallelLinear) and part_id != "q":
+            stored_rows //= layer.num_kv_head_replicas  # with few KV heads, ranks hold copies
+        rows = slice(edges[index], edges[index + 1])
+        parts.append(Part(index, part_id, names[index], stored_rows, rows))
+    return parts
+
+
+def _refuse_cut_blocks(name: str, stored_columns: int, columns: int) -> None:
+    if columns == stored_columns or columns % BLOCK == 0:
+        return
+    sizes = [1] + [size for size in range(2, 65) if stored_columns % (size * BLOCK) == 0]
+    raise NVFP4Error(
+        f"{name}: {stored_columns} columns over {stored_columns // columns} ranks leave {columns} "
+        f"on each, but NVFP4 needs whole blocks of {BLOCK}. For this layer, "
+        f"--tensor-parallel-size can be {', '.join(map(str, sizes))}."
+    )

@@ -1,0 +1,109 @@
+"""Tiny random checkpoints, ways to change them, and what transformers makes of them."""
+
+import contextlib
+import json
+import shutil
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
+from weight_tools.quantizer.pipeline import quantize_checkpoint
+
+VOCABULARY = 128
+PROMPT = [5, 17, 99, 3, 64, 64, 120, 7, 41]
+TOLERANCE = 2e-3
+
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "head_dim": 32,
+    "max_position_embeddings": 64,
+}
+MODELS = {
+    # Native in vLLM. Two ranks share one KV head, and cut down_proj inside a scale word.
+    "qwen3": {"hidden_size": 128, "intermediate_size": 160, "num_key_value_heads": 1},
+    # Through vLLM's Transformers backend, with biases, a tied head, and rows that end mid-block.
+    "llama": {
+        "hidden_size": 72,
+        "intermediate_size": 200,
+        "num_key_value_heads": 2,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "tie_word_embeddings": True,
+    },
+    # Fused in the checkpoint already.
+    "phi3": {
+        "hidden_size": 128,
+        "intermediate_size": 128,
+        "num_key_value_heads": 2,
+        "pad_token_id": 0,
+        "eos_token_id": 1,
+    },
+    "qwen3_moe": {
+        "hidden_size": 64,
+        "moe_intermediate_size": 64,
+        "num_key_value_heads": 2,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+    },
+}
+
+
+def write_original(folder, model_type):
+    """A bfloat16 model in which every tensor, and each part of a fused layer, matters."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(model_type, **_COMMON, **MODELS[model_type])
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        mean = 1.0 if "norm" in name else 0.0
+        parameter.data.normal_(mean, 0.1, generator=generator)
+    model.save_pretrained(folder)
+    return folder
+
+
+def write_quantized(original, folder, ignore=()):
+    quantize_checkpoint(str(original), folder, "search", list(ignore))
+    return folder
+
+
+@contextlib.contextmanager
+def edited(source, folder):
+    """Copy a checkpoint to `folder`, with the changes made to its tensors and its config."""
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    tensors, config = read(source)
+    yield tensors, config
+    contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    save_file(contiguous, folder / "model.safetensors", metadata={"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def read(folder):
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    return tensors, json.loads((folder / "config.json").read_text())
+
+
+def expected_logprobs(quantized, tokens):
+    """What transformers gives after each token, in float32, with the dequantized weights."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    tensors, config = read(quantized)
+    del config["quantization_config"]
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=torch.float32)
+    for name, parameter in model.named_parameters():
+        if f"{name}_scale" in tensors:
+            stored = (tensors[name.removesuffix("weight") + kind] for kind in STORED_NAMES)
+            parameter.data = NVFP4Weight.from_stored(*stored, parameter.shape[1]).dequantize()
+        else:
+            parameter.data = tensors[name].float()
+    with torch.no_grad():
+        return model.eval()(torch.tensor([tokens])).logits[0].log_softmax(dim=-1)
+
+
+def assert_matches_transformers(answer, quantized):
+    tokens, logprobs = answer
+    expected = expected_logprobs(quantized, tokens)
+    torch.testing.assert_close(logprobs, expected, atol=TOLERANCE, rtol=0)

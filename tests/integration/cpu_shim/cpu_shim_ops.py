@@ -1,0 +1,175 @@
+"""Plain-PyTorch stand-ins for the native ops that vLLM's standalone CPU runner calls."""
+
+import torch
+import torch.nn.functional as F
+from vllm import _cpu_ops
+from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
+
+torch.ops._C.init_cpu_memory_env = lambda nodes: None
+RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
+
+
+def op(fn):
+    """Replace the native op of the same name."""
+    assert hasattr(_cpu_ops, fn.__name__), fn.__name__
+    setattr(_cpu_ops, fn.__name__, fn)
+
+
+def reqs(idx, qsl):
+    """For each request: its place in the batch, its state's row, and its tokens' start and end."""
+    q = qsl.tolist()
+    return [(b, r, q[b], q[b + 1]) for b, r in enumerate(idx.tolist())]
+
+
+@op
+def gather_block_table_cpu(table, out, idx, num_blocks, num_rows):
+    for b, r in enumerate(idx.tolist()):
+        n = int(num_blocks[r])
+        out[b, :n] = table[r, :n]
+
+
+@op
+def compute_slot_mapping_cpu(table, slots, idx, qsl, pos, bs, enabled, pad):
+    slots.fill_(pad)
+    for _, r, s, e in reqs(idx, qsl) if enabled else ():
+        slots[s:e] = table[r, pos[s:e] // bs].long() * bs + pos[s:e] % bs
+
+
+@op
+def prepare_prefill_inputs_cpu(ids, nxt, idx, qsl, all_ids, prefill_len, computed):
+    for _, r, s, e in reqs(idx, qsl):
+        c, n = int(computed[r]), int(prefill_len[r])
+        if c < n:
+            ids[s:e] = all_ids[r, c : c + e - s]
+            nxt[..., r] = all_ids[r, c + e - s] if c + e - s < n else 0
+
+
+@op
+def prepare_pos_seq_lens_cpu(idx, qsl, computed, pos, seq_lens):
+    seq_lens.zero_()
+    for b, r, s, e in reqs(idx, qsl):
+        c = int(computed[r])
+        seq_lens[b] = c + e - s
+        pos[s:e] = torch.arange(c, c + e - s)
+
+
+@op
+def combine_sampled_and_draft_tokens_cpu(
+    ids, idx, last, qsl, seq_lens, prefill_len, draft, cu, n, new
+):
+    assert n == len(idx) and new == 1, "no speculative decoding"
+    for b, r, _, e in reqs(idx, qsl):
+        if seq_lens[b] > prefill_len[r]:
+            ids[e - 1] = int(last[r])
+    return qsl[1 : n + 1].long() - 1
+
+
+@op
+def post_update_cpu(
+    idx, computed, last, counts, sampled, n_sampled, n_rejected, qsl, all_ids, total
+):
+    for b, r in enumerate(idx.tolist()):
+        if r < 0:
+            continue
+        for t in sampled[b, : int(n_sampled[b])].tolist():
+            last[r] = t
+            all_ids[r, int(total[r])] = t
+            total[r] += 1
+            if counts is not None:
+                counts[r, t] += 1
+        computed[r] += (0 if qsl is None else int(qsl[b + 1] - qsl[b])) - int(n_rejected[b])
+
+
+@op
+def get_prompt_logprobs_token_ids_cpu(n, qsl, idx, computed, all_ids):
+    out = torch.zeros(n, dtype=torch.int64)
+    for _, r, s, e in reqs(idx, qsl):
+        t = all_ids[r, int(computed[r]) + 1 :][: e - s]
+        out[s : s + len(t)] = t
+    return out
+
+
+@op
+def gumbel_sample_cpu(logits, idx, temperature, seeds, pos, apply_temperature, drafting, fp64):
+    out = logits.argmax(-1)
+    for b, r in enumerate(idx.tolist()):
+        if r >= 0 and (t := float(temperature[r])) > 0:
+            g = torch.Generator().manual_seed(hash((int(seeds[r]), int(pos[b]))) % 2**63)
+            p = (logits[b].float() / (t if apply_temperature else 1)).softmax(-1)
+            out[b] = torch.multinomial(p, 1, generator=g)
+    return out
+
+
+@op
+def cpu_topk_sampling(logits, k):
+    for row, n in zip(logits, k.tolist(), strict=True):
+        row[row < row.topk(min(n, len(row))).values[-1]] = -torch.inf
+
+
+@op
+def cpu_topp_sampling(logits, p):
+    probs, order = logits.softmax(-1).sort(-1, descending=True)
+    drop = probs.cumsum(-1) - probs >= p[:, None]
+    logits.masked_fill_(drop.scatter(1, order, drop), -torch.inf)
+
+
+@op
+def cpu_attn_get_scheduler_metadata(**kw):
+    return None
+
+
+@op
+def cpu_attn_reshape_and_cache(key, value, kc, vc, slots, isa, **kw):
+    keep = (slots >= 0).nonzero()[:, 0]
+    s, bs = slots[keep], kc.shape[2]
+    kc[s // bs, :, s % bs] = key[keep]
+    vc[s // bs, :, s % bs] = value[keep]
+
+
+@op
+def cpu_attention_with_kv_cache(
+    *,
+    query,
+    key_cache,
+    value_cache,
+    output,
+    query_start_loc,
+    seq_lens,
+    scale,
+    causal,
+    alibi_slopes,
+    sliding_window,
+    block_table,
+    softcap,
+    s_aux,
+    **kw,
+):
+    assert causal and alibi_slopes is None and not softcap and s_aux is None
+    q, bs = query_start_loc.tolist(), key_cache.shape[2]
+    for b, (s, e, n) in enumerate(zip(q, q[1:], seq_lens.tolist(), strict=False)):
+        if s == e:
+            continue
+        blocks = block_table[b, : -(-n // bs)].long()
+        k, v = (
+            c[blocks].transpose(0, 1).flatten(1, 2)[None, :, :n].float()
+            for c in (key_cache, value_cache)
+        )
+        dist = torch.arange(n - (e - s), n)[:, None] - torch.arange(n)
+        mask = (dist >= 0) & (dist < (sliding_window if sliding_window > 0 else n))
+        o = F.scaled_dot_product_attention(
+            query[s:e].transpose(0, 1)[None].float(), k, v, mask, scale=scale, enable_gqa=True
+        )
+        output[s:e] = o[0].transpose(0, 1)
+
+
+@op
+def apply_logit_bias_cpu(
+    logits, idx, pos, n_allow, allow, n_bias, bias_ids, bias, min_lens, n_stop, restore, stop, check
+):
+    for row, r, p in zip(logits, idx.tolist(), pos.tolist(), strict=False):
+        if n_allow[r]:
+            ids = allow[r, : n_allow[r]].long()
+            row.copy_(torch.full_like(row, -torch.inf).index_copy_(0, ids, row[ids]))
+        row[bias_ids[r, : n_bias[r]].long()] += bias[r, : n_bias[r]]
+        if p + 1 < min_lens[r]:
+            row[stop[r, : n_stop[r]].long()] = -torch.inf

@@ -1,0 +1,20 @@
+"""vLLM's CPU platform, without the parts that the CUDA wheel lacks."""
+
+from unittest import mock
+
+from vllm.platforms.cpu import CpuPlatform
+
+
+class ShimPlatform(CpuPlatform):
+    @classmethod
+    def import_kernels(cls):
+        pass  # the CUDA wheel has no vllm._C for CPUs
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls):
+        return True  # the runner without Triton, normally for CPUs other than x86
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        with mock.patch("vllm.triton_utils.HAS_TRITON", True):  # x86 insists on triton-cpu
+            super().check_and_update_config(vllm_config)

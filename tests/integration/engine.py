@@ -1,0 +1,69 @@
+"""What the tests do with vLLM. A Runner calls these, in a process of their own."""
+
+import os
+
+import torch
+
+from tests.integration.checkpoints import PROMPT, VOCABULARY
+
+NEW_TOKENS = 3
+SMALL = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "skip_tokenizer_init": True,
+    "max_model_len": 64,
+    "max_num_seqs": 2,
+    "max_num_batched_tokens": 64,
+    "max_logprobs": VOCABULARY,
+    "kv_cache_memory_bytes": 64 << 20,
+    "gpu_memory_utilization": 0.05,
+    "enable_prefix_caching": False,
+}
+
+
+def start(folder, environment=None, **options):
+    os.environ.update(environment or {})
+    from vllm import LLM
+
+    return LLM(str(folder), **SMALL | options)
+
+
+def answer(llm):
+    """The tokens of PROMPT and its continuation, and the log-probabilities that follow each."""
+    from vllm import SamplingParams
+
+    sampling = SamplingParams(
+        max_tokens=NEW_TOKENS,
+        temperature=0,
+        ignore_eos=True,
+        detokenize=False,
+        logprobs=VOCABULARY,
+        prompt_logprobs=VOCABULARY,
+    )
+    (reply,) = llm.generate({"prompt_token_ids": PROMPT}, sampling, use_tqdm=False)
+    steps = reply.prompt_logprobs[1:] + reply.outputs[0].logprobs
+    logprobs = [[step[token].logprob for token in range(VOCABULARY)] for step in steps]
+    return PROMPT + list(reply.outputs[0].token_ids)[:-1], torch.tensor(logprobs)
+
+
+def serve(folder, **options):
+    """Start an engine and ask it once. Gives its answer, and the tensors that its model holds."""
+    llm = start(folder, **options)
+    return answer(llm), llm.apply_model(_tensors)[0]
+
+
+def serve_as_rank(folder, rank, ranks, port, **options):
+    """One rank of a tensor-parallel engine, started as torchrun would."""
+    environment = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "MASTER_PORT": port}
+    return serve(
+        folder,
+        environment={"MASTER_ADDR": "127.0.0.1"} | {k: str(v) for k, v in environment.items()},
+        tensor_parallel_size=ranks,
+        distributed_executor_backend="external_launcher",
+        seed=0,
+        **options,
+    )
+
+
+def _tensors(model):
+    return {name: tensor.data.clone() for name, tensor in model.state_dict().items()}

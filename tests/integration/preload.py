@@ -1,0 +1,18 @@
+"""The slow imports, made once by the process that every engine is forked from."""
+
+import importlib
+
+from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.plugins import load_general_plugins
+
+load_general_plugins()  # now, because a fork takes pytest's sys.path, which lacks the shim
+get_quantization_config("fp8")  # looking up one method imports them all
+for module in (
+    "vllm.entrypoints.llm",
+    "vllm.model_executor.models.qwen3",
+    "vllm.model_executor.models.transformers",
+    "vllm.v1.worker.cpu_worker",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.qwen3.modeling_qwen3",
+):
+    importlib.import_module(module)
