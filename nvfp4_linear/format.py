@@ -72,7 +72,8 @@ def unpack_codes(packed: Tensor) -> Tensor:
 
 def pack_scale_words(scale_bytes: Tensor) -> Tensor:
     """Scale bytes [N, K/16] as uint32 [N, K/64], sharing their memory where possible."""
-    return scale_bytes.contiguous().view(torch.uint32)
+    words = scale_bytes.contiguous().view(-1).view(torch.uint32)  # flat, so that K may be 0
+    return words.view(*scale_bytes.shape[:-1], scale_bytes.shape[-1] // words.itemsize)
 
 
 def unpack_scale_words(words: Tensor) -> Tensor:

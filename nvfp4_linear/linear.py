@@ -80,6 +80,7 @@ class NVFP4Linear(nn.Module):
         """Check and copy tensors in the stored format. Padded rows need their `in_features`."""
         stored = weight.clone(), weight_scale.clone(), weight_scale_2.clone()
         checked = NVFP4Weight.from_stored(*stored, in_features)
+        checked.check_padding()
         return cls.from_weight(checked, bias, backend=backend, activations=activations)
 
     @classmethod
@@ -213,6 +214,7 @@ class NVFP4Linear(nn.Module):
                 f"{prefix}weight has {weight.out_features} rows, but the layer has "
                 f"out_features={self.out_features}. Load the checkpoint of this model."
             )
+        weight.check_padding(prefix)
         self._hold(weight if assign else weight.to(self.weight.device), in_place=not assign)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from nvfp4_linear.quantize import absmax, global_scale_for, quantize
 
 logger = logging.getLogger("nvfp4_linear")
 Model = TypeVar("Model", bound=nn.Module)
+_SET_UP = frozenset({"init", "initialize", "reset"})  # words in the names of set-up methods
 
 
 def quantize_model(
@@ -43,6 +44,8 @@ def quantize_model(
         )
     check_settings(backend, activations)
     chosen = _choose_linears(model, ignore)
+    if not chosen:
+        logger.warning("quantize_model changed nothing: the model has no nn.Linear to swap")
     largest: dict[str, float] = defaultdict(float)
     for name, *_ in chosen:
         matrix, group = model.get_parameter(f"{name}.weight"), fused_group(name)
@@ -90,12 +93,12 @@ def _swap_hazard(model: nn.Module, linear: nn.Linear, names: list[str], owners: 
     for name in names:
         *path, leaf = name.split(".")
         for depth in reversed(range(len(path) + 1)):
-            ancestor = type(model.get_submodule(".".join(path[:depth])))
+            ancestor: type = type(model.get_submodule(".".join(path[:depth])))
             if leaf in _children_whose_weight_is_read(ancestor):
                 return f"{ancestor.__name__} reads the weight itself"
     if type(linear).forward is not nn.Linear.forward or "forward" in vars(linear):
         return f"{type(linear).__name__} has a forward of its own"
-    if linear._forward_hooks or linear._forward_pre_hooks:
+    if linear._forward_hooks or linear._forward_pre_hooks or linear._backward_hooks:
         return "hooks are attached"
     if owners != 1:
         return "the weight is tied to another layer or computed from other parameters"
@@ -107,14 +110,25 @@ def _children_whose_weight_is_read(module_type: type) -> frozenset[str]:
     """Each `child` for which `.child.weight` appears in the class's code, set-up code aside."""
     children = set()
     for code in _method_code(module_type):
-        for first, second in itertools.pairwise(dis.get_instructions(code)):
+        steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+        for first, second in itertools.pairwise(steps):
             if first.opname == second.opname == "LOAD_ATTR" and second.argval == "weight":
                 children.add(first.argval)
     return frozenset(children)
 
 
 def _method_code(module_type: type) -> Iterator[CodeType]:
-    for name, function in inspect.getmembers(module_type, inspect.isfunction):
-        code = getattr(inspect.unwrap(function), "__code__", None)
-        if code is not None and not {"init", "reset", "initialize"} & set(name.split("_")):
-            yield code
+    """The code of every method and property, also those that only super() reaches."""
+    for base in module_type.__mro__:
+        for name, member in vars(base).items():
+            function = member.fget if isinstance(member, property) else member
+            if inspect.isfunction(function) and _SET_UP.isdisjoint(name.split("_")):
+                yield from _with_nested(getattr(inspect.unwrap(function), "__code__", None))
+
+
+def _with_nested(code: object) -> Iterator[CodeType]:
+    """`code`, and its lambdas, comprehensions and inner functions."""
+    if isinstance(code, CodeType):
+        yield code
+        for constant in code.co_consts:
+            yield from _with_nested(constant)

@@ -12,11 +12,14 @@ from torch.nn.functional import pad
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.format import (
     BLOCK,
+    E2M1_SIGN,
     MAX_SCALE_BYTE,
+    WORD_COLUMNS,
     decode_e2m1,
     decode_e4m3,
     pack_scale_words,
     padded_columns,
+    unpack_codes,
     unpack_scale_words,
 )
 
@@ -80,6 +83,17 @@ class NVFP4Weight:
         if missing := padded_columns(columns) - columns:
             codes, scales = pad(codes, (0, missing // 2)), pad(scales, (0, missing // BLOCK))
         return cls(codes.contiguous(), scales.contiguous(), global_scale, in_features)
+
+    def check_padding(self, prefix: str = "") -> None:
+        """Refuse a wider matrix that happens to be stored in the same shape as this one."""
+        if self.codes.is_meta or self.in_features % WORD_COLUMNS == 0:
+            return
+        last_word = unpack_codes(self.codes[:, -WORD_COLUMNS // 2 :])
+        if (last_word[:, self.in_features % WORD_COLUMNS :] % E2M1_SIGN).any():
+            raise NVFP4Error(
+                f"{prefix}weight has values beyond column {self.in_features}, where a layer with "
+                f"in_features={self.in_features} stores zeros. Give the layer's true in_features."
+            )
 
     def to_stored(self) -> dict[str, Tensor]:
         """The tensors of a checkpoint, by their names within the layer."""
