@@ -1,0 +1,67 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nvfp4_linear import NVFP4Error
+from nvfp4_linear.checkpoint.names import IgnoreRule, fused_group, ignore_rules, is_head_or_router
+
+LAYER = "model.layers.1.mlp.down_proj"
+
+
+@pytest.mark.parametrize(
+    "pattern", [LAYER, "down_proj", "layers.1", "layers.*.mlp", "*_proj", r"re:.*\.[01]\.mlp"]
+)
+def test_patterns_that_match(pattern):
+    assert IgnoreRule(pattern).matches(LAYER)
+
+
+@pytest.mark.parametrize("pattern", ["", "down", "proj", "layers.10", "model.mlp", "re:layers"])
+def test_patterns_that_do_not(pattern):
+    assert not IgnoreRule(pattern).matches(LAYER)
+
+
+def test_a_block_number_is_not_a_prefix():
+    assert not IgnoreRule("layers.1").matches("model.layers.11.mlp.down_proj")
+
+
+def test_a_lone_string_is_one_pattern():
+    assert [rule.pattern for rule in ignore_rules("lm_head")] == ["lm_head"]
+
+
+@pytest.mark.parametrize("pattern", ["re:(", "re:*", "re:a{99999999999999999999}"])
+def test_an_invalid_expression_is_refused(pattern):
+    with pytest.raises(NVFP4Error, match="not a valid regular expression"):
+        IgnoreRule(pattern)
+
+
+@given(st.text("ab.()+^$\\|{}", min_size=1))
+def test_a_plain_name_matches_itself(name):
+    assert IgnoreRule(name).matches(name)
+
+
+def test_only_fused_siblings_share_a_group():
+    names = ["0.q_proj", "0.k_proj", "0.v_proj", "0.gate_proj", "0.up_proj", "0.o_proj", "1.q_proj"]
+    groups = list(map(fused_group, names))
+    assert [groups.index(group) for group in groups] == [0, 0, 0, 3, 3, 5, 6]
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "lm_head",
+        "language_model.lm_head",
+        "output",
+        "layers.0.mlp.gate",
+        "layers.0.mlp.gate.wg",
+        "layers.0.block_sparse_moe.router.layer",
+        "layers.0.mlp.shared_expert_gate",
+        "layers.0.self_attn.indexer.wk",
+    ],
+)
+def test_heads_and_routers(layer):
+    assert is_head_or_router(layer)
+
+
+@pytest.mark.parametrize("layer", ["layers.0.mlp.gate_proj", "layer.0.output.dense", "0.mlp.w1"])
+def test_their_lookalikes(layer):
+    assert not is_head_or_router(layer)
