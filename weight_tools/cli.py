@@ -36,6 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
         if not isinstance(error, NVFP4Error | CompileError | OSError):
             raise
-        sys.exit(f"error: {plain(str(error))}")
+        print(f"error: {plain(str(error))}", file=sys.stderr)
+        sys.exit(1)
     finally:
         signal.signal(signal.SIGTERM, previous)

@@ -1,5 +1,6 @@
 """Sources that must not be quantized."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from weight_tools.folder.header import Spec
 from weight_tools.folder.json_file import CONFIG
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
-_QUANTIZED_TENSORS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv", "_blocks")
+_QUANTIZED_TENSOR = re.compile(r"(qweight|weight_packed|weight_scale\w*|proj_blocks)$")
 _USE_THE_ORIGINAL = "Give the original bfloat16, float16 or float32 model."
 
 
@@ -38,7 +39,7 @@ def check_specs(specs: Mapping[str, Spec]) -> None:
     """Refuse quantized tensors that the config did not own up to."""
     for name, spec in specs.items():
         is_wide_float = spec.dtype.is_floating_point and spec.dtype.itemsize > 1
-        if name.endswith(_QUANTIZED_TENSORS) or (name.endswith(".weight") and not is_wide_float):
+        if _QUANTIZED_TENSOR.search(name) or (name.endswith(".weight") and not is_wide_float):
             raise NVFP4Error(
                 f"{name} ({spec.dtype}) shows that the model is already quantized. "
                 + _USE_THE_ORIGINAL

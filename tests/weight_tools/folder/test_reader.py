@@ -1,0 +1,124 @@
+import json
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nvfp4_linear import NVFP4Error
+from tests.nvfp4_linear.support import same_bits
+from tests.weight_tools.support import INDEX, llama_tensors, write_model
+from weight_tools.folder import reader
+from weight_tools.folder.reader import Reader
+
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 269060552\n"
+EMBEDDINGS = "model.embed_tokens.weight"  # the first tensor, so it lies in part-0
+
+
+@pytest.fixture
+def sharded(work):
+    return write_model(work / "tiny", llama_tensors(), shards=2)
+
+
+def edit_index(folder, changes):
+    weight_map = json.loads((folder / INDEX).read_text())["weight_map"] | changes
+    weight_map = {name: file for name, file in weight_map.items() if file is not None}
+    (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+
+
+def test_it_reads_what_safetensors_wrote_whole_or_in_pieces(sharded, monkeypatch):
+    monkeypatch.setattr(reader, "PIECE_BYTES", 1000)
+    model = Reader(sharded)
+    for name, tensor in llama_tensors().items():
+        assert same_bits(model.read(name), tensor)
+        assert same_bits(torch.cat(list(model.read_pieces(name))), tensor.flatten())
+
+
+def test_a_file_that_shrinks_while_it_is_read_is_refused(source):
+    model = Reader(source)
+    (source / "model.safetensors").write_bytes(b"")
+    with pytest.raises(NVFP4Error, match="changed while it was read"):
+        model.read(EMBEDDINGS)
+
+
+@pytest.mark.parametrize("file", ["part-1.safetensors", INDEX, "tokenizer.json"])
+def test_a_git_lfs_pointer(refusal, sharded, file):
+    (sharded / file).write_text(LFS_POINTER)
+    assert f"{file} is a Git LFS pointer" in refusal(sharded)
+
+
+@pytest.mark.parametrize("keep", [0, 5, 100, -1])
+def test_a_truncated_shard(refusal, sharded, keep):
+    shard = sharded / "part-1.safetensors"
+    shard.write_bytes(shard.read_bytes()[:keep])
+    assert "part-1.safetensors is truncated" in refusal(sharded)
+
+
+def test_a_missing_shard(refusal, sharded):
+    (sharded / "part-1.safetensors").unlink()
+    assert "part-1.safetensors is missing" in refusal(sharded)
+
+
+def test_shards_without_their_index(refusal, sharded):
+    (sharded / INDEX).unlink()
+    assert f"Fetch {INDEX} too" in refusal(sharded)
+
+
+def test_shards_beside_a_single_file(refusal, sharded):
+    write_model(sharded, llama_tensors())
+    assert "holds both model.safetensors and an index" in refusal(sharded)
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"ghost": "part-0.safetensors"}, "part-0.safetensors lacks ghost"),
+        ({EMBEDDINGS: None}, f"part-0.safetensors holds {EMBEDDINGS}"),
+        ({EMBEDDINGS: "part-1.safetensors"}, f"part-0.safetensors holds {EMBEDDINGS}"),
+        ({EMBEDDINGS: "../tiny/part-0.safetensors"}, "a file in the same folder"),
+        ({EMBEDDINGS: "/part-0.safetensors"}, "a file in the same folder"),
+        ({EMBEDDINGS: 7}, "a file in the same folder"),
+        ({"\x1b[2J": 7}, r"puts \x1b[2J in 7"),
+    ],
+)
+def test_an_index_that_is_wrong(refusal, sharded, changes, expected):
+    edit_index(sharded, changes)
+    assert expected in refusal(sharded)
+
+
+@pytest.mark.parametrize("file", ["config.json", INDEX])
+@pytest.mark.parametrize(
+    "text", [b"", b'{"a": ', b"[]", b"\xff{}", pytest.param(b"[" * 100_000, id="deep")]
+)
+def test_broken_json(refusal, sharded, file, text):
+    (sharded / file).write_bytes(text)
+    assert f"tiny/{file} " in refusal(sharded)
+
+
+def test_a_folder_without_a_config(refusal, source):
+    (source / "config.json").unlink()
+    assert "has no config.json" in refusal(source)
+
+
+@pytest.mark.parametrize(
+    ("file", "expected"),
+    [("pytorch_model.bin", "save_pretrained"), ("q4.gguf", "GGUF"), ("notes.txt", "has neither")],
+)
+def test_a_folder_without_safetensors(refusal, source, file, expected):
+    (source / "model.safetensors").rename(source / file)
+    assert expected in refusal(source)
+
+
+@given(position=st.integers(0, 1500), byte=st.integers(0, 255))
+def test_a_damaged_header_is_read_in_full_or_refused(tmp_path_factory, position, byte):
+    folder = write_model(tmp_path_factory.mktemp("damaged"), llama_tensors())
+    data = bytearray((folder / "model.safetensors").read_bytes())
+    data[position] = byte
+    (folder / "model.safetensors").write_bytes(data)
+    try:
+        model = Reader(folder)
+    except NVFP4Error as error:
+        assert "model.safetensors" in str(error)
+    else:
+        total = sum(tensor.nbytes for tensor in llama_tensors().values())
+        assert sum(model.read(name).nbytes for name in model.specs) == total

@@ -1,0 +1,61 @@
+"""The guesses from names, against the modules that transformers really builds."""
+
+import pytest
+import torch
+from torch import nn
+
+from weight_tools.quantizer.roles import Role, role_of
+
+transformers = pytest.importorskip("transformers")
+
+DENSE = "bert bloom falcon gemma2 gpt_bigcode gpt_neox gptj llama mpt opt phi phi3 qwen3 starcoder2"
+OTHERS = "deepseek_v3 gemma3n_text gpt2 gpt_oss granitemoe jamba mixtral qwen2_moe qwen3_next"
+MULTIMODAL = "gemma3 idefics3 llama4 llava mistral3 qwen2_5_vl"
+
+
+def build(model_type):
+    """The model on the meta device, and each parameter's name, module and role."""
+    is_multimodal = model_type in MULTIMODAL.split()
+    auto = "AutoModelForImageTextToText" if is_multimodal else "AutoModelForCausalLM"
+    with torch.device("meta"):
+        model = getattr(transformers, auto).from_config(
+            transformers.AutoConfig.for_model(model_type)
+        )
+    return model, [
+        (name, model.get_submodule(name.rpartition(".")[0]), role_of(name, p.ndim, model_type))
+        for name, p in model.named_parameters(remove_duplicate=False)
+    ]
+
+
+@pytest.mark.parametrize("model_type", f"{DENSE} {OTHERS} {MULTIMODAL}".split())
+def test_no_role_is_wrong(model_type):
+    model, parameters = build(model_type)
+    for name, module, role in parameters:
+        if role == Role.LINEAR:
+            assert isinstance(module, nn.Linear), name
+            assert module is not model.get_output_embeddings()
+        if isinstance(module, nn.Linear) and name.endswith(".weight"):
+            assert role not in (None, Role.EMBEDDING), name  # so `ignore` lists it if it is left
+        if name.endswith(".weight"):
+            assert (role == Role.CONV1D) == (type(module).__name__ == "Conv1D"), name
+        if type(module).__name__.endswith("Experts") and not name.endswith("bias"):
+            assert role == Role.FUSED_EXPERTS, name
+
+
+@pytest.mark.parametrize("model_type", DENSE.split())
+def test_every_linear_in_the_blocks_of_a_dense_model_is_found(model_type):
+    _, parameters = build(model_type)
+    in_first_block = [
+        role
+        for name, module, role in parameters
+        if isinstance(module, nn.Linear) and ".0." in name and name.endswith(".weight")
+    ]
+    assert set(in_first_block) == {Role.LINEAR}
+
+
+@pytest.mark.parametrize("model_type", MULTIMODAL.split())
+def test_only_the_language_model_of_a_multimodal_one_is_quantized(model_type):
+    model, parameters = build(model_type)
+    quantized = {module for _, module, role in parameters if role == Role.LINEAR}
+    assert quantized
+    assert quantized <= set(model.get_decoder().modules())

@@ -1,0 +1,28 @@
+import subprocess
+import sys
+
+import pytest
+
+from weight_tools.quantizer import pipeline
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["quantize", "--help"]])
+def test_help_does_not_import_torch(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "weight_tools", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "quantize" in result.stdout
+    assert "typer" in imported
+    assert "torch" not in imported
+
+
+def test_an_unknown_method_is_a_usage_error(run, source):
+    result = run("quantize", source, "--method", "best")
+    assert result.status == 2
+    assert "'search', 'rtn'" in result.stderr
+
+
+def test_a_bug_is_not_passed_off_as_the_users_mistake(run, source, monkeypatch):
+    monkeypatch.setattr(pipeline, "make_plan", None)
+    with pytest.raises(TypeError):
+        run("quantize", source)
