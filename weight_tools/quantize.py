@@ -61,6 +61,8 @@ def _summary(report: "Report") -> Iterator[str]:
         yield f"  Left alone    {reason}: {first_few(names)}"
     if report.files_not_copied:
         yield f"  Not copied    {first_few(report.files_not_copied)}"
+    for warning in report.warnings:
+        yield f"  Warning       {warning}"
     share = report.bytes_after / report.bytes_before
     sizes = f"{decimal(report.bytes_before)} -> {decimal(report.bytes_after)}"
     yield f"  Size          {sizes} ({share:.0%})"

@@ -90,6 +90,7 @@ def test_the_json_report_tells_the_truth(quantize, source, work):
             "output heads and routers": ["lm_head"],
         },
         "files_not_copied": [],
+        "warnings": [],
         "bytes_before": (source / "model.safetensors").stat().st_size,
         "bytes_after": (work / "a/b/model.safetensors").stat().st_size,
         "weight_error": pytest.approx(weight_error(llama_tensors(), work / "a/b")),

@@ -30,6 +30,7 @@ class Report:
     quantized_layers: int
     left_alone: dict[str, list[str]]  # layers, by reason
     files_not_copied: list[str]
+    warnings: list[str]
     bytes_before: int  # of the weight files
     bytes_after: int
     weight_error: float  # |quantized - original| / |original|, over all quantized weights
@@ -71,6 +72,7 @@ def quantize_checkpoint(
         quantized_layers=sum(map(len, plan.groups)),
         left_alone=plan.left_alone,
         files_not_copied=side_files.unwanted,
+        warnings=plan.warnings,
         bytes_before=_total_size(reader.shards),
         bytes_after=bytes_after,
         weight_error=weight_error,

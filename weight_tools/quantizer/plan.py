@@ -17,6 +17,7 @@ from weight_tools.terminal import first_few
 
 IGNORED = "matched by --ignore"
 FUSED_WITH_IGNORED = "run as one matrix with an ignored layer"
+EXPERTS_WARNING = "This is a mixture of experts, whose checkpoints this release cannot serve yet."
 
 _HAS_LM_HEAD = re.compile("ForCausalLM|LMHeadModel|ForConditionalGeneration")
 
@@ -28,6 +29,7 @@ class Plan:
     left_alone: dict[str, list[str]]  # the matrices among them, as layers, by reason
     outputs: dict[str, Spec]
     config: dict[str, Any]  # the new config.json
+    warnings: list[str]
 
 
 def make_plan(
@@ -62,6 +64,7 @@ def make_plan(
         left_alone=dict(left_alone),
         outputs=copied | _stored_specs(shapes),
         config={**config, "quantization_config": settings.to_json()},
+        warnings=[EXPERTS_WARNING] if _has_experts(roles) else [],
     )
 
 
@@ -69,7 +72,10 @@ def _roles(config: Mapping[str, Any], specs: Mapping[str, Spec]) -> dict[str, Ro
     """The role of each layer that holds a matrix, in the order of the blocks."""
     roles = {}
     for name in sorted(specs, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(9), name)):
-        if role := role_of(name, len(specs[name].shape), config.get("model_type")):
+        dtype, shape = specs[name]
+        if dtype.is_floating_point and (
+            role := role_of(name, len(shape), config.get("model_type"))
+        ):
             roles[layer_name(name)] = role
     has_head = any(layer.endswith(("lm_head", "embed_out")) or layer == "output" for layer in roles)
     if not has_head and _HAS_LM_HEAD.search(str(config.get("architectures"))):
@@ -88,6 +94,10 @@ def _ignored(roles: Mapping[str, Role], rules: Sequence[IgnoreRule]) -> set[str]
             )
         ignored |= matched
     return ignored
+
+
+def _has_experts(roles: Mapping[str, Role]) -> bool:
+    return Role.FUSED_EXPERTS in roles.values() or any(".experts." in layer for layer in roles)
 
 
 def _stored_specs(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Spec]:

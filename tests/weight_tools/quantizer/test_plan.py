@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from tests.weight_tools.support import llama_tensors, read_settings, write_model
+from tests.weight_tools.support import llama_tensors, read_settings, read_tensors, write_model
 
 
 def test_ignoring_part_of_a_fused_layer_leaves_all_of_it_and_says_so(quantize, source, work):
@@ -36,6 +36,14 @@ def test_other_matrices_are_left_alone_and_reported(quantize, work, layer, shape
     )
     assert any(reason in line and layer in line for line in summary.splitlines())
     assert layer in read_settings(work / "tiny-nvfp4")["ignore"]
+
+
+def test_experts_stored_singly_are_quantized_with_a_warning_about_serving(quantize, work):
+    expert = "model.layers.0.block_sparse_moe.experts.0"
+    tensors = {f"{expert}.w{n}.weight": torch.full((64, 64), n * 6.0 * 448) for n in (1, 2, 3)}
+    assert "cannot serve" in quantize(write_model(work / "tiny", tensors))
+    written = read_tensors(work / "tiny-nvfp4")
+    assert [written[f"{expert}.w{n}.weight_scale_2"].item() for n in (1, 2, 3)] == [3, 2, 3]
 
 
 def test_a_model_of_conv1d_layers_is_refused_by_name(refusal, work):
