@@ -64,18 +64,23 @@ def assert_is_product(y: Tensor, x: Tensor, layer: NVFP4Linear) -> None:
 
     Each of the K additions, the global scale, the bias and the dequantized weight may lose one
     float32 last place (tensor cores truncate). Rounding the result loses half a last place of its
-    own type. A GPU backend treats float32 input as bfloat16.
+    own type. A GPU backend treats float32 input as bfloat16, and may, like autocast, round the bias
+    to the input's type.
     """
     assert (y.dtype, y.device) == (x.dtype, x.device)
     assert y.shape == (*x.shape[:-1], layer.out_features)
-    if x.dtype == torch.float32 and layer.backend != "reference":
+    is_gpu = layer.backend != "reference"
+    if is_gpu and x.dtype == torch.float32:
         x = x.bfloat16()
     output = torch.finfo(x.dtype)
-    x, y, weight = (t.detach().cpu().double() for t in (x, y, layer.dequantize()))
-    bias = 0.0 if layer.bias is None else layer.bias.detach().cpu().double()
+    bias = x.new_zeros(()) if layer.bias is None else layer.bias
+    tensors = x, y, layer.dequantize(), bias, bias.to(x.dtype) if is_gpu else bias
+    x, y, weight, bias, rounded_bias = (tensor.detach().cpu().double() for tensor in tensors)
+
     exact = x @ weight.T + bias
-    magnitude = x.abs() @ weight.abs().T + abs(bias)
+    magnitude = x.abs() @ weight.abs().T + bias.abs()
     summing = (layer.in_features + 3) * torch.finfo(torch.float32).eps * magnitude
+    summing += (rounded_bias - bias).abs()
     rounding = output.eps / 2 * (exact.abs() + summing).clamp(min=output.smallest_normal)
     within = (y - exact).abs() <= summing + rounding
     assert within.all(), f"got {y[~within][:4]}, expected {exact[~within][:4]}"
