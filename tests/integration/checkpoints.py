@@ -70,6 +70,14 @@ def write_quantized(original, folder, ignore=()):
     return folder
 
 
+def write_with_unequal_scales(quantized, folder):
+    """The global scales of q : k : v are 1 : 2 : 4, and of gate : up 1 : 2, in the first block."""
+    with edited(quantized, folder) as (tensors, _):
+        for layer, factor in ("self_attn.k_proj", 2), ("self_attn.v_proj", 4), ("mlp.up_proj", 2):
+            tensors[f"model.layers.0.{layer}.weight_scale_2"] *= factor
+    return folder
+
+
 @contextlib.contextmanager
 def edited(source, folder):
     """Copy a checkpoint to `folder`, with the changes made to its tensors and its config."""

@@ -7,6 +7,7 @@ import torch
 from tests.integration.checkpoints import PROMPT, VOCABULARY
 
 NEW_TOKENS = 3
+FLAG = {"quantization": "nvfp4_tl"}
 SMALL = {
     "dtype": "float32",
     "enforce_eager": True,
@@ -25,7 +26,10 @@ def start(folder, environment=None, **options):
     os.environ.update(environment or {})
     from vllm import LLM
 
-    return LLM(str(folder), **SMALL | options)
+    options = SMALL | options
+    if options["enforce_eager"]:
+        torch.compiler.set_stance("force_eager")  # or the sampler takes seconds to compile
+    return LLM(str(folder), **options)
 
 
 def answer(llm):
@@ -46,10 +50,15 @@ def answer(llm):
     return PROMPT + list(reply.outputs[0].token_ids)[:-1], torch.tensor(logprobs)
 
 
+def load(folder, **options):
+    """Start an engine, and give the tensors that its model holds."""
+    return held_tensors(start(folder, **options))
+
+
 def serve(folder, **options):
     """Start an engine and ask it once. Gives its answer, and the tensors that its model holds."""
     llm = start(folder, **options)
-    return answer(llm), llm.apply_model(_tensors)[0]
+    return answer(llm), held_tensors(llm)
 
 
 def serve_as_rank(folder, rank, ranks, port, **options):
@@ -65,5 +74,9 @@ def serve_as_rank(folder, rank, ranks, port, **options):
     )
 
 
-def _tensors(model):
-    return {name: tensor.data.clone() for name, tensor in model.state_dict().items()}
+def model_of(llm):
+    return llm.apply_model(lambda model: model)[0]
+
+
+def held_tensors(llm):
+    return {name: tensor.data.clone() for name, tensor in model_of(llm).state_dict().items()}

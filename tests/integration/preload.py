@@ -1,5 +1,6 @@
 """The slow imports, made once by the process that every engine is forked from."""
 
+import gc
 import importlib
 
 from vllm.model_executor.layers.quantization import get_quantization_config
@@ -16,3 +17,4 @@ for module in (
     "transformers.models.qwen3.modeling_qwen3",
 ):
     importlib.import_module(module)
+gc.freeze()  # vLLM collects garbage often, and would walk all of this every time

@@ -28,7 +28,7 @@ def shim_environment(scratch: Path, bytecode: Path) -> dict[str, str]:
         environment.setdefault("PYTHONPYCACHEPREFIX", str(bytecode))
     return environment | {
         "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
-        "CUDA_VISIBLE_DEVICES": "",
+        "CUDA_VISIBLE_DEVICES": "-1",  # with "", vLLM expects a GPU later and keeps Triton on
         "OMP_NUM_THREADS": "1",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "VLLM_HOST_IP": "127.0.0.1",

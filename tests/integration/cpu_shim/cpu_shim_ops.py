@@ -173,3 +173,8 @@ def apply_logit_bias_cpu(
         row[bias_ids[r, : n_bias[r]].long()] += bias[r, : n_bias[r]]
         if p + 1 < min_lens[r]:
             row[stop[r, : n_stop[r]].long()] = -torch.inf
+
+
+@op
+def cpu_prepack_moe_weight(weight, isa):
+    return weight  # enough to load unquantized experts, though not to run them

@@ -1,0 +1,181 @@
+"""What cannot be served correctly stops the engine as it starts, with a message that names it."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from tests.integration import engine
+from tests.integration.checkpoints import edited, read, write_quantized
+from tests.integration.engine import FLAG
+
+ATTENTION = "model.layers.1.self_attn"
+MLP = "model.layers.1.mlp"
+
+
+def with_byte(value):
+    def damage(tensor):
+        tensor.view(torch.uint8)[3, 1] = value
+        return tensor
+
+    return damage
+
+
+def with_nan(tensor):
+    tensor.view(-1)[5] = torch.nan
+    return tensor
+
+
+def with_filled_padding(codes):
+    codes[0, -1] = 0x11
+    return codes
+
+
+def doubled(tensor):
+    return torch.cat([tensor, tensor])
+
+
+@pytest.mark.parametrize(
+    ("model", "name", "damage", "finding"),
+    [
+        ("qwen3", f"{ATTENTION}.k_proj.weight", torch.Tensor.bfloat16, "is bfloat16 [32, 64]"),
+        ("qwen3", f"{ATTENTION}.v_proj.weight", doubled, "is uint8 [64, 64]; expected uint8 [32,"),
+        ("qwen3", f"{MLP}.down_proj.weight", lambda t: t[:, :80], "is uint8 [128, 80]"),
+        ("qwen3", f"{MLP}.down_proj.weight", with_filled_padding, "has weights past the model's"),
+        ("qwen3", f"{MLP}.up_proj.weight_scale", lambda t: t.view(torch.int32), "is int32"),
+        ("qwen3", f"{MLP}.up_proj.weight_scale", with_byte(0x7F), "holds the byte 0x7f at row 3"),
+        ("llama", f"{ATTENTION}.v_proj.weight_scale", with_byte(0xB8), "holds the byte 0xb8"),
+        ("qwen3", f"{ATTENTION}.k_proj.weight_scale_2", lambda t: t * torch.nan, "is nan"),
+        ("llama", f"{MLP}.down_proj.weight_scale_2", torch.neg, "is -"),
+        ("qwen3", f"{MLP}.gate_proj.weight_scale_2", torch.zeros_like, "is 0.0"),
+        ("qwen3", f"{MLP}.gate_proj.weight_scale_2", torch.Tensor.half, "is float16 []"),
+        ("phi3", f"{ATTENTION}.qkv_proj.weight_scale_2", lambda t: t.repeat(3), "is float32 [3]"),
+        ("llama", f"{ATTENTION}.k_proj.bias", doubled, "is bfloat16 [128]"),
+        ("llama", f"{MLP}.down_proj.bias", with_nan, "holds NaN"),
+    ],
+)
+def test_a_damaged_tensor(run, quantized, tmp_path, model, name, damage, finding):
+    with edited(quantized(model), tmp_path) as (tensors, _):
+        tensors[name] = damage(tensors[name])
+    assert f"{name} {finding}" in run(engine.load, tmp_path).refusal
+
+
+@pytest.mark.parametrize(
+    ("damage", "finding"),
+    [
+        (with_nan, "holds nan at row 0, column 5"),
+        (doubled, "is bfloat16 [64, 128]"),
+        (lambda t: t.to(torch.float8_e4m3fn), "is float8_e4m3fn"),
+    ],
+)
+def test_a_damaged_weight_to_quantize_at_load(run, original, tmp_path, damage, finding):
+    name = f"{ATTENTION}.k_proj.weight"
+    with edited(original("qwen3"), tmp_path) as (tensors, _):
+        tensors[name] = damage(tensors[name])
+    assert f"{name} {finding}" in run(engine.load, tmp_path, **FLAG).refusal
+
+
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [
+        ("qwen3", f"{ATTENTION}.k_proj.weight_scale"),
+        ("llama", f"{MLP}.up_proj.weight_scale_2"),
+        ("phi3", f"{ATTENTION}.qkv_proj.weight_scale"),
+        ("qwen3", f"{ATTENTION}.q_norm.weight"),
+        ("qwen3", "lm_head.weight"),
+        ("llama", "model.embed_tokens.weight"),
+    ],
+)
+def test_a_missing_tensor(run, quantized, tmp_path, model, name):
+    with edited(quantized(model), tmp_path) as (tensors, _):
+        del tensors[name]
+    assert f"The checkpoint lacks {name}. " in run(engine.load, tmp_path).refusal
+
+
+@pytest.mark.parametrize("is_quantized", [True, False])
+@pytest.mark.parametrize(
+    "gone", [f"{ATTENTION}.v_proj.", f"{ATTENTION}.k_proj.bias", f"{MLP}.down_proj."]
+)
+def test_a_linear_is_checked_even_without_safetensors_headers(
+    run, original, quantized, tmp_path, gone, is_quantized
+):
+    with edited((quantized if is_quantized else original)("llama"), tmp_path) as (tensors, _):
+        missing = sorted(name for name in tensors if name.startswith(gone))
+    (tmp_path / "model.safetensors").unlink()
+    kept = {name: tensor for name, tensor in tensors.items() if name not in missing}
+    torch.save(kept, tmp_path / "pytorch_model.bin")
+    outcome = run(engine.load, tmp_path, **FLAG)
+    assert f"The checkpoint lacks {', '.join(missing)}. " in outcome.refusal
+    assert "cannot tell whether this checkpoint lacks other tensors" in outcome.log
+
+
+def test_an_unknown_tensor_in_a_fused_layer(run, quantized, tmp_path):
+    with edited(quantized("qwen3"), tmp_path) as (tensors, _):
+        tensors[f"{ATTENTION}.k_proj.pre_quant_scale"] = torch.ones(128)
+    assert f"{ATTENTION}.k_proj has an unknown tensor" in run(engine.load, tmp_path).refusal
+
+
+@pytest.mark.parametrize("model", ["qwen3", "llama"])
+def test_an_ignore_list_that_covers_part_of_a_fused_layer(
+    run, original, quantized, tmp_path, model
+):
+    layer = f"{ATTENTION}.k_proj"
+    with edited(quantized(model), tmp_path) as (tensors, config):
+        config["quantization_config"]["ignore"].append(layer)
+        tensors[f"{layer}.weight"] = read(original(model))[0][f"{layer}.weight"]
+        del tensors[f"{layer}.weight_scale"], tensors[f"{layer}.weight_scale_2"]
+    refusal = run(engine.load, tmp_path).refusal
+    assert f"lists {layer} but not {ATTENTION}.q_proj, {ATTENTION}.v_proj" in refusal
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"ignore": [f"{MLP}.down_proj"]}, f"lists {MLP}.down_proj, but the checkpoint holds it"),
+        ({"in_features": {f"{MLP}.down_proj": 170}}, f"gives {MLP}.down_proj 170 columns"),
+        ({"format_version": 2}, "format_version is 2"),
+        ({"activations": "fp4"}, "activations='fp4' is not available"),
+    ],
+)
+def test_a_config_that_does_not_fit(run, quantized, tmp_path, change, message):
+    with edited(quantized("qwen3"), tmp_path) as (_, config):
+        config["quantization_config"] |= change
+    assert message in run(engine.load, tmp_path).refusal
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"activation": "a16"}, "nvfp4_tl is {'activation': 'a16'}"),
+        ("a16", "nvfp4_tl is 'a16'"),
+        ({"activations": "int8"}, "activations='int8' is not available; choose from auto, a16"),
+        ({"backend": "fastest"}, "backend='fastest' is not available"),
+    ],
+)
+def test_an_unknown_setting(run, quantized, settings, message):
+    outcome = run(engine.load, quantized("qwen3"), additional_config={"nvfp4_tl": settings})
+    assert message in outcome.refusal
+
+
+def test_a_shard_that_cuts_a_block(run, quantized, tmp_path, port):
+    with edited(quantized("qwen3"), tmp_path) as (_, config):
+        config["intermediate_size"] = 240
+        del config["quantization_config"]["in_features"]
+    ranks = (partial(engine.serve_as_rank, tmp_path, rank, 2, port) for rank in (0, 1))
+    for outcome in run.together(*ranks):
+        assert "down_proj: 240 columns over 2 ranks leave 120 on each" in outcome.refusal
+        assert "--tensor-parallel-size can be 1, 3, 5, 15." in outcome.refusal
+
+
+def test_a_quantized_mixture_of_experts(run, original, tmp_path):
+    folder = write_quantized(original("qwen3_moe"), tmp_path / "out")
+    assert "model.layers.0.mlp.experts is a mixture of experts" in run(engine.load, folder).refusal
+
+
+def test_vllms_own_check_for_missing_tensors_can_be_turned_on(run, quantized, tmp_path):
+    with edited(quantized("qwen3"), tmp_path) as (tensors, _):
+        del tensors["model.norm.weight"]
+    (tmp_path / "model.safetensors").unlink()
+    torch.save(tensors, tmp_path / "pytorch_model.bin")
+    outcome = run(engine.load, tmp_path, model_loader_extra_config={"enable_weights_track": True})
+    assert outcome.refusal.endswith("{'model.norm.weight'}")
