@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -63,21 +63,23 @@ class NVFP4Weight:
         weight_scale_2: Tensor,
         in_features: int | None = None,
         prefix: str = "",
+        names: Sequence[str] = STORED_NAMES,
     ) -> NVFP4Weight:
         """Check a layer's stored tensors and wrap them. Errors name them as `prefix` + name.
 
         Scales may be uint32 words, or uint8 or E4M3 bytes; with bytes, as in a shard, the rows may
         end at any multiple of 16 columns.
         """
-        codes = _checked_codes(weight, f"{prefix}weight")
+        codes_name, scales_name, global_name = (prefix + name for name in names)
+        codes = _checked_codes(weight, codes_name)
         columns = codes.shape[1] * 2
-        scales = _checked_scales(weight_scale, codes, f"{prefix}weight_scale")
-        global_scale = _checked_global_scale(weight_scale_2, codes, f"{prefix}weight_scale_2")
+        scales = _checked_scales(weight_scale, codes, scales_name)
+        global_scale = _checked_global_scale(weight_scale_2, codes, global_name)
         if in_features is None:
             in_features = columns
         if not 0 <= in_features <= columns <= padded_columns(in_features):
             raise NVFP4Error(
-                f"{prefix}weight holds {columns} columns, but in_features={in_features} is stored "
+                f"{codes_name} holds {columns} columns, but in_features={in_features} is stored "
                 f"as {padded_columns(in_features)}. Give the layer's true in_features."
             )
         if missing := padded_columns(columns) - columns:
@@ -122,14 +124,15 @@ def row_spans(rows: int, columns: int, elements: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
-def _describe(tensor: Tensor) -> str:
+def describe(tensor: Tensor) -> str:
+    """A tensor's type and shape, for an error."""
     return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
 
 
 def _checked_codes(codes: Tensor, name: str) -> Tensor:
     if codes.dtype != torch.uint8 or codes.ndim != 2 or codes.shape[1] % (BLOCK // 2):
         raise NVFP4Error(
-            f"{name} is {_describe(codes)}; expected uint8 [N, K/2] with K a multiple of {BLOCK}. "
+            f"{name} is {describe(codes)}; expected uint8 [N, K/2] with K a multiple of {BLOCK}. "
             + _REMEDY
         )
     return codes.detach()
@@ -140,7 +143,7 @@ def _checked_scales(stored: Tensor, codes: Tensor, name: str) -> Tensor:
     is_scales = stored.dtype in (torch.uint32, torch.uint8, torch.float8_e4m3fn)
     if not is_scales or stored.ndim != 2 or len(stored) != rows or stored.nbytes != rows * blocks:
         expected = f"uint8 [{rows}, {blocks}]" if blocks % 4 else f"uint32 [{rows}, {blocks // 4}]"
-        raise NVFP4Error(f"{name} is {_describe(stored)}; expected {expected}. {_REMEDY}")
+        raise NVFP4Error(f"{name} is {describe(stored)}; expected {expected}. {_REMEDY}")
     stored = stored.detach().to(codes.device)
     scales = unpack_scale_words(stored) if stored.itemsize > 1 else stored.view(torch.uint8)
     if not scales.is_meta and (invalid := scales > MAX_SCALE_BYTE).any():
@@ -154,7 +157,7 @@ def _checked_scales(stored: Tensor, codes: Tensor, name: str) -> Tensor:
 
 def _checked_global_scale(stored: Tensor, codes: Tensor, name: str) -> Tensor:
     if stored.dtype != torch.float32 or (stored.numel() != 1 and stored.shape != (len(codes),)):
-        raise NVFP4Error(f"{name} is {_describe(stored)}; expected a float32 scalar. {_REMEDY}")
+        raise NVFP4Error(f"{name} is {describe(stored)}; expected a float32 scalar. {_REMEDY}")
     scale = stored.detach().to(codes.device).contiguous()
     scale = scale.reshape(()) if scale.numel() == 1 else scale
     if scale.is_meta:

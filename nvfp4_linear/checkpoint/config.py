@@ -3,22 +3,21 @@
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+from pydantic import Field, PositiveInt
 
+from nvfp4_linear.checkpoint.validation import Section, validated
 from nvfp4_linear.errors import NVFP4Error
 
 QUANT_METHOD = "nvfp4_tl"
 FORMAT_VERSION = 1
 
 
-class CheckpointConfig(BaseModel):
+class CheckpointConfig(Section):
     """Format version 1. Keys that other tools add are passed over."""
-
-    model_config = ConfigDict(frozen=True, strict=True)
 
     quant_method: Literal["nvfp4_tl"] = "nvfp4_tl"
     format_version: Literal[1] = 1
-    ignore: list[str] = []  # exact names of the linears left in their original precision
+    ignore: list[str] = Field(default_factory=list)  # exact names of the linears left alone
     activations: Literal["auto", "a16", "fp8", "fp4"] | None = None
     in_features: dict[str, PositiveInt] | None = None  # the true K of each padded layer
     kv_cache_scheme: dict[str, Any] | None = None
@@ -33,15 +32,7 @@ class CheckpointConfig(BaseModel):
                 f"reads version {FORMAT_VERSION}. "
                 + ("Upgrade nvfp4-tl." if newer else "Quantize the model again.")
             )
-        try:
-            return cls.model_validate(dict(config))
-        except ValidationError as error:
-            fault = error.errors()[0]
-            key = ".".join(map(str, fault["loc"]))
-            raise NVFP4Error(
-                f"config.json: quantization_config.{key} is {fault['input']!r}: {fault['msg']}. "
-                "Correct it, or quantize the model again."
-            ) from None
+        return validated(cls, dict(config))
 
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(exclude_none=True)

@@ -23,6 +23,18 @@ FUSED_SIBLINGS = (
 _HEADS = frozenset({"lm_head", "embed_out", "output_layer", "score", "classifier"})
 _ROUTERS = frozenset({"router", "shared_expert_gate", "indexer"})  # an indexer routes attention
 _ROUTER_PARENTS = frozenset({"mlp", "moe", "block_sparse_moe", "feed_forward", "ffn", "mixer"})
+# Prefixes of a multimodal model's language model: as transformers builds it, and in older files.
+_BUILT_PREFIX, _FILE_PREFIXES = "model.language_model.", ("language_model.model.", "model.")
+
+
+def spellings(layer: str) -> list[str]:
+    """`layer`, and any other name under which a config may list it."""
+    if layer.startswith(_BUILT_PREFIX):
+        return [layer, *(prefix + layer.removeprefix(_BUILT_PREFIX) for prefix in _FILE_PREFIXES)]
+    if layer == "language_model.lm_head":
+        return [layer, "lm_head"]
+    prefix = next(filter(layer.startswith, _FILE_PREFIXES), None)
+    return [layer, _BUILT_PREFIX + layer.removeprefix(prefix)] if prefix else [layer]
 
 
 def fused_group(layer: str) -> str:

@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nvfp4_linear import NVFP4Error
@@ -65,3 +65,12 @@ def test_heads_and_routers(layer):
 @pytest.mark.parametrize("layer", ["layers.0.mlp.gate_proj", "layer.0.output.dense", "0.mlp.w1"])
 def test_their_lookalikes(layer):
     assert not is_head_or_router(layer)
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(["", "re:"]), st.text("a1.*?[]!^-(){}+|\\<P=#,\0é", max_size=12))
+def test_any_pattern_is_used_or_refused_with_our_own_error(kind, text):
+    try:
+        assert IgnoreRule(kind + text).matches(LAYER) in (True, False)
+    except NVFP4Error as error:
+        assert repr(kind + text) in str(error)

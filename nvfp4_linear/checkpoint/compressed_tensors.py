@@ -1,0 +1,213 @@
+"""The format of compressed-tensors, which llm-compressor writes.
+
+Its global and input scales divide where ours multiply, and its KV scales belong to the attention.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor
+
+from nvfp4_linear.checkpoint.base import (
+    FP8_KV_CACHE,
+    Contents,
+    Format,
+    TensorNames,
+    checked_scale,
+    kv_cache_kind,
+)
+from nvfp4_linear.checkpoint.names import IgnoreRule, spellings
+from nvfp4_linear.checkpoint.scheme import UNQUANTIZED, W4A4, W4A16, WHOLE, Scheme, Storage
+from nvfp4_linear.checkpoint.validation import IN_CONFIG, Section, unsupported, validated
+from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.format import BLOCK
+
+_MIXED = "mixed-precision"
+_PACKINGS = {  # the first is the one that we write
+    Storage.NVFP4: ("nvfp4-pack-quantized",),
+    Storage.FP8: ("float-quantized", "naive-quantized"),
+}
+
+
+class _Numbers(Section):
+    """How a group's weights or activations are quantized."""
+
+    num_bits: int = 8
+    type: str = "int"
+    symmetric: bool = True
+    strategy: str | None = None
+    group_size: int | None = None
+    block_structure: Annotated[list[PositiveInt], Field(min_length=2, max_length=2)] | None = None
+    dynamic: bool | Literal["local"] = False
+    actorder: str | bool | None = None
+
+    @property
+    def kind(self) -> str:
+        """NVFP4, FP8, or a description of anything else."""
+        if self.actorder in (True, "group", "dynamic"):
+            return f"reordered {self.type}{self.num_bits}"
+        if not self.symmetric:
+            return f"asymmetric {self.type}{self.num_bits}"
+        if (self.type, self.num_bits) == ("float", 8) and self.group_size != 32:  # 32 is MXFP8
+            return Storage.FP8
+        is_nvfp4 = (self.type, self.num_bits, self.group_size) == ("float", 4, BLOCK)
+        if is_nvfp4 and self.strategy == "tensor_group" and self.dynamic is not True:
+            return Storage.NVFP4
+        return f"{self.type}{self.num_bits}, group size {self.group_size}"
+
+    def tile(self, where: str) -> tuple[int, int]:
+        if self.strategy == "block" and self.block_structure:
+            return self.block_structure[0], self.block_structure[1]
+        if self.strategy not in (None, "tensor", "channel"):
+            raise unsupported(f"{where}.strategy", self.strategy, "tensor, channel or block")
+        return 1 if self.strategy == "channel" else WHOLE, WHOLE
+
+
+class _Group(Section):
+    targets: list[str]
+    format: str | None = None
+    weights: _Numbers | None = None
+    input_activations: _Numbers | None = None
+    output_activations: None = None
+
+    def scheme(self, packing: str, where: str) -> Scheme:
+        weights, inputs = self.weights, self.input_activations
+        if weights is None:
+            return UNQUANTIZED
+        if weights.kind not in _PACKINGS:
+            raise unsupported(f"{where}.weights", weights.kind, "NVFP4 or FP8")
+        storage = Storage(weights.kind)
+        if inputs and inputs.kind != storage:
+            raise unsupported(f"{where}.input_activations", str(inputs.kind), f"{storage} or null")
+        if (packing := self.format or packing) not in (_MIXED, *_PACKINGS[storage]):
+            raise unsupported(f"{where}.format", packing, _PACKINGS[storage][0])
+        if storage == Storage.NVFP4:
+            return W4A4 if inputs else W4A16
+        tile = weights.tile(f"{where}.weights")
+        if inputs is None:
+            return Scheme(storage, "unchanged", tile)
+        return Scheme(storage, "dynamic" if inputs.dynamic else "static", tile)
+
+
+class _Settings(Section):
+    config_groups: dict[str, _Group]
+    format: str
+    ignore: list[str] | None = None
+    kv_cache_scheme: dict[str, Any] | None = None
+    sparsity_config: dict[str, Any] | None = None
+    transform_config: dict[str, Any] | None = None
+
+
+class CompressedTensors(Format):
+    name = "compressed-tensors"
+    names = TensorNames(
+        "weight_packed", "weight_scale", "weight_global_scale", "input_global_scale"
+    )
+    scalar_shape = (1,)
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        settings = validated(_Settings, dict(config))
+        if transforms := settings.transform_config:  # rotations that the engine must apply
+            raise unsupported(f"{IN_CONFIG}.transform_config", transforms, "none")
+        if (sparsity := (settings.sparsity_config or {}).get("format", "dense")) != "dense":
+            raise unsupported(f"{IN_CONFIG}.sparsity_config.format", sparsity, "dense")
+        targets: dict[str, Scheme] = {}
+        for name, group in settings.config_groups.items():
+            scheme = group.scheme(settings.format, f"{IN_CONFIG}.config_groups.{name}")
+            targets |= dict.fromkeys(group.targets, scheme)
+        self.schemes = frozenset(targets.values()) - {UNQUANTIZED}
+        self.kv_cache = kv_cache_kind(settings.kv_cache_scheme)
+        self._targets = targets
+        self._targeted = _Patterns(targets, "config_groups")
+        self._ignored = _Patterns(settings.ignore or [], "ignore")
+
+    def scheme(self, layer: str) -> Scheme:
+        target = None if self._ignored.match(layer) else self._targeted.match(layer)
+        return UNQUANTIZED if target is None else self._targets[target]
+
+    @classmethod
+    def can_hold(cls, scheme: Scheme) -> bool:
+        return True
+
+    @classmethod
+    def our_scale(cls, stored: Tensor, name: str) -> Tensor:
+        return checked_scale(checked_scale(stored, name).reciprocal(), f"1 / {name}")
+
+    @classmethod
+    def stored_scale(cls, scale: Tensor) -> Tensor:
+        """A scale of 0 belongs to a matrix of zeros, which any divisor serves."""
+        return torch.where(scale > 0, scale.reciprocal(), 1.0).reshape(cls.scalar_shape)
+
+    @classmethod
+    def stored_kv_name(cls, our_name: str) -> str:
+        attention, _, kind = our_name.rsplit(".", 2)
+        return f"{attention}.{kind}"
+
+    @classmethod
+    def quantization_config(cls, contents: Contents) -> dict[str, Any]:
+        groups = [_group(scheme) | {"targets": t} for scheme, t in contents.targets().items()]
+        packings = {group["format"] for group in groups}
+        kv_cache = FP8_KV_CACHE | {"strategy": "tensor", "symmetric": True}
+        return {
+            "quant_method": cls.name,
+            "format": packings.pop() if len(packings) == 1 else _MIXED,
+            "quantization_status": "compressed",
+            "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
+            "ignore": [*contents.ignore, *_renamed_ignore(contents)],
+            "kv_cache_scheme": kv_cache if contents.has_kv_scales else None,
+        }
+
+
+class _Patterns:
+    """Exact names, then `re:` patterns in sorted order, then the class of every linear."""
+
+    def __init__(self, patterns: Iterable[str], key: str) -> None:
+        self._all = frozenset(patterns)
+        try:
+            self._rules = [IgnoreRule(p) for p in sorted(self._all) if p.startswith("re:")]
+        except NVFP4Error as error:
+            raise NVFP4Error(f"{IN_CONFIG}.{key}: {error}") from None
+
+    def match(self, layer: str) -> str | None:
+        names = spellings(layer)
+        by_rule = [rule.pattern for rule in self._rules if any(map(rule.matches, names))]
+        return next((p for p in (*names, *by_rule, "Linear") if p in self._all), None)
+
+
+def _renamed_ignore(contents: Contents) -> list[str]:
+    """transformers renames a multimodal model's layers before it applies `ignore` to them."""
+    quantized_parts = {part for layer in contents.schemes for part in layer.split(".")}
+    towers, respelled = {}, []
+    for layer in contents.ignore:
+        roots = (part for part in layer.split(".")[:-1][:2] if not part.isdigit())
+        if tower := next((part for part in roots if part not in quantized_parts), None):
+            towers[tower] = rf"re:(.*\.)?{re.escape(tower)}\."
+        else:
+            respelled += spellings(layer)[1:]
+    return [*towers.values(), *respelled] if towers else []
+
+
+def _group(scheme: Scheme) -> dict[str, Any]:
+    common = {"type": "float", "symmetric": True, "dynamic": False}
+    if scheme.storage == Storage.NVFP4:
+        weights = common | {"num_bits": 4, "strategy": "tensor_group", "group_size": BLOCK}
+        weights["scale_dtype"] = "torch.float8_e4m3fn"
+        inputs = weights | {"dynamic": "local"}
+    else:
+        weights = inputs = common | {"num_bits": 8, "strategy": "tensor"}
+        is_block = WHOLE not in scheme.tile
+        if is_block:
+            weights = weights | {"strategy": "block", "block_structure": list(scheme.tile)}
+        elif scheme.tile[0] != WHOLE:
+            weights = weights | {"strategy": "channel"}
+        if scheme.activations == "dynamic":
+            by_block = {"strategy": "group", "group_size": scheme.tile[1]}
+            inputs = inputs | {"dynamic": True} | (by_block if is_block else {"strategy": "token"})
+    return {
+        "format": _PACKINGS[scheme.storage][0],
+        "weights": weights,
+        "input_activations": None if scheme.activations == "unchanged" else inputs,
+    }
