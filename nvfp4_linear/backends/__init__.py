@@ -5,13 +5,16 @@ from typing import NamedTuple
 import torch
 
 from nvfp4_linear.backends.base import Backend, Prepared
+from nvfp4_linear.backends.hopper import HopperBackend
 from nvfp4_linear.backends.reference import ReferenceBackend
 from nvfp4_linear.errors import NVFP4Error
 
 __all__ = ["BACKENDS", "Backend", "Choice", "Prepared", "check_settings", "choose_backend"]
 
 # Fastest first.
-BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (ReferenceBackend(),)}
+BACKENDS: dict[str, Backend] = {
+    backend.name: backend for backend in (HopperBackend(), ReferenceBackend())
+}
 ACTIVATIONS = ("auto", "a16")
 
 
@@ -47,7 +50,7 @@ def choose_backend(
                 "or backend='auto'."
             )
         return Choice(BACKENDS[backend], "it was asked for by name")
-    objections = []
+    objections: list[str] = []
     for candidate in BACKENDS.values():
         if (objection := candidate.objection(device)) is None:
             return Choice(candidate, "; ".join(objections) or f"it is the fastest for {device}")

@@ -1,8 +1,9 @@
 """Compile TileLang kernels in parallel, and keep them on disk for every later process.
 
-    <cache>/<hash of the source and of TileLang's version>/<kernel>.so, .sha256 and .lock
+    <cache>/<hash of the source and of TileLang's version>/<kernel>.so, .sha256, .lock and .cu
 
-An entry counts only if its checksum matches, so a damaged one is simply built again.
+An entry counts only if its checksum matches, so a damaged one is simply built again. The
+.cu file is the generated source, for people to read.
 """
 
 import hashlib
@@ -74,7 +75,7 @@ def _free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 def _cache_folder(sources: Path) -> Path:
     versions = [import_module(name).__version__ for name in ("tilelang", "tvm_ffi")]
-    digest = hashlib.sha256(repr([*versions, platform.machine(), platform.libc_ver()]).encode())
+    digest = hashlib.sha256(repr([*versions, platform.machine()]).encode())
     for file in sorted(path for path in sources.iterdir() if path.suffix in (".py", ".cuh")):
         digest.update(file.name.encode() + hashlib.sha256(file.read_bytes()).digest())
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nvfp4_tl"
@@ -100,7 +101,7 @@ def _build(spec: KernelSpec, library: Path) -> None:
                 return
             with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
                 built = Path(scratch) / library.name
-                _compile(spec, built)
+                library.with_suffix(".cu").write_text(_compile(spec, built))
                 built.replace(library)
             library.with_suffix(".sha256").write_bytes(_checksum(library))
     except OSError as error:
@@ -110,9 +111,12 @@ def _build(spec: KernelSpec, library: Path) -> None:
         ) from error
 
 
-def _compile(spec: KernelSpec, library: Path) -> None:
+def _compile(spec: KernelSpec, library: Path) -> str:
+    """Write `library`, and give its device source."""
     try:
-        spec.compile().export_library(str(library))
+        kernel = spec.compile()
+        kernel.export_library(str(library))
+        return kernel.get_kernel_source()
     except Exception as error:
         raise CompileError(
             f"TileLang could not compile the kernel {spec.name}. It needs g++ and nvcc: "

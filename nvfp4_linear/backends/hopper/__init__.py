@@ -1,0 +1,107 @@
+"""The backend for H100 and H200: weights decoded in registers and fed to 16-bit WGMMA."""
+
+import functools
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from nvfp4_linear.backends.base import Backend, Prepared
+from nvfp4_linear.backends.hopper import layout
+from nvfp4_linear.backends.hopper.launch import Launch, kernels_for
+from nvfp4_linear.backends.hopper.schedule import Problem
+from nvfp4_linear.backends.hopper.tiling import ROW_ALIGNMENT
+from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.weight import NVFP4Weight
+
+
+class HopperBackend(Backend):
+    """Holds bricks as `weight`, nothing as `weight_scale`, and the global scale as a vector."""
+
+    name = "hopper"
+    summary = "TileLang WGMMA kernels with 16-bit activations"
+
+    def objection(self, device: torch.device) -> str | None:
+        if device.type != "cuda" or torch.version.cuda is None:
+            return f"hopper needs an NVIDIA GPU, and the device is {device}"
+        major, minor = torch.cuda.get_device_capability(device)
+        if (major, minor) != (9, 0):
+            name = torch.cuda.get_device_name(device)
+            return f"hopper needs compute capability 9.0, and {name} has {major}.{minor}"
+        return None
+
+    def prepare(self, weight: NVFP4Weight) -> Prepared:
+        nothing = weight.scales.new_empty(0)
+        return Prepared(layout.pack(weight), nothing, weight.global_scale.reshape(-1))
+
+    def restore(self, prepared: Prepared, out_features: int, in_features: int) -> NVFP4Weight:
+        bricks, _, scale = prepared
+        _check_shapes(bricks.shape, scale.shape, out_features, in_features)
+        return NVFP4Weight(*layout.unpack(bricks, out_features), scale.squeeze(0), in_features)
+
+    def linear(
+        self,
+        x: Tensor,
+        prepared: Prepared,
+        bias: Tensor | None,
+        out_features: int,
+        batch_invariant: bool,
+    ) -> Tensor:
+        dtype, device = x.dtype, x.get_device()
+        if dtype == torch.float32:
+            y = self.linear(x.bfloat16(), prepared, None, out_features, batch_invariant).float()
+            return y if bias is None else y.add_(bias)
+        if device != torch.cuda.current_device():  # TileLang would switch, and not switch back
+            with torch.cuda.device(device):
+                return self.linear(x, prepared, bias, out_features, batch_invariant)
+
+        bricks, _, scale = prepared
+        tokens, in_features = x.shape
+        shapes = tokens, out_features, in_features, bricks.shape, scale.shape
+        launch, no_bias = _plan_call(device, dtype, *shapes, batch_invariant)
+        if in_features % ROW_ALIGNMENT:
+            x = pad(x, (0, -in_features % ROW_ALIGNMENT)).contiguous()
+        elif x.stride() != (in_features, 1) or x.data_ptr() % 16:
+            x = x.new_empty(tokens, in_features).copy_(x)
+        if bias is None:
+            bias = no_bias
+        elif bias.dtype != dtype or bias.stride() != (1,):
+            bias = x.new_empty(out_features).copy_(bias)
+        padding = -out_features % ROW_ALIGNMENT
+        y = x.new_empty(tokens, out_features + padding)
+        launch(x, bricks, scale, bias, y)
+        return y.new_empty(tokens, out_features).copy_(y[:, :-padding]) if padding else y
+
+    def warm_up(self, device: torch.device, dtype: torch.dtype) -> None:
+        index = torch.cuda.current_device() if device.index is None else device.index
+        kernels_for(index, torch.bfloat16 if dtype == torch.float32 else dtype)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _plan_call(
+    device: int,
+    dtype: torch.dtype,
+    tokens: int,
+    out_features: int,
+    in_features: int,
+    bricks_shape: torch.Size,
+    scale_shape: torch.Size,
+    batch_invariant: bool,
+) -> tuple[Launch, Tensor]:
+    """The launch for these shapes, and what stands in for a missing bias."""
+    _check_shapes(bricks_shape, scale_shape, out_features, in_features)
+    kernels = kernels_for(device, dtype)
+    problem = Problem(tokens, out_features, in_features)
+    return kernels.best_launch(problem, batch_invariant), kernels.no_bias
+
+
+def _check_shapes(
+    bricks_shape: torch.Size, scale_shape: torch.Size, out_features: int, in_features: int
+) -> None:
+    expected = layout.bricks_shape(out_features, in_features)
+    if bricks_shape != expected or scale_shape not in ((1,), (out_features,)):
+        raise NVFP4Error(
+            f"The weight has shape {list(bricks_shape)} and its global scale {list(scale_shape)}, "
+            f"but the hopper backend holds a {out_features} x {in_features} matrix as "
+            f"{list(expected)} and [1]. Load weights with load_state_dict."
+        )

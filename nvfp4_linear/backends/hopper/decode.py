@@ -37,7 +37,7 @@ def _scale_pair(word: PrimExpr, odd: PrimExpr, dtype: str) -> PrimExpr:
 
 
 def _operand(word: PrimExpr, scales: PrimExpr, pair: int, dtype: str) -> PrimExpr:
-    multiply = f"nvfp4::scale_pair<{_PAIR_TYPES[dtype]}>"
+    multiply = f"nvfp4::scale_pair<{_PAIR_TYPES[str(dtype)]}>"
     return T.call_pure_extern("uint32", multiply, _code_pair(word, pair, dtype), scales, pair % 2)
 
 
@@ -46,8 +46,9 @@ def decode_slice(
     codes: PrimExpr, scales: PrimExpr, odd: PrimExpr, operands: Buffer, at: PrimExpr, dtype: str
 ) -> None:
     """Fill `operands[at : at + 4]`, one WGMMA's share of this thread, from a word of each kind."""
-    row_scales = _scale_pair(scales, odd, dtype)
-    operands[at] = _operand(codes, row_scales, 0, dtype)
-    operands[at + 1] = _operand(codes, row_scales, 1, dtype)
-    operands[at + 2] = _operand(codes, row_scales, 2, dtype)
-    operands[at + 3] = _operand(codes, row_scales, 3, dtype)
+    word = T.reinterpret(codes, T.uint32)
+    row_scales = _scale_pair(T.reinterpret(scales, T.uint32), odd, dtype)
+    operands[at] = _operand(word, row_scales, 0, dtype)
+    operands[at + 1] = _operand(word, row_scales, 1, dtype)
+    operands[at + 2] = _operand(word, row_scales, 2, dtype)
+    operands[at + 3] = _operand(word, row_scales, 3, dtype)

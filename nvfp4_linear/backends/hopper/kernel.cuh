@@ -21,15 +21,15 @@ __device__ __forceinline__ unsigned bfloat16_scales(unsigned bytes) {
   return bytes;
 }
 
-// WGMMA's descriptor of 128-byte swizzled rows, `offset` 16-byte units into shared `buffer`.
-// The shuffle tells the compiler that a warp agrees on it, so it stays in uniform registers.
-__device__ __forceinline__ unsigned long long describe_panel(const void *buffer, unsigned offset) {
-  constexpr unsigned long long kSwizzle128 = 1ull << 62, kEightRowsApart = 64ull << 32;
-  const unsigned address = static_cast<unsigned>(__cvta_generic_to_shared(buffer)) / 16 + offset;
+// WGMMA's descriptor of swizzled 128-byte rows, from `row` of the shared `buffer` on. The shuffle
+// shows the compiler that the warp agrees on it, so offsets are added in uniform registers.
+__device__ __forceinline__ unsigned long long describe_panels(const void *buffer, unsigned row) {
+  constexpr unsigned long long kSwizzle128 = 1ull << 62, kEightRowsApart = 1024ull / 16 << 32;
+  const unsigned address = static_cast<unsigned>(__cvta_generic_to_shared(buffer)) / 16 + row * 8;
   return kSwizzle128 | kEightRowsApart | (__shfl_sync(~0u, address, 0) & 0x3FFF);
 }
 
-__device__ __forceinline__ void prefetch_to_l2(const void *address, int bytes) {
+__device__ __forceinline__ void prefetch(const void *address, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 

@@ -13,7 +13,7 @@ scales, and is cut into four slices of 16 columns, one for each WGMMA. With thre
 WGMMA gives a thread rows r and r + 8. Here they stand for neighbours, so their results are too.
 
 The bits of a code word are placed so that each pair is one or two instructions from being two
-bfloat16s. Each half of the word holds a code of every pair: s, e, f and m are its bits, high to low.
+bfloat16s. Each half of the word holds a code of every pair, whose bits are s, e, f, m, high to low.
 
     bit    15  14  13  12  11  10   9   8   7   6   5   4   3   2   1   0
            s0  e2  f2  m2  e1  f1  m1  e0  f0  m0  s2* m3  s3  s1* e3  f3      * of the other half
@@ -34,10 +34,13 @@ from nvfp4_linear.weight import NVFP4Weight, row_spans
 BRICK = 64  # rows, and columns
 CODE_WORDS = 512
 BRICK_WORDS = 576
+BRICK_BYTES = BRICK_WORDS * 4
 
 # Where each pair's first code keeps m, f, e and s. The second code lies 16 bits further round.
 _FIRST_CODE_BITS = ((6, 7, 8, 15), (9, 10, 11, 18), (12, 13, 14, 21), (4, 0, 1, 3))
-_TO_BRICK = tuple((bit + half) % 32 for bits in _FIRST_CODE_BITS for half in (0, 16) for bit in bits)
+_TO_BRICK = tuple(
+    (bit + half) % 32 for bits in _FIRST_CODE_BITS for half in (0, 16) for bit in bits
+)
 _FROM_BRICK = tuple(_TO_BRICK.index(bit) for bit in range(32))
 
 _STORED_CODES = "down q row across slice half t"

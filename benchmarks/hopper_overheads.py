@@ -1,0 +1,89 @@
+"""What the Hopper backend costs beside GPU time: start-up, host time and memory.
+
+python benchmarks/hopper_overheads.py
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import torch
+from torch import Tensor, nn
+
+from nvfp4_linear import NVFP4Linear
+from nvfp4_linear.backends import BACKENDS
+from nvfp4_linear.backends.kernel_cache import CACHE_VARIABLE, compile_jobs
+from nvfp4_linear.quantize import quantize
+from weight_tools.benchmark.contenders import Layer, contenders
+
+LLAMA_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+WARM_UP = """
+import time, torch
+from nvfp4_linear.backends import BACKENDS
+torch.zeros(1, device="cuda")
+start = time.perf_counter()
+BACKENDS["hopper"].warm_up(torch.device("cuda"), torch.bfloat16)
+print(f"{time.perf_counter() - start:.1f}")
+"""
+
+
+def report_start_up() -> None:
+    """In new processes, with TileLang's import counted and its own cache empty."""
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {CACHE_VARIABLE: cache, "TILELANG_CACHE_DIR": cache}
+        for state in ("empty", "warm"):
+            printed = subprocess.check_output([sys.executable, "-c", WARM_UP], env=environment)
+            seconds = printed.split()[-1].decode()
+            print(f"All kernels, {state} cache, {compile_jobs()} jobs: {seconds} s")
+
+
+def host_microseconds(layer: Layer, x: Tensor, calls: int = 200) -> float:
+    """Too few calls to fill the launch queue, so the host never waits for the GPU."""
+    times = []
+    for _ in range(9):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            layer(x)
+        times.append((time.perf_counter() - start) / calls * 1e6)
+    return statistics.median(times)
+
+
+def report_host_time() -> None:
+    for rows, columns in LLAMA_8B[:2]:  # one with whole tiles, one with shared ones
+        weight = quantize(torch.randn(rows, columns, device="cuda"), "rtn")
+        x = torch.randn(1, columns, device="cuda", dtype=torch.bfloat16)
+        for name, make in contenders(columns).items():
+            layer = make(weight)
+            with torch.inference_mode():
+                inference = host_microseconds(layer, x)
+            print(
+                f"Host time at {rows}x{columns}, {name}: {inference:.1f} µs in inference mode, "
+                f"{host_microseconds(layer, x):.1f} µs outside it"
+            )
+
+
+def report_memory() -> None:
+    """Move a quantized model to the GPU, which repacks each layer there."""
+    BACKENDS["hopper"].warm_up(torch.device("cuda"), torch.bfloat16)
+    model = nn.ModuleList(NVFP4Linear(k, n, bias=False) for n, k in LLAMA_8B * 4)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    model.cuda()
+    held = torch.cuda.memory_allocated() - before
+    extra = torch.cuda.max_memory_allocated() - before - held
+    weights = 4 * sum(n * k for n, k in LLAMA_8B)
+    print(f"Held: {held * 8 / weights:.3f} bits a weight")
+    print(
+        f"Peak while repacking: {extra / 1e6:.0f} MB more; a decoder layer is {held / 4e6:.0f} MB"
+    )
+
+
+if __name__ == "__main__":
+    print(torch.cuda.get_device_name())
+    report_start_up()
+    report_memory()
+    report_host_time()

@@ -1,0 +1,48 @@
+"""The packed layout, checked against its drawing."""
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nvfp4_linear.backends.hopper import layout
+from nvfp4_linear.format import unpack_codes
+from tests.nvfp4_linear.backends.hopper.cases import HOPPER, random_weight
+from tests.nvfp4_linear.support import scale_value
+
+
+@given(rows=st.integers(0, 200), columns=st.integers(0, 300))
+def test_restore_undoes_prepare(rows, columns):
+    weight = random_weight(rows, columns, "cpu")
+    restored = HOPPER.restore(HOPPER.prepare(weight), rows, columns)
+    assert torch.equal(restored.codes, weight.codes)
+    assert torch.equal(restored.scales, weight.scales)
+    assert torch.equal(restored.dequantize(), weight.dequantize())
+
+
+def test_packing_in_chunks_changes_nothing(monkeypatch):
+    weight = random_weight(300, 128, "cpu")
+    whole = layout.pack(weight)
+    monkeypatch.setattr(layout, "_CHUNK_WEIGHTS", 1)
+    assert torch.equal(layout.pack(weight), whole)
+    assert torch.equal(layout.unpack(whole, 300)[0], weight.codes)
+
+
+def test_a_brick_is_as_drawn():
+    drawing = next(line for line in layout.__doc__.splitlines() if " s0 " in line).split()[:16]
+    weight = random_weight(128, 128, "cpu")
+    codes, brick = unpack_codes(weight.codes)[64:, :64].tolist(), layout.pack(weight)[1, 0]
+    scales = weight.scales[64:, :4].tolist()
+    words, scale_bytes = brick[:512].tolist(), brick[512:].view(torch.uint8).tolist()
+
+    for index, word in enumerate(words):
+        (q, t), piece = divmod(index // 4, 4), index % 4
+        for bit in range(32):
+            label = drawing[15 - bit % 16]
+            pair, half = int(label[1]), bit // 16 ^ label.endswith("*")
+            code = codes[2 * q + pair % 2][16 * piece + 8 * (pair // 2) + 2 * t + half]
+            assert word >> bit & 1 == code >> "mfes".index(label[0]) & 1
+
+    for index, byte in enumerate(scale_bytes):
+        q, word, row, odd = index // 8, index // 4 % 2, index // 2 % 2, index % 2
+        as_float16 = torch.tensor(byte << 7, dtype=torch.int16).view(torch.float16)
+        assert float(as_float16) == scale_value(scales[2 * q + row][2 * word + odd]) * 2**7

@@ -1,0 +1,49 @@
+"""Schedules, walked as their docstring says, and the choice between them."""
+
+from collections import defaultdict
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nvfp4_linear.backends.hopper.cost import TILINGS, choose_plan
+from nvfp4_linear.backends.hopper.schedule import MAX_PIECES, Problem, schedules
+
+problems = st.builds(Problem, st.integers(1, 3000), st.integers(1, 9000), st.integers(1, 30000))
+sm_counts = st.sampled_from([1, 7, 16, 78, 114, 132])
+L2_BYTES = 50 << 20
+
+
+@settings(max_examples=200)
+@given(problems, st.sampled_from(list(TILINGS)), sm_counts)
+def test_every_step_of_every_tile_has_one_worker(problem, tiling, sms):
+    tiles, steps = problem.tiles(tiling), problem.steps(tiling)
+    for workers, shared_tiles, span, share in schedules(problem, tiling, sms):
+        assert 1 <= workers <= sms and shared_tiles <= tiles and 1 <= span <= steps
+        sharers = defaultdict(set)
+        for place in range(shared_tiles * span):
+            sharers[place // span].add(place // share)
+        assert all(max(group) < workers for group in sharers.values())
+        assert all(len(group) <= MAX_PIECES for group in sharers.values())
+
+
+@given(problems, st.sampled_from(list(TILINGS)))
+def test_evened_tiles_are_as_many_and_no_wider(problem, tiling):
+    tokens = problem.tile_tokens(tiling)
+    assert 1 <= tokens <= min(tiling.tokens, problem.tokens)
+    assert -(-problem.tokens // tokens) == problem.token_tiles(tiling)
+
+
+@given(problems, sm_counts)
+def test_a_chosen_plan_is_one_of_the_problems_own(problem, sms):
+    tiling, schedule = choose_plan(problem, sms, L2_BYTES, False)
+    assert schedule in schedules(problem, tiling, sms)
+
+
+@given(problems, sm_counts)
+def test_a_batch_invariant_plan_never_splits_a_sum(problem, sms):
+    tiling, schedule = choose_plan(problem, sms, L2_BYTES, True)
+    assert (tiling.k_groups, schedule.shared_tiles) == (1, 0)
+
+
+def test_a_narrow_layer_is_spread_over_the_gpu():
+    assert choose_plan(Problem(1, 1024, 16384), 132, L2_BYTES, False).schedule.workers > 60
