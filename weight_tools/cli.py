@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import typer
 
+from weight_tools.bench import bench
 from weight_tools.quantize import quantize
 from weight_tools.terminal import plain
 
@@ -19,6 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(quantize)
+app.command()(bench)
 
 
 @app.callback()

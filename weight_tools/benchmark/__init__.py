@@ -1,0 +1,1 @@
+"""What `weight_tools bench` measures, and how."""
