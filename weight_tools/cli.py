@@ -10,8 +10,11 @@ from collections.abc import Sequence
 import typer
 
 from weight_tools.bench import bench
+from weight_tools.convert import convert
+from weight_tools.inspect import inspect
 from weight_tools.quantize import quantize
 from weight_tools.terminal import plain
+from weight_tools.verify import verify
 
 app = typer.Typer(
     add_completion=False,
@@ -20,6 +23,9 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(quantize)
+app.command()(convert)
+app.command()(inspect)
+app.command()(verify)
 app.command()(bench)
 
 

@@ -1,6 +1,6 @@
 """`weight_tools quantize`: its options and its report."""
 
-import json
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 from enum import StrEnum
@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.filesize import decimal
 
-from weight_tools.terminal import first_few, plain, shell_command
+from weight_tools.options import AsJson, DryRun, Overwrite, left_alone_rows, outcome_rows, row, show
+from weight_tools.terminal import shell_command
 
 if TYPE_CHECKING:
     from weight_tools.quantizer.pipeline import Report
@@ -19,6 +19,12 @@ if TYPE_CHECKING:
 class Method(StrEnum):
     SEARCH = "search"
     RTN = "rtn"
+
+
+class FormatName(StrEnum):
+    NVFP4_TL = "nvfp4_tl"
+    MODELOPT = "modelopt"
+    COMPRESSED_TENSORS = "compressed-tensors"
 
 
 def quantize(
@@ -39,33 +45,39 @@ def quantize(
             help="Also leave these layers alone: a name, a glob or re:REGEX. May be repeated.",
         ),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    format_name: Annotated[
+        FormatName, typer.Option("--format", help="The format to write.")
+    ] = FormatName.NVFP4_TL,
+    overwrite: Overwrite = False,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
 ) -> None:
     """Quantize a model's linear layers to NVFP4."""
     from weight_tools.quantizer.pipeline import quantize_checkpoint
 
-    report = quantize_checkpoint(model, output, method.value, ignore or [])
-    if as_json:
-        print(json.dumps(asdict(report) | {"serve_command": _serve_command(report)}, indent=2))
-    else:
-        print(*map(plain, _summary(report)), sep="\n")
+    report = quantize_checkpoint(
+        model,
+        output,
+        method.value,
+        ignore or [],
+        format_name=format_name.value,
+        overwrite=overwrite,
+        dry_run=dry_run,
+    )
+    command = shell_command("vllm", "serve", report.output, "--quantization", "nvfp4_tl")
+    show(as_json, asdict(report) | {"serve_command": command}, _summary(report, command))
 
 
-def _serve_command(report: "Report") -> str:
-    return shell_command("vllm", "serve", report.output, "--quantization", "nvfp4_tl")
-
-
-def _summary(report: "Report") -> Iterator[str]:
-    yield f"Quantized {report.quantized_layers} linear layers into {report.output}"
-    for reason, names in report.left_alone.items():
-        yield f"  Left alone    {reason}: {first_few(names)}"
-    if report.files_not_copied:
-        yield f"  Not copied    {first_few(report.files_not_copied)}"
-    for warning in report.warnings:
-        yield f"  Warning       {warning}"
-    share = report.bytes_after / report.bytes_before
-    sizes = f"{decimal(report.bytes_before)} -> {decimal(report.bytes_after)}"
-    yield f"  Size          {sizes} ({share:.0%})"
-    yield f"  Weight error  {report.weight_error:.4f} ({report.method})"
-    yield "Serve it with:"
-    yield f"  {_serve_command(report)}"
+def _summary(report: "Report", serve_command: str) -> Iterator[str]:
+    verb = "Would quantize" if report.dry_run else "Quantized"
+    yield f"{verb} {report.quantized_layers} linear layers into {report.output}"
+    yield row("Format", report.format)
+    if report.dry_run:
+        for kind, count in Counter(name.rpartition(".")[2] for name in report.layers).items():
+            yield row("Quantize", f"{count} x {kind}")
+    yield from left_alone_rows(report.left_alone)
+    yield from outcome_rows(report)
+    if not report.dry_run:
+        yield row("Weight error", f"{report.weight_error:.4f} ({report.method})")
+        yield "Serve it with:"
+        yield f"  {serve_command}"

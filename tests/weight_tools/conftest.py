@@ -1,7 +1,11 @@
+import json
+import shutil
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
+from tests.nvfp4_linear.checkpoint.samples import OTHER_TOOLS
 from tests.weight_tools.support import contents, llama_tensors, write_model
 from weight_tools.cli import main
 
@@ -50,12 +54,50 @@ def quantize(run):
 
 
 @pytest.fixture
-def refusal(run, work):
-    """Run `weight_tools quantize`, expect one line of error and no change on disk, and give it."""
+def convert(run, work):
+    """Run `weight_tools convert`, expect success, and give the new folder."""
 
-    def refusal(*arguments):
+    def convert(source, target):
+        output = work / f"{Path(source).name}-{target}"
+        result = run("convert", source, "-o", output, "--format", target)
+        assert result.status == 0, result.stderr
+        return output
+
+    return convert
+
+
+@pytest.fixture
+def faults(run):
+    """Run `weight_tools verify`, and give each layer at fault with its message."""
+
+    def faults(folder):
+        result = run("verify", folder, "--json")
+        verdict = json.loads(result.stdout)
+        assert result.status == bool(verdict["faults"]) != verdict["ok"]
+        return {fault["layer"]: fault["message"] for fault in verdict["faults"]}
+
+    return faults
+
+
+@pytest.fixture
+def sample(work, convert):
+    """A copy of a checkpoint from another tool; "ours" is one of them in our format."""
+
+    def sample(name):
+        if name == "ours":
+            return convert(OTHER_TOOLS / "modelopt_w4a4_kv", "nvfp4_tl")
+        return Path(shutil.copytree(OTHER_TOOLS / name, work / name))
+
+    return sample
+
+
+@pytest.fixture
+def refusal(run, work):
+    """Run a command, expect one line of error and no change on disk, and give that line."""
+
+    def refusal(*arguments, command="quantize"):
         before = contents(work)
-        result = run("quantize", *arguments)
+        result = run(command, *arguments)
         assert (result.status, result.stdout) == (1, "")
         assert contents(work) == before
         message = result.stderr.splitlines()[-1]

@@ -48,12 +48,34 @@ def write_model(
     return folder
 
 
+def write_pickled(folder: Path, tensors: dict, shards: int = 1, **options) -> Path:
+    """Like `write_model`, as PyTorch .bin files."""
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    files = [f"pytorch_model-{at}.bin" for at in range(shards)]
+    weight_map = {name: files[at % shards] for at, name in enumerate(tensors)}
+    for file in files:
+        part = {name: tensor for name, tensor in tensors.items() if weight_map[name] == file}
+        torch.save(part, folder / (file if shards > 1 else "pytorch_model.bin"), **options)
+    if shards > 1:
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    return folder
+
+
 def read_tensors(folder: Path) -> dict[str, torch.Tensor]:
     return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
 
 
 def read_settings(folder: Path) -> dict:
     return json.loads((folder / "config.json").read_text())["quantization_config"]
+
+
+def edit(folder: Path, tensors: dict | None = None, **settings) -> Path:
+    """Change a model's tensors, dropping those set to None, and its quantization_config."""
+    changed = read_tensors(folder) | (tensors or {})
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] |= settings
+    return write_model(folder, {k: v.clone() for k, v in changed.items() if v is not None}, config)
 
 
 def contents(folder: Path) -> dict[str, bytes | None]:

@@ -6,12 +6,12 @@ import pytest
 from weight_tools.quantizer import pipeline
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["quantize", "--help"]])
+@pytest.mark.parametrize("arguments", [["--help"], ["quantize", "--help"], ["convert", "--help"]])
 def test_help_does_not_import_torch(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "weight_tools", *arguments]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "quantize" in result.stdout
+    assert "NVFP4" in result.stdout
     assert "typer" in imported
     assert "torch" not in imported
 

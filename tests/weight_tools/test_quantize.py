@@ -9,6 +9,7 @@ import pytest
 import torch
 from huggingface_hub import snapshot_download
 
+from nvfp4_linear.checkpoint.formats import FORMATS
 from nvfp4_linear.quantize import METHODS
 from nvfp4_linear.quantize import quantize as quantize_matrix
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
@@ -22,7 +23,8 @@ from tests.weight_tools.support import (
     read_tensors,
     write_model,
 )
-from weight_tools.quantize import Method
+from weight_tools.convert import Target
+from weight_tools.quantize import FormatName, Method
 
 LAYERS = [f"model.layers.{block}.{name}" for block in range(2) for name in LINEARS]
 
@@ -80,8 +82,13 @@ def test_fused_layers_share_the_global_scale_of_their_largest_weight(quantize, w
 
 def test_the_json_report_tells_the_truth(quantize, source, work):
     report = json.loads(quantize(source, "-o", "a/b", "--json"))
+    report["layers"].sort()
     assert report == {
         "output": "./a/b",
+        "dry_run": False,
+        "resumed_steps": 0,
+        "format": "nvfp4_tl",
+        "layers": sorted(LAYERS),
         "method": "search",
         "device": "cuda" if torch.cuda.is_available() else "cpu",
         "quantized_layers": 14,
@@ -142,8 +149,33 @@ def test_ignored_layers_are_copied_and_listed_by_exact_name(quantize, source, wo
     assert all(same_bits(written[f"{name}.weight"], original[f"{name}.weight"]) for name in ignored)
 
 
-def test_the_command_offers_every_method_of_the_library():
+def test_the_command_offers_every_method_and_format_of_the_library():
     assert list(Method) == list(METHODS)
+    assert [*FormatName, "bf16"] == [*FORMATS, "bf16"] == list(Target)
+
+
+@pytest.mark.parametrize("target", ["modelopt", "compressed-tensors"])
+def test_another_format_is_written_as_convert_would_write_it(quantize, convert, source, target):
+    quantize(source)
+    quantize(source, "-o", "direct", "--format", target)
+    assert contents(source.parent / "direct") == contents(convert("tiny-nvfp4", target))
+
+
+def test_a_width_that_another_format_cannot_hold_is_refused_by_name(refusal, work):
+    tensors = llama_tensors() | {f"{LAYERS[6]}.weight": torch.ones(64, 72)}
+    message = refusal(write_model(work / "tiny", tensors), "--format", "modelopt")
+    assert f"cannot hold {LAYERS[6]}: its 72 columns" in message
+
+
+@pytest.mark.parametrize("target", FORMATS)
+def test_a_dry_run_writes_nothing_and_foretells_the_report(quantize, source, work, target):
+    before = contents(work)
+    assert "2 x down_proj" in quantize(source, "--dry-run")
+    foretold = json.loads(quantize(source, "--format", target, "--dry-run", "--json"))
+    assert contents(work) == before
+    report = json.loads(quantize(source, "--format", target, "--json"))
+    assert foretold == report | {"dry_run": True, "weight_error": None}
+    assert foretold["bytes_after"] == (work / "tiny-nvfp4/model.safetensors").stat().st_size
 
 
 def peak_memory(work, blocks):

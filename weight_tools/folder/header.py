@@ -10,16 +10,17 @@ import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 from nvfp4_linear.errors import NVFP4Error
+from weight_tools.folder.json_file import refuse_oversized
 from weight_tools.folder.lfs import refuse_lfs_pointer
 
 _LENGTH_BYTES = 8
-_DTYPES = {
+DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
     "U16": torch.uint16,
@@ -36,7 +37,7 @@ _DTYPES = {
     "F32": torch.float32,
     "F64": torch.float64,
 }
-_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class Spec(NamedTuple):
@@ -44,6 +45,17 @@ class Spec(NamedTuple):
 
     dtype: torch.dtype
     shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Self:
+        return cls(tensor.dtype, tuple(tensor.shape))
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')} {list(self.shape)}"
+
+    @property
+    def is_wide_float(self) -> bool:
+        return self.dtype.is_floating_point and self.dtype.itemsize > 1
 
     @property
     def nbytes(self) -> int:
@@ -60,6 +72,10 @@ class Place(NamedTuple):
 def read_header(path: Path) -> dict[str, tuple[Spec, Place]]:
     """Check the file at `path`, and list its tensors."""
     refuse_lfs_pointer(path)
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+    if length < path.stat().st_size:  # beyond that, the file is simply damaged
+        refuse_oversized(f"The header of {path}", length)
     try:
         with safe_open(path, framework="numpy"):  # for torch it would reserve the file's size
             pass
@@ -68,23 +84,23 @@ def read_header(path: Path) -> dict[str, tuple[Spec, Place]]:
             f"{path} is truncated or is not a safetensors file ({error}). Fetch it again."
         ) from None
     with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
-        data_start = file.tell()
+        file.seek(_LENGTH_BYTES)
+        header = json.loads(file.read(length))
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():
-        if entry["dtype"] not in _DTYPES:
+        if entry["dtype"] not in DTYPES:
             raise NVFP4Error(
                 f"{name} in {path} has the type {entry['dtype']}, which this release cannot read. "
                 "Use a bfloat16, float16 or float32 copy of the model."
             )
-        spec = Spec(_DTYPES[entry["dtype"]], tuple(entry["shape"]))
-        tensors[name] = spec, Place(path, data_start + entry["data_offsets"][0])
+        spec = Spec(DTYPES[entry["dtype"]], tuple(entry["shape"]))
+        tensors[name] = spec, Place(path, _LENGTH_BYTES + length + entry["data_offsets"][0])
     return tensors
 
 
-def write_header(path: Path, specs: Mapping[str, Spec]) -> dict[str, Place]:
-    """Start a file for these tensors, and say where each one's bytes belong."""
+def make_header(specs: Mapping[str, Spec]) -> tuple[bytes, dict[str, int]]:
+    """The start of a file for these tensors, and where each one's bytes belong."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     starts, end = {}, 0
     # Widest type first, so that every tensor is aligned.
@@ -97,5 +113,5 @@ def write_header(path: Path, specs: Mapping[str, Spec]) -> dict[str, Place]:
         }
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
-    data_start = path.write_bytes(len(header).to_bytes(_LENGTH_BYTES, "little") + header)
-    return {name: Place(path, data_start + start) for name, start in starts.items()}
+    header = len(header).to_bytes(_LENGTH_BYTES, "little") + header
+    return header, {name: len(header) + start for name, start in starts.items()}

@@ -1,5 +1,6 @@
 """Read a model folder, a tensor at a time."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,8 @@ from torch import Tensor
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools.folder.header import Place, Spec, read_header
 from weight_tools.folder.json_file import CONFIG, read_json
-from weight_tools.folder.shards import INDEX, find_shards, read_index
+from weight_tools.folder.pickles import Pickles
+from weight_tools.folder.shards import PYTORCH, find_container, find_shards, read_index
 
 PIECE_BYTES = 1 << 24
 
@@ -18,47 +20,81 @@ PIECE_BYTES = 1 << 24
 def read_config(folder: Path) -> dict[str, Any]:
     if not (folder / CONFIG).is_file():
         gguf = min(folder.glob("*.gguf"), default=None)
-        found = f"holds {gguf.name}, which cannot be read, and" if gguf else "has"
+        found = f"holds {gguf.name}, but GGUF cannot be read, and" if gguf else "has"
         raise NVFP4Error(
             f"{folder} {found} no {CONFIG}. Give a model in the Hugging Face layout: {CONFIG} "
-            "beside safetensors weights."
+            "beside safetensors or .bin weights."
         )
     return read_json(folder / CONFIG)
 
 
-class Reader:
+class Listing:
+    """A model's tensors, without their values."""
+
+    def __init__(self, folder: Path, specs: dict[str, Spec]) -> None:
+        self.folder = folder
+        self.specs = specs
+        self.shards: list[Path] = []
+        self.tied: set[str] = set()  # second names of a tensor, which only a .bin file has
+
+    @property
+    def nbytes(self) -> int:
+        """Of the weight files, or of their tensors if the files are not here."""
+        sizes = [shard.stat().st_size for shard in self.shards]
+        return sum(sizes or (spec.nbytes for spec in self.specs.values()))
+
+
+class Reader(Listing):
     """A folder's tensors. Opening it checks every file's structure, and reads no values."""
 
     def __init__(self, folder: Path) -> None:
-        index = read_index(folder)
-        self.shards = find_shards(folder, index)
-        self.specs: dict[str, Spec] = {}
+        super().__init__(folder, {})
+        container = find_container(folder)
+        index = read_index(folder / container.index_file)
+        self.shards = find_shards(folder, container, index)
+        self._pickles = Pickles() if container == PYTORCH else None
         self._places: dict[str, Place] = {}
         for shard in self.shards:
-            for name, (spec, place) in read_header(shard).items():
+            for name, (spec, place) in self._list(shard).items():
                 if index and index.get(name) != shard.name:
-                    raise _disagreement(f"{shard} holds {name}, but {INDEX} does not put it there")
+                    raise _disagreement(
+                        f"{shard} holds {name}, but {container.index_file} does not put it there"
+                    )
                 self.specs[name], self._places[name] = spec, place
         if index and (absent := index.keys() - self.specs.keys()):
             name = min(absent)
-            raise _disagreement(f"{folder / index[name]} lacks {name}, which {INDEX} puts there")
+            raise _disagreement(
+                f"{folder / index[name]} lacks {name}, which {container.index_file} puts there"
+            )
 
-    def read(self, name: str) -> Tensor:
-        spec = self.specs[name]
-        return self._read(name, 0, spec.nbytes).view(spec.shape)
+    def read(self, name: str, index: int | None = None) -> Tensor:
+        """The tensor `name`, or only `tensor[index]`."""
+        shape = self.specs[name].shape if index is None else self.specs[name].shape[1:]
+        count = math.prod(shape)
+        return self._read(name, (index or 0) * count, count).view(shape)
 
     def read_pieces(self, name: str) -> Iterator[Tensor]:
         """The flattened tensor in short runs, for work that never needs all of it."""
-        size = self.specs[name].nbytes
-        for start in range(0, size, PIECE_BYTES):
-            yield self._read(name, start, min(PIECE_BYTES, size - start))
+        dtype, shape = self.specs[name]
+        count, step = math.prod(shape), PIECE_BYTES // dtype.itemsize
+        for start in range(0, count, step):
+            yield self._read(name, start, min(step, count - start))
 
-    def _read(self, name: str, start: int, size: int) -> Tensor:
+    def _list(self, shard: Path) -> dict[str, tuple[Spec, Place]]:
+        if self._pickles is None:
+            return read_header(shard)
+        self.tied |= self._pickles.tied(shard)
+        return {name: (spec, Place(shard, 0)) for name, spec in self._pickles.specs(shard).items()}
+
+    def _read(self, name: str, start: int, count: int) -> Tensor:
+        """`count` elements of the flattened tensor."""
         dtype, place = self.specs[name].dtype, self._places[name]
-        values = torch.empty(size // dtype.itemsize, dtype=dtype, device="cpu")
+        if self._pickles is not None:
+            return self._pickles.read(place.path, name, lambda t: t.reshape(-1)[start:][:count])
+        values = torch.empty(count, dtype=dtype, device="cpu")
         with place.path.open("rb") as file:
-            file.seek(place.offset + start)
-            if file.readinto(values.view(torch.uint8).numpy().data) != size:
+            file.seek(place.offset + start * dtype.itemsize)
+            if file.readinto(values.view(torch.uint8).numpy().data) != values.nbytes:
                 raise NVFP4Error(
                     f"{place.path} now ends inside {name}: it changed while it was read. "
                     "Run again once nothing is writing to it."

@@ -1,24 +1,52 @@
 """Which files of a model folder hold its weights."""
 
+import os
 from pathlib import Path
+from typing import NamedTuple
 
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools.folder.json_file import read_json
 
-SINGLE_FILE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
+
+class Container(NamedTuple):
+    """The file names of one way to save weights."""
+
+    single_file: str
+    index_file: str
+
+    def is_in(self, folder: Path) -> bool:
+        return any(os.path.lexists(folder / name) for name in self)
+
+
+SAFETENSORS = Container("model.safetensors", "model.safetensors.index.json")
+PYTORCH = Container("pytorch_model.bin", "pytorch_model.bin.index.json")
+CONTAINERS = SAFETENSORS, PYTORCH  # in order of preference
 
 _OTHER_WEIGHTS = {
-    "*.safetensors": f"Fetch {INDEX} too, or name a lone file {SINGLE_FILE}.",
-    "*.gguf": "GGUF cannot be read: use the original model.",
-    "*.bin": "Load the model in transformers and call save_pretrained, which writes safetensors.",
+    "*.safetensors": f"Fetch {SAFETENSORS.index_file} too, or give a lone file that name.",
+    "pytorch_model*.bin": f"Fetch {PYTORCH.index_file} too.",
+    "*.gguf": "GGUF is already quantized, and cannot be read: use the original model.",
 }
 
 
-def read_index(folder: Path) -> dict[str, str] | None:
+def find_container(folder: Path) -> Container:
+    for container in CONTAINERS:
+        if container.is_in(folder):
+            return container
+    for pattern, remedy in _OTHER_WEIGHTS.items():
+        if found := min(folder.glob(pattern), default=None):
+            raise NVFP4Error(
+                f"{folder} holds {found.name}, but no {SAFETENSORS.single_file}. {remedy}"
+            )
+    raise NVFP4Error(
+        f"{folder} has neither {SAFETENSORS.single_file} nor {PYTORCH.single_file}, nor an index "
+        "of shards. Fetch the model's weights."
+    )
+
+
+def read_index(path: Path) -> dict[str, str] | None:
     """The file that holds each tensor, or None if the model is not sharded."""
-    path = folder / INDEX
-    if not path.exists():
+    if not os.path.lexists(path):
         return None
     weight_map = read_json(path).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
@@ -32,28 +60,17 @@ def read_index(folder: Path) -> dict[str, str] | None:
     return weight_map
 
 
-def shard_names(index: dict[str, str] | None) -> list[str]:
-    return sorted(set(index.values())) if index else [SINGLE_FILE]
-
-
-def find_shards(folder: Path, index: dict[str, str] | None) -> list[Path]:
+def find_shards(folder: Path, container: Container, index: dict[str, str] | None) -> list[Path]:
     """The weight files, all of which exist."""
-    shards = [folder / name for name in shard_names(index)]
-    if index and (folder / SINGLE_FILE).exists() and folder / SINGLE_FILE not in shards:
+    single_file = folder / container.single_file
+    shards = [folder / name for name in sorted(set(index.values()))] if index else [single_file]
+    if single_file.exists() and single_file not in shards:
         raise NVFP4Error(
-            f"{folder} holds both {SINGLE_FILE} and an index of other files, and loaders differ "
-            "on which they take. Remove the one that is out of date."
+            f"{folder} holds both {single_file.name} and an index of other files, and loaders "
+            "differ on which they take. Remove the one that is out of date."
         )
     for shard in shards:
-        if shard.is_file():
-            continue
-        if index:
-            raise NVFP4Error(f"{shard} is missing, but {INDEX} lists it. Fetch it again.")
-        for pattern, remedy in _OTHER_WEIGHTS.items():
-            if found := min(folder.glob(pattern), default=None):
-                raise NVFP4Error(f"{folder} holds {found.name}, but no {SINGLE_FILE}. {remedy}")
-        raise NVFP4Error(
-            f"{folder} has neither {SINGLE_FILE} nor {INDEX}. Give a model with safetensors "
-            "weights."
-        )
+        if not os.path.isfile(shard):  # noqa: PTH113  (Path.is_file raises on an overlong name)
+            cause = f"but {container.index_file} lists it" if index else "or is a broken link"
+            raise NVFP4Error(f"{shard} is missing, {cause}. Fetch it again.")
     return shards

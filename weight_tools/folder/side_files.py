@@ -6,9 +6,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
+from nvfp4_linear.checkpoint.modelopt import SETTINGS_FILE
 from weight_tools.folder.json_file import CONFIG
 from weight_tools.folder.lfs import refuse_lfs_pointer
-from weight_tools.folder.shards import INDEX
+from weight_tools.folder.shards import CONTAINERS
 
 _WEIGHT_SUFFIXES = (
     "bin ckpt distcp gguf h5 keras llamafile mlmodel msgpack nemo npz onnx onnx.data onnx_data* ot "
@@ -25,6 +26,7 @@ OTHER_WEIGHTS = (
     "*.msgpack.index.json",
     "consolidated*",
     "params.json",
+    "recipe.yaml",  # how llm-compressor quantized them
 )
 # Weights that are no copy: the heads of a sentence-transformers model, such as 2_Dense/.
 EXTRA_WEIGHTS = "[0-9]_*/*"
@@ -39,9 +41,10 @@ class SideFiles(NamedTuple):
 
 def find_side_files(folder: Path, shards: Collection[Path]) -> SideFiles:
     found = SideFiles([], [])
+    index = next((c.index_file for c in CONTAINERS if c.is_in(folder)), None)
     for path in _walk(folder):
         name = path.relative_to(folder).as_posix()
-        if name in (CONFIG, INDEX) or path in shards:
+        if name in (CONFIG, SETTINGS_FILE, index) or path in shards:
             continue
         is_copy = any(fnmatchcase(name, glob) for glob in OTHER_WEIGHTS)
         if path.is_dir() or (is_copy and not fnmatchcase(name, EXTRA_WEIGHTS)):

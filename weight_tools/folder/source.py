@@ -2,15 +2,18 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import get_safetensors_metadata, snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from nvfp4_linear.errors import NVFP4Error
-from weight_tools.folder.shards import read_index, shard_names
+from weight_tools.folder.header import DTYPES, Spec
+from weight_tools.folder.reader import Listing, Reader
+from weight_tools.folder.shards import CONTAINERS, read_index
 from weight_tools.folder.side_files import EXTRA_WEIGHTS, OTHER_WEIGHTS
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -18,7 +21,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 @dataclass(frozen=True)
 class Source:
-    """A model whose small files are here. A hub model's weights wait for `fetch_weights`."""
+    """A model whose small files are here. A hub model's weights wait for `reader`."""
 
     name: str  # the last part of MODEL
     folder: Path
@@ -32,7 +35,7 @@ class Source:
             return cls(Path(os.path.normpath(path.absolute())).name, path)
         if path.is_file():
             raise NVFP4Error(
-                f"{model} is a file; expected a folder with config.json and safetensors weights. "
+                f"{model} is a file; expected a folder with config.json and the weights. "
                 "Give that folder, or a hub name."
             )
         if not _HUB_NAME.fullmatch(model):
@@ -42,11 +45,34 @@ class Source:
             )
         return cls(path.name, _download(model, ignore_patterns=list(OTHER_WEIGHTS)), model)
 
-    def fetch_weights(self) -> None:
-        if self.hub_name is not None:
-            files = [*shard_names(read_index(self.folder)), EXTRA_WEIGHTS]
-            commit = self.folder.name  # the cache names a snapshot after its commit
-            _download(self.hub_name, revision=commit, allow_patterns=files)
+    def reader(self) -> Reader:
+        """Open the weights, fetching one copy of them if they are on the hub."""
+        for container in CONTAINERS if self.hub_name else ():
+            self._fetch([container.index_file, EXTRA_WEIGHTS])
+            index = read_index(self.folder / container.index_file)
+            self._fetch(sorted(set(index.values())) if index else [container.single_file])
+            if container.is_in(self.folder):
+                break
+        return Reader(self.folder)
+
+    def listing(self) -> Listing:
+        """The tensors' names and shapes, without a download if the hub will give them alone."""
+        if self.hub_name:
+            with suppress(Exception):  # `reader` then fetches the files, or explains why it cannot
+                files = get_safetensors_metadata(
+                    self.hub_name, revision=self._commit
+                ).files_metadata
+                tensors = {name: t for file in files.values() for name, t in file.tensors.items()}
+                specs = {n: Spec(DTYPES[t.dtype], tuple(t.shape)) for n, t in tensors.items()}
+                return Listing(self.folder, specs)
+        return self.reader()
+
+    @property
+    def _commit(self) -> str:
+        return self.folder.name  # the cache names a snapshot after its commit
+
+    def _fetch(self, files: list[str]) -> None:
+        _download(str(self.hub_name), revision=self._commit, allow_patterns=files)
 
 
 def _download(hub_name: str, **selection: Any) -> Path:

@@ -1,40 +1,57 @@
 """Write a model's weights, a tensor at a time."""
 
+import os
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from weight_tools.folder.header import Place, Spec, write_header
+from weight_tools.folder.header import Place, Spec, make_header
 from weight_tools.folder.json_file import write_json
-from weight_tools.folder.shards import INDEX, SINGLE_FILE
+from weight_tools.folder.reader import PIECE_BYTES
+from weight_tools.folder.shards import SAFETENSORS
 
 SHARD_BYTES = 5 * 10**9
 
 
 class Writer:
-    """Lays out every file from `specs` first, so that values go straight to disk, in any order."""
+    """Lays out every file from `specs` first, so that values go straight to disk, in any order.
+
+    Threads may write different tensors at once. What the files already hold is kept, for `adopt`.
+    """
 
     def __init__(self, folder: Path, specs: Mapping[str, Spec]) -> None:
         self._folder = folder
         self._specs = specs
         self._places: dict[str, Place] = {}
         self._written = dict.fromkeys(specs, 0)
+        self.checksums = dict.fromkeys(specs, 0)
         groups = _split(specs)
         self.shards = [folder / name for name in _shard_names(len(groups))]
         for shard, group in zip(self.shards, groups, strict=True):
-            self._places |= write_header(shard, group)
+            header, offsets = make_header(group)
+            shard.touch()
+            _write_at(Place(shard, 0), memoryview(header))
+            self._places |= {name: Place(shard, offset) for name, offset in offsets.items()}
 
     def write(self, name: str, values: Tensor) -> None:
         """Write the tensor `name`, or its next piece."""
         spec, place, start = self._specs[name], self._places[name], self._written[name]
         if values.dtype != spec.dtype or start + values.nbytes > spec.nbytes:
             raise AssertionError(f"{name} does not fit its place in the file: {spec}")
-        with place.path.open("r+b") as file:
-            file.seek(place.offset + start)
-            file.write(values.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        data = values.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+        _write_at(Place(place.path, place.offset + start), data)
         self._written[name] += values.nbytes
+        self.checksums[name] = zlib.crc32(data, self.checksums[name])
+
+    def adopt(self, checksums: Mapping[str, int]) -> bool:
+        """Take these tensors as written by an earlier run, if every one of them is intact."""
+        if any(self._checksum_on_disk(name) != value for name, value in checksums.items()):
+            return False
+        self._written |= {name: self._specs[name].nbytes for name in checksums}
+        return True
 
     def finish(self) -> None:
         """Check that no tensor was left out, and index the shards."""
@@ -44,7 +61,31 @@ class Writer:
         if len(self.shards) > 1:
             metadata = {"total_size": sum(self._written.values())}
             weight_map = {name: place.path.name for name, place in sorted(self._places.items())}
-            write_json(self._folder / INDEX, {"metadata": metadata, "weight_map": weight_map})
+            index = {"metadata": metadata, "weight_map": weight_map}
+            write_json(self._folder / SAFETENSORS.index_file, index)
+
+    def _checksum_on_disk(self, name: str) -> int:
+        checksum, size, place = 0, self._specs[name].nbytes, self._places[name]
+        with place.path.open("rb") as file:
+            file.seek(place.offset)
+            for start in range(0, size, PIECE_BYTES):
+                checksum = zlib.crc32(file.read(min(PIECE_BYTES, size - start)), checksum)
+        return checksum
+
+
+def files_size(specs: Mapping[str, Spec]) -> int:
+    """The bytes of the weight files that a Writer would write."""
+    headers = sum(len(make_header(group)[0]) for group in _split(specs))
+    return headers + sum(spec.nbytes for spec in specs.values())
+
+
+def _write_at(place: Place, data: memoryview) -> None:
+    with place.path.open("r+b") as file:
+        file.seek(place.offset)
+        file.write(data)
+        if hasattr(os, "posix_fadvise") and data.nbytes >= 1 << 20:
+            # Starts the disk on it now, while we work, rather than at the final flush.
+            os.posix_fadvise(file.fileno(), place.offset, data.nbytes, os.POSIX_FADV_DONTNEED)
 
 
 def _split(specs: Mapping[str, Spec]) -> list[dict[str, Spec]]:
@@ -63,5 +104,5 @@ def _split(specs: Mapping[str, Spec]) -> list[dict[str, Spec]]:
 
 def _shard_names(count: int) -> list[str]:
     if count == 1:
-        return [SINGLE_FILE]
+        return [SAFETENSORS.single_file]
     return [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]

@@ -1,15 +1,15 @@
 import errno
 import os
 import shutil
-import signal
-import subprocess
-import sys
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
+import torch
+from filelock import FileLock
 
-from tests.weight_tools.support import contents
+from tests.weight_tools.support import contents, llama_tensors, write_model
 from weight_tools.folder.writer import Writer
 
 
@@ -62,40 +62,48 @@ def test_space_is_checked_first(refusal, source, monkeypatch):
 
 
 @pytest.mark.parametrize("number", [errno.ENOSPC, errno.EROFS])
-def test_a_disk_that_fails_midway_leaves_nothing(refusal, source, monkeypatch, number):
+def test_a_disk_that_fails_at_once_leaves_nothing(refusal, source, monkeypatch, number):
     monkeypatch.setattr(Writer, "write", Mock(side_effect=OSError(number, os.strerror(number))))
     assert os.strerror(number) in refusal(source)
 
 
-def test_ctrl_c_leaves_nothing(run, source, work, monkeypatch):
-    before = contents(work)
-    monkeypatch.setattr(Writer, "finish", Mock(side_effect=KeyboardInterrupt))
-    assert run("quantize", source).status != 0
-    assert contents(work) == before
+def test_an_output_is_replaced_on_request(quantize, source, work):
+    quantize(source, "-o", "fresh", "--method", "rtn")
+    quantize(source, "--format", "modelopt")
+    quantize(source, "--method", "rtn", "--overwrite")
+    assert contents(work / "tiny-nvfp4") == contents(work / "fresh")
+    assert sorted(path.name for path in work.iterdir()) == ["fresh", "tiny", "tiny-nvfp4"]
 
 
-def run_until_signal(number, source):
-    """Run the command in a process that signals itself once every tensor is written."""
-    code = (
-        "import signal, weight_tools.cli, weight_tools.folder.writer as writer;"
-        f"writer.Writer.finish = lambda _: signal.raise_signal({number});"
-        "weight_tools.cli.main()"
-    )
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-c", code, "quantize", source]
-    return subprocess.run(command, env=environment).returncode
+def test_only_a_model_that_the_source_does_not_need_is_replaced(quantize, refusal, source, work):
+    (work / "notes/mine").mkdir(parents=True)
+    assert "is not a model" in refusal(source, "-o", "notes", "--overwrite")
+    inner = write_model(source / "inner", llama_tensors())
+    assert "would destroy the source" in refusal(inner, "-o", source, "--overwrite")
+    shutil.copytree(inner, work / "links", copy_function=os.symlink)
+    assert "would destroy the source" in refusal("links", "-o", inner, "--overwrite")
 
 
-def test_sigterm_leaves_nothing(source, work):
-    before = contents(work)
-    assert run_until_signal(signal.SIGTERM, source) == 128 + signal.SIGTERM
-    assert contents(work) == before
-
-
-def test_sigkill_leaves_nothing_that_looks_finished(quantize, source, work):
-    before = contents(source)
-    assert run_until_signal(signal.SIGKILL, source) == -signal.SIGKILL
-    assert contents(source) == before
-    assert list(work.rglob("config.json")) == [source / "config.json"]
-    assert [path for path in work.iterdir() if not path.name.startswith(".")] == [source]
+def test_a_failed_replacement_keeps_the_old_output(quantize, refusal, source):
     quantize(source)
+    write_model(source, llama_tensors() | {"model.norm.weight": torch.tensor([torch.nan])})
+    assert "holds nan" in refusal(source, "--overwrite")
+
+
+def test_an_output_that_a_kill_left_set_aside_is_put_back(quantize, run, source, work):
+    quantize(source)
+    before = contents(work)
+    (work / ".tiny-nvfp4.incomplete/model").mkdir(parents=True)
+    (work / "tiny-nvfp4").rename(work / ".tiny-nvfp4.incomplete/replaced")
+    assert "already exists" in run("quantize", source).stderr
+    assert contents(work) == before
+
+
+def test_two_runs_do_not_share_an_output(refusal, source, work):
+    with FileLock(work / ".tiny-nvfp4.incomplete/lock"):
+        assert "Another run is writing" in refusal(source)
+
+
+def test_a_read_only_disk_is_refused(refusal, source, monkeypatch):
+    monkeypatch.setattr(Path, "mkdir", Mock(side_effect=OSError(errno.EROFS, "Read-only")))
+    assert "tiny-nvfp4 was not written: [Errno 30] Read-only. Mend" in refusal(source)

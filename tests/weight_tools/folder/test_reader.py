@@ -1,15 +1,19 @@
 import json
+import os
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nvfp4_linear import NVFP4Error
+from tests.nvfp4_linear.checkpoint.samples import damaged
 from tests.nvfp4_linear.support import same_bits
-from tests.weight_tools.support import INDEX, llama_tensors, write_model
+from tests.weight_tools.support import CONFIG, INDEX, llama_tensors, write_model
 from weight_tools.folder import reader
+from weight_tools.folder.json_file import MAX_JSON_BYTES, MAX_JSON_DEPTH
 from weight_tools.folder.reader import Reader
+from weight_tools.quantizer.pipeline import quantize_checkpoint
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 269060552\n"
 EMBEDDINGS = "model.embed_tokens.weight"  # the first tensor, so it lies in part-0
@@ -102,7 +106,7 @@ def test_a_folder_without_a_config(refusal, source):
 
 @pytest.mark.parametrize(
     ("file", "expected"),
-    [("pytorch_model.bin", "save_pretrained"), ("q4.gguf", "GGUF"), ("notes.txt", "has neither")],
+    [("pytorch_model-1.bin", "index.json too"), ("q4.gguf", "GGUF"), ("notes.txt", "has neither")],
 )
 def test_a_folder_without_safetensors(refusal, source, file, expected):
     (source / "model.safetensors").rename(source / file)
@@ -122,3 +126,46 @@ def test_a_damaged_header_is_read_in_full_or_refused(tmp_path_factory, position,
     else:
         total = sum(tensor.nbytes for tensor in llama_tensors().values())
         assert sum(model.read(name).nbytes for name in model.specs) == total
+
+
+def test_json_may_nest_to_the_limit_and_no_further(quantize, refusal, source):
+    def nest(depth):
+        (source / "config.json").write_text('{"a":' * depth + "0" + "}" * depth)
+
+    nest(MAX_JSON_DEPTH + 1)
+    assert "config.json nests deeper than the limit of 64" in refusal(source)
+    nest(MAX_JSON_DEPTH)
+    quantize(source)
+
+
+@pytest.mark.parametrize("file", ["config.json", INDEX, "part-0.safetensors"])
+def test_oversized_json_is_refused_unread(run, sharded, file):
+    (sharded / file).write_bytes((MAX_JSON_BYTES + 1).to_bytes(8, "little"))
+    os.truncate(sharded / file, 2 * MAX_JSON_BYTES)  # a hole, which takes no room
+    message = run("quantize", sharded).stderr
+    assert f"{file} takes" in message
+    assert "above the limit of 100.0 MB" in message
+
+
+WEIGHT_MAP = {name: f"part-{at % 2}.safetensors" for at, name in enumerate(llama_tensors())}
+FULL_CONFIG = CONFIG | {
+    "dtype": "bfloat16",
+    "tie_word_embeddings": False,
+    "text_config": {"model_type": "llama", "hidden_size": 64},
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [16, 16]},
+}
+
+
+@settings(max_examples=200)
+@given(
+    st.tuples(st.just(INDEX), damaged([{"weight_map": WEIGHT_MAP}]))
+    | st.tuples(st.just("config.json"), damaged([FULL_CONFIG]))
+)
+def test_any_index_or_config_is_used_or_refused_with_our_own_error(sharded, damage):
+    file, content = damage
+    write_model(sharded, llama_tensors(), shards=2)
+    (sharded / file).write_text(json.dumps(content))
+    try:
+        assert quantize_checkpoint(str(sharded), dry_run=True).quantized_layers == 14
+    except NVFP4Error as error:
+        assert file in str(error)

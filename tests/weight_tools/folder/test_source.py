@@ -1,5 +1,6 @@
 """Folders and hub names. The hub is a local folder here."""
 
+import os
 import shutil
 from unittest.mock import Mock
 
@@ -7,7 +8,14 @@ import pytest
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from huggingface_hub.utils import filter_repo_objects
 
-from tests.weight_tools.support import CONFIG, INDEX, contents, llama_tensors, write_model
+from tests.weight_tools.support import (
+    CONFIG,
+    INDEX,
+    contents,
+    llama_tensors,
+    write_model,
+    write_pickled,
+)
 from weight_tools.folder import source as source_module
 
 
@@ -52,6 +60,32 @@ def test_a_quantized_model_is_refused_before_its_weights_are_downloaded(refusal,
     write_model(repository, llama_tensors(), CONFIG | {"quantization_config": {"bits": 4}})
     assert "already quantized" in refusal("org/tiny")
     assert list(contents(snapshot)) == ["config.json"]
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_bin_files_are_downloaded_if_there_is_nothing_else(quantize, hub, source, work, shards):
+    write_pickled(hub[0], llama_tensors(), shards)
+    quantize("org/tiny")
+    quantize(source, "-o", "local")
+    assert contents(work / "tiny-nvfp4") == contents(work / "local")
+
+
+def test_a_dry_run_downloads_no_weights(quantize, hub, monkeypatch):
+    repository, snapshot = hub
+    write_model(repository, llama_tensors())
+    tensors = {name: Mock(dtype="BF16", shape=t.shape) for name, t in llama_tensors().items()}
+    headers = Mock(files_metadata={"model.safetensors": Mock(tensors=tensors)})
+    monkeypatch.setattr(source_module, "get_safetensors_metadata", Mock(return_value=headers))
+    assert "Would quantize 14" in quantize("org/tiny", "--dry-run")
+    assert list(contents(snapshot)) == ["config.json"]
+
+
+def test_a_snapshot_of_links_gives_the_same_bytes(quantize, work):
+    blobs = write_model(work / "blobs", llama_tensors(), shards=2)
+    shutil.copytree(blobs, work / "snapshot", copy_function=os.symlink)
+    quantize("blobs")
+    quantize("snapshot")
+    assert contents(work / "snapshot-nvfp4") == contents(work / "blobs-nvfp4")
 
 
 def test_a_folder_wins_over_a_hub_name(quantize, download, work):

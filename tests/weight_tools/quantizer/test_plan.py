@@ -46,11 +46,10 @@ def test_experts_stored_singly_are_quantized_with_a_warning_about_serving(quanti
     assert [written[f"{expert}.w{n}.weight_scale_2"].item() for n in (1, 2, 3)] == [3, 2, 3]
 
 
-def test_a_model_of_conv1d_layers_is_refused_by_name(refusal, work):
+def test_layers_that_may_or_may_not_be_conv1d_are_refused_by_name(refusal, work):
     tensors = {"h.0.attn.c_proj.weight": torch.ones(64, 64), "wte.weight": torch.ones(8, 64)}
-    message = refusal(write_model(work / "tiny", tensors, {"model_type": "gpt2"}))
-    assert "Conv1D" in message
-    assert "h.0.attn.c_proj" in message
+    message = refusal(write_model(work / "tiny", tensors, {"model_type": "custom"}))
+    assert "not known to be linear layers (h.0.attn.c_proj)" in message
 
 
 @pytest.mark.parametrize(

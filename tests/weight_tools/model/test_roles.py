@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from weight_tools.quantizer.roles import Role, role_of
+from weight_tools.model.roles import Role, role_of
 
 transformers = pytest.importorskip("transformers")
 

@@ -6,9 +6,13 @@ is reported: an unknown name costs space, never correctness.
 """
 
 import re
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
+from typing import Any
 
 from nvfp4_linear.checkpoint.names import is_head_or_router
+from weight_tools.folder.header import Spec
+from weight_tools.model.settings import model_type
 
 
 class Role(StrEnum):
@@ -18,8 +22,8 @@ class Role(StrEnum):
     EMBEDDING = "embeddings"
     HEAD_OR_ROUTER = "output heads and routers"
     TOWER = "vision and audio layers"
-    CONV1D = "Conv1D layers, which this release cannot quantize"
-    FUSED_EXPERTS = "experts fused into 3-D tensors, which this release cannot quantize"
+    CONV1D = "Conv1D layers"
+    FUSED_EXPERTS = "experts fused into 3-D tensors"
     UNKNOWN = "matrices not known to be linear layers"
 
 
@@ -36,6 +40,7 @@ _LINEAR_NAMES = (
 _LINEARS = frozenset(_LINEAR_NAMES.split())
 # GPT-2 and its kin store these as [in, out]. A few families kept the names for true linears.
 _CONV1D = frozenset({"c_attn", "q_attn", "c_proj", "c_fc"})
+_TYPES_WITH_CONV1D = ("btlm", "decision_transformer", "gpt2", "imagegpt", "jais", "openai-gpt")
 _TYPES_WITHOUT_CONV1D = ("exaone", "gpt_bigcode", "gpt_neo", "qwen", "starcoder2")
 
 _EMBEDDING = re.compile(r"embed_tokens|embed_positions|embed_in|\w*embeddings?|wte|wpe|shared")
@@ -44,14 +49,42 @@ _TOWER = re.compile(
     r"|perceiver|(^|\.)(vpm|vit|apm|mlp1)\."
 )
 _EXPERTS = re.compile(r"experts|moe\.|(input|output)_linear")
+_HAS_LM_HEAD = re.compile("ForCausalLM|LMHeadModel|ForConditionalGeneration")
+
+
+def in_block_order(names: Iterable[str]) -> list[str]:
+    """Sorted, with block 2 before block 10."""
+    return sorted(names, key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(9), name), name))
+
+
+def find_roles(config: Mapping[str, Any], specs: Mapping[str, Spec]) -> dict[str, Role]:
+    """The role of each layer that holds a matrix, in the order of the blocks."""
+    roles, kind = {}, model_type(config)
+    for name in in_block_order(specs):
+        dtype, shape = specs[name]
+        is_scale = name.endswith("weight_scale")
+        if dtype.is_floating_point and not is_scale and (role := role_of(name, len(shape), kind)):
+            roles[layer_name(name)] = role
+    has_head = any(layer.endswith(("lm_head", "embed_out")) or layer == "output" for layer in roles)
+    if not has_head and _HAS_LM_HEAD.search(str(config.get("architectures"))):
+        roles["lm_head"] = Role.HEAD_OR_ROUTER  # tied to the embeddings, so not in the files
+    return roles
+
+
+def by_reason(reasons: Mapping[str, str]) -> dict[str, list[str]]:
+    """From each layer's reason to be left alone, to each reason's layers."""
+    layers: dict[str, list[str]] = {}
+    for layer, reason in reasons.items():
+        layers.setdefault(str(reason), []).append(layer)
+    return layers
 
 
 def layer_name(tensor: str) -> str:
     return tensor.removesuffix(".weight")
 
 
-def role_of(tensor: str, ndim: int, model_type: object) -> Role | None:
-    """None for what is no matrix: norms, biases, convolutions and buffers."""
+def role_of(tensor: str, ndim: int, kind: str) -> Role | None:
+    """In a model of type `kind`. None for norms, biases, convolutions and buffers."""
     if ndim == 3 and _EXPERTS.search(tensor):
         return Role.FUSED_EXPERTS
     if ndim != 2 or tensor.endswith("bias"):
@@ -66,6 +99,8 @@ def role_of(tensor: str, ndim: int, model_type: object) -> Role | None:
         return Role.EMBEDDING
     if layer == tensor or not any(part.isdigit() for part in parents):
         return Role.UNKNOWN  # a bare parameter, or outside the numbered blocks
+    if leaf in _CONV1D and kind in _TYPES_WITH_CONV1D:
+        return Role.CONV1D
     if leaf in _CONV1D:
-        return Role.LINEAR if model_type in _TYPES_WITHOUT_CONV1D else Role.CONV1D
+        return Role.LINEAR if kind in _TYPES_WITHOUT_CONV1D else Role.UNKNOWN
     return Role.LINEAR if leaf in _LINEARS else Role.UNKNOWN

@@ -34,9 +34,7 @@ def test_buffers_of_any_kind_are_copied(quantize, work):
     torch.testing.assert_close({name: written[name] for name in buffers}, buffers, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    "method", ["awq", "gptq", "mxfp4", "modelopt", "compressed-tensors", "fp8"]
-)
+@pytest.mark.parametrize("method", ["awq", "gptq", "mxfp4", "modelopt", "compressed-tensors"])
 def test_a_quantized_source_is_refused(refusal, work, method):
     config = CONFIG | {"quantization_config": {"quant_method": method}}
     assert f"already quantized ({method})" in refusal(write_model(work / "tiny", {}, config))
@@ -56,7 +54,7 @@ def test_our_own_output_is_refused(quantize, refusal, source):
     ("name", "dtype"),
     [
         ("weight", torch.uint8),
-        ("weight", torch.float8_e4m3fn),
+        ("weight_scale", torch.float8_e4m3fn),
         ("qweight", torch.int32),
         ("weight_scale_2", torch.float32),
     ],

@@ -1,0 +1,108 @@
+import json
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nvfp4_linear.checkpoint.formats import read_format
+from tests.nvfp4_linear.checkpoint.samples import OTHER_TOOLS, SAMPLES, damaged
+from tests.nvfp4_linear.support import DATA
+from tests.weight_tools.support import edit, read_settings, read_tensors
+
+pytest.importorskip("transformers")
+
+ONE_OF_EACH = ["ours", "modelopt_w4a4_kv", "ct_w4a4_kv"]
+LAYER = "model.layers.0.mlp.down_proj"
+
+
+@pytest.mark.parametrize("folder", [*(OTHER_TOOLS / name for name in SAMPLES), DATA / "format_v1"])
+def test_a_sound_checkpoint_passes(run, folder):
+    result = run("verify", folder)
+    assert result.status == 0
+    assert result.stdout.startswith(f"{folder} is sound")
+    assert result.stdout.count("\n") == 1
+
+
+def poisoned(tensor):
+    """With a NaN in it, or None for codes, of which every value is valid."""
+    if tensor.dtype == torch.uint8:
+        return None
+    tensor = tensor.clone()
+    tensor.view(-1).view(torch.uint8)[-4:] = 0xFF
+    return tensor
+
+
+DAMAGE = {
+    "missing": lambda tensor: None,
+    "shape": lambda tensor: torch.cat([torch.atleast_1d(tensor)] * 2),
+    "type": lambda tensor: torch.ones(tensor.shape, dtype=torch.int16),
+    "values": poisoned,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("name", [*ONE_OF_EACH, "ct_mixed", "modelopt_mixed"])
+def test_damage_to_any_tensor_is_named(faults, sample, name, damage):
+    folder = sample(name)
+    sound = read_tensors(folder)
+    kinds = "layers.0.mlp.down", "layers.0.self_attn.k_", "model.norm", "lm_head"
+    for key in [key for key in sound if any(kind in key for kind in kinds)]:
+        if (name, damage) == ("ours", "missing") and key.endswith("input_scale"):
+            continue  # it is optional
+        found = faults(edit(folder, sound | {key: DAMAGE[damage](sound[key])}))
+        assert len(found) == 1, key
+        assert key.rpartition(".")[0] in next(iter(found.values())), key
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_every_fault_is_listed_a_whole_missing_layer_included(run, sample, name):
+    folder = sample(name)
+    gone = dict.fromkeys(key for key in read_tensors(folder) if key.startswith(LAYER))
+    scale = f"model.layers.1.mlp.up_proj.{read_format(read_settings(folder)).names.global_scale}"
+    result = run("verify", edit(folder, gone | {scale: torch.tensor(0.0)}))
+    assert result.status == 1
+    assert "has 2 faults" in result.stdout
+    assert f"{LAYER}.weight is missing" in result.stdout
+    assert f"{scale} is 0.0" in result.stdout
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_a_config_that_disagrees_with_the_tensors(faults, sample, name):
+    found = faults(edit(sample(name), ignore=["lm_head", LAYER]))
+    assert "stored quantized, but the config leaves it alone" in found[LAYER]
+    assert "the config says that it is NVFP4" in found["model.layers.1.self_attn.o_proj"]
+
+
+@pytest.mark.parametrize(("columns", "expected"), [(72, "beyond column 72"), (96, "[32, 80]")])
+def test_a_wrong_true_width(faults, sample, columns, expected):
+    folder = sample("ours")
+    widths = read_settings(folder)["in_features"] | {LAYER: columns}
+    assert expected in faults(edit(folder, in_features=widths))[LAYER]
+
+
+def test_a_folder_that_cannot_be_read_is_one_fault(faults, sample):
+    folder = sample("ct_w4a16")
+    (folder / "model.safetensors").write_bytes(b"\x10")
+    assert "model.safetensors is truncated" in faults(folder)[str(folder)]
+
+
+def test_what_was_not_checked_is_said(run, sample, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    result = run("verify", sample("ct_w4a16"))
+    assert result.status == 0
+    assert "not compared with the model's own list: transformers is not" in result.stdout
+
+
+def test_names_print_as_plain_text(run, sample):
+    folder = edit(sample("ours"), {"[/red]\x1b[2J.weight": torch.full([2], torch.nan)})
+    assert r"[/red]\x1b[2J.weight holds nan" in run("verify", folder).stdout
+
+
+@given(data=st.data())
+def test_any_config_gives_a_verdict(faults, sample, work, data):
+    folder = work / "ct_mixed" if (work / "ct_mixed").exists() else sample("ct_mixed")
+    config = json.loads((OTHER_TOOLS / "ct_mixed/config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(data.draw(damaged([config]))))
+    assert all(faults(folder).values())

@@ -1,0 +1,1 @@
+"""Looking at a quantized checkpoint without changing it: `inspect` and `verify`."""

@@ -1,0 +1,1 @@
+"""Rewriting a quantized checkpoint in another format."""
