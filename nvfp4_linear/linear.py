@@ -115,8 +115,11 @@ class NVFP4Linear(nn.Module):
         device_type = "cuda" if input.is_cuda else "cpu"
         if torch.is_autocast_enabled(device_type) and input.dtype in ops.INPUT_DTYPES:
             input = input.to(torch.get_autocast_dtype(device_type))
-        prepared = self.weight, self.weight_scale, self.weight_scale_2
-        return ops.linear(input, *prepared, self.bias, self.out_features, self.backend)
+        held = self._buffers  # nn.Module's attribute lookup costs a microsecond each
+        prepared = held["weight"], held["weight_scale"], held["weight_scale_2"]
+        bias = self.bias
+        linear = ops.choose_linear(input, prepared[0], bias)
+        return linear(input, *prepared, bias, self.out_features, self.backend)
 
     def dequantize(self) -> Tensor:
         """The weight as float32 [out_features, in_features]."""

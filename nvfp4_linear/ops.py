@@ -6,6 +6,7 @@
 `prepared` is the three tensors that the named backend's `prepare` gave.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,6 +29,24 @@ _library.define(
 )
 linear = torch.ops.nvfp4_tl.linear.default
 dequantize = torch.ops.nvfp4_tl.dequantize.default
+
+
+def choose_linear(x: Tensor, weight: Any, bias: Tensor | None) -> Callable[..., Tensor]:
+    """`linear`, or the function behind it when no compiler, tracer or autograd needs to see it.
+
+    The dispatcher's round trip through C++ takes longer than a small kernel runs.
+    """
+    is_watched = (
+        torch.compiler.is_compiling()
+        or not (type(x) is type(weight) is Tensor)
+        or x.is_meta
+        or (torch.is_grad_enabled() and (x.requires_grad or getattr(bias, "requires_grad", False)))
+        or torch.overrides.has_torch_function_unary(x)
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+    return linear if is_watched else _linear
 
 
 def _check_inputs(x: Tensor, weight: Tensor, bias: Tensor | None, out_features: int) -> None:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from nvfp4_linear import ops
 from tests.nvfp4_linear.support import DTYPES, random_layer, same_bits
@@ -79,3 +80,20 @@ def test_a_cuda_graph_follows_new_input_and_new_weights(dtype, tokens):
     x[-1] = torch.nan  # a padding row
     graph.replay()
     assert same_bits(y[:-1], expected[:-1])
+
+
+def test_tracers_and_modes_see_the_op(device):
+    """A plain eager call goes round the dispatcher; nothing that records operators may miss it."""
+    layer = random_layer(64, 8, device, bias=False)
+    x, other = torch.randn(2, 3, 64, device=device, dtype=torch.bfloat16)
+    assert ops.choose_linear(x, layer.weight, None) is not ops.linear
+    for trace in (
+        lambda: make_fx(layer)(x),
+        lambda: torch.export.export(layer, (x,)).module(),
+        lambda: torch.jit.trace(layer, x),
+    ):
+        traced = trace()
+        assert "nvfp4_tl" in traced.code
+        assert torch.equal(traced(other), layer(other))
+    assert torch.equal(torch.vmap(layer)(x[None]), layer(x)[None])
+    assert layer.to("meta")(x.to("meta")).shape == (3, 8)

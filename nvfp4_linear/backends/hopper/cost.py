@@ -15,39 +15,35 @@ from nvfp4_linear.backends.hopper.tiling import Tiling
 
 # Each tiling, with the nanoseconds that one SM takes for a brick when memory keeps up.
 TILINGS = {
-    Tiling(8, 1, 2, 1, 4, 7): 70.0,
-    Tiling(8, 1, 2, 1, 2, 8, 2): 75.0,
-    Tiling(8, 1, 4, 1, 2, 7): 75.0,
-    Tiling(16, 1, 2, 1, 4, 6): 72.0,
-    Tiling(16, 1, 2, 1, 2, 6, 2): 78.0,
-    Tiling(32, 1, 2, 1, 2, 4, 2): 90.0,
-    Tiling(32, 1, 3, 1, 2, 5): 85.0,
-    Tiling(32, 2, 1, 1, 4, 6): 85.0,
-    Tiling(64, 1, 2, 1, 2, 4): 110.0,
-    Tiling(64, 2, 1, 1, 2, 8): 105.0,
-    Tiling(64, 4, 1, 1, 2, 5): 90.0,
-    Tiling(96, 1, 2, 1, 1, 6): 145.0,
-    Tiling(96, 2, 1, 1, 2, 6): 130.0,
-    Tiling(96, 3, 1, 1, 2, 4): 125.0,
-    Tiling(128, 1, 2, 1, 1, 4): 185.0,
-    Tiling(128, 2, 1, 1, 2, 4): 160.0,
-    Tiling(128, 3, 1, 1, 2, 3): 157.0,
-    Tiling(192, 2, 1, 1, 1, 6): 235.0,
-    Tiling(256, 2, 1, 1, 1, 4): 300.0,
+    Tiling(tokens=8, row_groups=1, k_groups=2, across=4, stages=7): 78,
+    Tiling(tokens=16, row_groups=1, k_groups=2, across=4, stages=6): 80,
+    Tiling(tokens=32, row_groups=1, k_groups=3, across=2, stages=5): 87,
+    Tiling(tokens=32, row_groups=2, k_groups=1, across=4, stages=6): 87,
+    Tiling(tokens=64, row_groups=1, k_groups=2, across=2, stages=4): 111,
+    Tiling(tokens=64, row_groups=2, k_groups=1, across=2, stages=8): 105,
+    Tiling(tokens=64, row_groups=4, k_groups=1, across=2, stages=5): 92,
+    Tiling(tokens=96, row_groups=1, k_groups=2, across=1, stages=6): 149,
+    Tiling(tokens=96, row_groups=2, k_groups=1, across=2, stages=6): 121,
+    Tiling(tokens=96, row_groups=3, k_groups=1, across=2, stages=4): 113,
+    Tiling(tokens=128, row_groups=1, k_groups=2, across=1, stages=4): 188,
+    Tiling(tokens=128, row_groups=2, k_groups=1, across=2, stages=4): 143,
+    Tiling(tokens=128, row_groups=3, k_groups=1, across=2, stages=3): 140,
+    Tiling(tokens=192, row_groups=2, k_groups=1, across=1, stages=6): 207,
+    Tiling(tokens=256, row_groups=2, k_groups=1, across=1, stages=4): 275,
 }
 
 
 class Rates(NamedTuple):
     """Nanoseconds, as fitted on an H100 by benchmarks/hopper_tilings.py."""
 
-    launch: float = 1800.0
-    piece: float = 300.0  # to begin one and drain its last WGMMAs
-    output: float = 0.03  # to round and stage one
-    signal: float = 900.0  # from a worker's last sum to its owner's first look
-    send: float = 0.07  # one sum
-    collect: float = 0.04  # one sum
-    byte: float = 3.4e-4  # from the GPU's memory, with all SMs reading
-    throttle: float = 0.95  # the time at full power draw, as a share of a worker's mean time
+    launch: float = 1280
+    piece: float = 1100  # to begin one and drain its last WGMMAs
+    output: float = 0.045  # to round and stage one
+    signal: float = 1500  # from one worker to another; the fit's 900 splits tiny layers too soon
+    send: float = 0.045  # one sum
+    collect: float = 0.05  # one sum
+    byte: float = 2.6e-4  # from the GPU's memory, with all SMs reading
+    throttle: float = 1.08  # times an SM's mean load: the clock drops when all are busy
 
 
 class Plan(NamedTuple):
@@ -60,7 +56,8 @@ def choose_plan(problem: Problem, sms: int, l2_bytes: int, batch_invariant: bool
 
     A batch-invariant plan never splits K, so every output is summed in column order.
     """
-    rounded = problem._replace(tokens=ceildiv(problem.tokens, 8) * 8)  # has the same tiles
+    unit = 32 if problem.tokens > 256 else 8  # no tiling that is weighed tells closer counts apart
+    rounded = problem._replace(tokens=ceildiv(problem.tokens, unit) * unit)
     return _choose_plan(rounded, sms, l2_bytes, batch_invariant)
 
 
@@ -70,10 +67,8 @@ def _choose_plan(problem: Problem, sms: int, l2_bytes: int, batch_invariant: boo
         plans = [Plan(t, whole_tiles(problem, t, sms)) for t in TILINGS if t.k_groups == 1]
     else:
         plans = candidate_plans(problem, sms)
-    rates = Rates()
-    return min(
-        plans, key=lambda p: nanoseconds(problem, p, sms, l2_bytes, TILINGS[p.tiling], rates)
-    )
+    estimate = functools.partial(nanoseconds, problem, sms=sms, l2_bytes=l2_bytes, rates=Rates())
+    return min(plans, key=lambda plan: estimate(plan, brick=TILINGS[plan.tiling]))
 
 
 def candidate_plans(problem: Problem, sms: int) -> list[Plan]:
@@ -92,7 +87,7 @@ def nanoseconds(
     """The slowest of the busiest worker, memory and the power limit, plus what none can hide."""
     tiling, (workers, shared_tiles, span, share) = plan
     tiles, steps = problem.tiles(tiling), problem.steps(tiling)
-    step, sums = brick * tiling.row_bricks * tiling.step_bricks, tiling.tokens * tiling.rows
+    step, sums = brick * tiling.row_groups * tiling.step_bricks, tiling.tokens * tiling.rows
     piece = rates.piece + rates.output * sums
 
     busiest = ceildiv(tiles - shared_tiles, workers) * (steps * step + piece)
@@ -100,7 +95,8 @@ def nanoseconds(
     read = ceildiv(problem.rows, BRICK) * ceildiv(problem.columns, BRICK) * BRICK_BYTES
     if shared_tiles:
         in_step, lead = span % share == 0, (steps - span) * step
-        busiest += share * step + lead + (share // span + 2 - in_step) * piece
+        pieces = share // span + (1 if in_step else 2)
+        busiest += share * step + lead + pieces * piece
         on_the_way = rates.signal + rates.send * sums
         exchange = max(on_the_way - lead, 0) + (ceildiv(span, share) - 1) * rates.collect * sums
         if not in_step and problem.tokens * problem.columns * 2 > l2_bytes / 2:

@@ -1,6 +1,6 @@
 """From a warpgroup's sums to the output: add up a tile's parts, scale, round and store.
 
-WGMMA leaves a thread two rows by two tokens of each eight. In each of its bricks down,
+WGMMA leaves a thread two rows by two tokens of each eight:
 
     sums[4 i + 2 r + j]    is    row 2 quad + r,    token 8 i + 2 (thread % 4) + j
 """
@@ -30,16 +30,13 @@ class RowTerms:
 
 
 @T.macro
-def load_row_terms(
-    tiling: Tiling, piece: Piece, place: Place, Scale: Buffer, Bias: Buffer
-) -> RowTerms:
+def load_row_terms(piece: Piece, place: Place, Scale: Buffer, Bias: Buffer) -> RowTerms:
     """`Scale` has one entry or one a row, and `Bias` none or one a row."""
-    scales = T.alloc_local((tiling.down * 2,), T.float32)
-    biases = T.alloc_local((tiling.down * 2,), Bias.dtype)
-    for i in T.unroll(tiling.down * 2):
-        row = _first_row(tiling, piece, place, i // 2) + place.quad * 2 + i % 2
-        scales[i] = Scale[T.min(row, Scale.shape[0] - 1)]
-        biases[i] = T.if_then_else(row < Bias.shape[0], Bias[row], T.cast(0, Bias.dtype))
+    scales, biases = T.alloc_local((2,), T.float32), T.alloc_local((2,), Bias.dtype)
+    for r in T.unroll(2):
+        row = (piece.row_brick + place.row_group) * BRICK + place.quad * 2 + r
+        scales[r] = Scale[T.min(row, Scale.shape[0] - 1)]
+        biases[r] = T.if_then_else(row < Bias.shape[0], Bias[row], T.cast(0, Bias.dtype))
     return RowTerms(scales, biases)
 
 
@@ -92,24 +89,24 @@ def store_tile(
     tiling: Tiling, walk: Walk, piece: Piece, place: Place, sums: Buffer, terms: RowTerms, Y: Buffer
 ) -> None:
     """Write the tile to shared memory, and let TMA store it while the next is multiplied."""
-    staging = T.alloc_shared((tiling.row_bricks, tiling.tokens, BRICK), Y.dtype)
+    staging = T.alloc_shared((tiling.row_groups, tiling.tokens, BRICK), Y.dtype)
     T.annotate_layout({staging: make_full_bank_swizzled_layout(staging)})
-    values = T.alloc_local((2,), T.float32)
+    pair = T.alloc_local((2,), T.float32)
     await_store(place)
     T.sync_threads(_FIRST_GROUP_BARRIER + place.row_group, WARPGROUP)
-    for brick in T.unroll(tiling.down):
-        for i in T.unroll(tiling.tokens // 4):
-            finish_pair(tiling, sums, terms, brick, i, values)
+    for i in T.unroll(tiling.tokens // 8):
+        for j in T.unroll(2):
+            for r in T.unroll(2):
+                scale, bias = terms.scales[r] * OPERAND_SCALE, T.cast(terms.biases[r], T.float32)
+                pair[r] = sums[4 * i + 2 * r + j] * scale + bias
+            token = 8 * i + 2 * (place.thread % 4) + j
             for r in T.vectorized(2):
-                at = place.row_group * tiling.down + brick
-                staging[at, _token(place, i), place.quad * 2 + r] = T.cast(values[r], Y.dtype)
+                staging[place.row_group, token, 2 * place.quad + r] = T.cast(pair[r], Y.dtype)
     T.fence_proxy_async()
     T.sync_threads(_FIRST_GROUP_BARRIER + place.row_group, WARPGROUP)
     if place.thread == 0:
-        for brick in T.unroll(tiling.down):
-            panel = place.row_group * tiling.down + brick
-            row = _first_row(tiling, piece, place, brick)
-            tma.store_panel(Y, piece.token, walk.tile_tokens, row, staging, panel)
+        row = (piece.row_brick + place.row_group) * BRICK
+        tma.store_panel(Y, piece.token, walk.tile_tokens, row, staging, place.row_group)
         T.tma_store_arrive()
 
 
@@ -118,25 +115,6 @@ def await_store(place: Place) -> None:
     """Hold the thread that began the last store until TMA has read it out of shared memory."""
     if place.thread == 0:
         T.tma_store_wait(0)
-
-
-@T.macro
-def finish_pair(
-    tiling: Tiling, sums: Buffer, terms: RowTerms, brick: PrimExpr, i: PrimExpr, values: Buffer
-) -> None:
-    """The outputs of this thread's two rows for its `i`th token."""
-    for r in T.unroll(2):
-        total = sums[brick * (tiling.tokens // 2) + i // 2 * 4 + r * 2 + i % 2]
-        scale = terms.scales[brick * 2 + r] * OPERAND_SCALE
-        values[r] = total * scale + T.cast(terms.biases[brick * 2 + r], T.float32)
-
-
-def _token(place: Place, i: PrimExpr) -> PrimExpr:
-    return i // 2 * 8 + place.thread % 4 * 2 + i % 2
-
-
-def _first_row(tiling: Tiling, piece: Piece, place: Place, brick: PrimExpr) -> PrimExpr:
-    return (piece.row_brick + place.row_group * tiling.down + brick) * BRICK
 
 
 def _flag(tiling: Tiling, place: Place, Slots: Buffer, worker: PrimExpr) -> PrimExpr:

@@ -65,7 +65,6 @@ def program(tiling: Tiling, dtype: str) -> PrimFunc:
         share: T.int32,
     ) -> None:
         with T.Kernel(workers, threads=tiling.threads, prelude=PRELUDE) as block:
-            T.annotate_min_blocks_per_sm(tiling.blocks_per_sm)
             ring = alloc_ring(tiling, dtype)
             schedule = Schedule(workers, shared_tiles, span, share)
             walk = start_walk(
@@ -105,7 +104,7 @@ def consume(
         piece = find_piece(tiling, walk, index)
         if index == 0:
             T.pdl_sync()
-        terms = epilogue.load_row_terms(tiling, piece, place, Scale, Bias)
+        terms = epilogue.load_row_terms(piece, place, Scale, Bias)
         multiply_piece(tiling, ring, piece, place, sums, stage, phase)
         if tiling.k_groups > 1:
             epilogue.sum_k_groups(tiling, place, sums)

@@ -100,7 +100,7 @@ def _reorder(data: Tensor, across: int, source: str, target: str) -> Tensor:
 
 def _move_bits(data: Tensor, places: tuple[int, ...]) -> Tensor:
     """An int32 for each four bytes, with their bit i at `places[i]`."""
-    table, quads = _bit_table(places).to(data.device), data.view(-1, 4)
+    table, quads = _bit_table(places, data.device), data.view(-1, 4)
     words = table[0][quads[:, 0].int()]
     for byte in range(1, 4):
         words |= table[byte][quads[:, byte].int()]
@@ -108,7 +108,7 @@ def _move_bits(data: Tensor, places: tuple[int, ...]) -> Tensor:
 
 
 @functools.cache
-def _bit_table(places: tuple[int, ...]) -> Tensor:
+def _bit_table(places: tuple[int, ...], device: torch.device) -> Tensor:
     """What each value of each byte adds to the word, as int32 [4, 256]."""
     bits = torch.arange(256, device="cpu")[:, None] >> torch.arange(8, device="cpu") & 1
-    return (bits << torch.tensor(places, device="cpu").view(4, 1, 8)).sum(dim=2).int()
+    return (bits << torch.tensor(places, device="cpu").view(4, 1, 8)).sum(dim=2).int().to(device)

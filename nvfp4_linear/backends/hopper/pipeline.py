@@ -12,7 +12,7 @@ from nvfp4_linear.backends.hopper.tiling import SLICE, SLICES, WARP, Place, Tili
 from nvfp4_linear.backends.hopper.walk import Piece, Walk, find_piece
 
 # Weights that a block asks L2 for while the kernel before still runs. Three times as many were
-# 2 to 4% slower on an H100: they hold up that kernel's own reads.
+# about 2% slower on an H100, and none 4% slower.
 PREFETCH_BYTES = 32 << 10
 _OPERAND_WORDS = 4  # registers that hold one WGMMA's weights
 
@@ -30,7 +30,7 @@ class Ring:
 @T.macro
 def alloc_ring(tiling: Tiling, dtype: str) -> Ring:
     x = T.alloc_shared((tiling.stages * tiling.step_bricks, tiling.tokens, BRICK), dtype)
-    stage_shape = (tiling.row_bricks, tiling.step_bricks, BRICK_WORDS)
+    stage_shape = (tiling.row_groups, tiling.step_bricks, BRICK_WORDS)
     bricks = T.alloc_shared((tiling.stages, *stage_shape), T.int32)
     full = T.alloc_barrier([1] * tiling.stages)
     empty = T.alloc_barrier([tiling.consumers // WARP] * tiling.stages)
@@ -54,7 +54,7 @@ def produce(tiling: Tiling, ring: Ring, walk: Walk, X: Buffer, W: Buffer, lane: 
         if index == 0:
             prefetch_weights(tiling, piece, W, lane)
             T.pdl_sync()
-            T.pdl_trigger()  # any sooner, and later kernels' blocks crowd onto a few SMs
+            T.pdl_trigger()  # the next kernel may now set up on SMs as they come free
         for step in T.unroll(piece.first_step, piece.end_step, unroll_factor=1):
             T.mbarrier_wait_parity(ring.empty[stage], phase)
             if T.shuffle_elect(WARP):
@@ -67,9 +67,9 @@ def prefetch_weights(tiling: Tiling, piece: Piece, W: Buffer, lane: PrimExpr) ->
     """Only into L2, which stays right even if the kernel before is writing these weights."""
     first = piece.first_step * tiling.step_bricks
     end = T.min(piece.end_step * tiling.step_bricks, W.shape[1])
-    size = T.min(end - first, PREFETCH_BYTES // (tiling.row_bricks * BRICK_BYTES)) * BRICK_BYTES
+    size = T.min(end - first, PREFETCH_BYTES // (tiling.row_groups * BRICK_BYTES)) * BRICK_BYTES
     row = piece.row_brick + lane
-    if lane < tiling.row_bricks and row < W.shape[0]:
+    if lane < tiling.row_groups and row < W.shape[0]:
         T.call_extern("handle", "nvfp4::prefetch", T.access_ptr(W[row, first, 0], "r"), size)
 
 
@@ -100,7 +100,7 @@ def multiply_piece(
     tiling: Tiling, ring: Ring, piece: Piece, place: Place, sums: Buffer, stage: T.Ref, phase: T.Ref
 ) -> None:
     """Leave the piece's products in `sums`. One batch is decoded while the one before runs."""
-    slices = tiling.down * tiling.across * SLICES
+    slices = tiling.across * SLICES
     codes = T.alloc_local((slices,), T.int32)
     scales = T.alloc_local((slices // 2,), T.int32)
     operands = T.alloc_local((2 * tiling.batch * _OPERAND_WORDS,), T.uint32)
@@ -141,10 +141,9 @@ def multiply_piece(
 def read_bricks(
     tiling: Tiling, ring: Ring, stage: PrimExpr, place: Place, codes: Buffer, scales: Buffer
 ) -> None:
-    """This thread's words of its warpgroup's bricks, counted down and then across."""
-    for brick in T.unroll(tiling.down * tiling.across):
-        row = place.row_group * tiling.down + brick % tiling.down
-        column = place.k_group * tiling.across + brick // tiling.down
+    """This thread's words of its warpgroup's bricks."""
+    for brick in T.unroll(tiling.across):
+        row, column = place.row_group, place.k_group * tiling.across + brick
         for i in T.vectorized(SLICES):
             codes[brick * SLICES + i] = ring.bricks[stage, row, column, place.thread * SLICES + i]
         for i in T.vectorized(2):
@@ -165,14 +164,13 @@ def multiply_slice(
     sums: Buffer,
     dtype: str,
 ) -> PrimExpr:
-    """The WGMMA of slice `index`, in `read_bricks`'s order, with its weights at `operands[at]`."""
-    brick = index // SLICES
-    element = brick // tiling.down * tiling.tokens * BRICK + index % SLICES * SLICE
+    """The WGMMA of the `index`th slice of `panels`, with its weights at `operands[at]`."""
+    element = index // SLICES * tiling.tokens * BRICK + index % SLICES * SLICE
     kind = {"bfloat16": "bf16", "float16": "fp16"}[str(dtype)]
     return T.ptx_wgmma_rs(
         "float32", f"m64n{tiling.tokens}k16", True, kind, kind, "fp32",
         operands.data, at,
         panels, element // 8,  # descriptors count in 16 bytes
-        sums.data, brick % tiling.down * (tiling.tokens // 2),
-        1, 1, 1,
+        sums.data, 0,
+        1, 1, 1,  # add to the sums, and negate neither operand
     )  # fmt: skip

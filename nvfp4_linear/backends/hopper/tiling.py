@@ -20,12 +20,10 @@ class Tiling:
     """A block computes tiles of `tokens` x `rows`, a step of `depth` columns at a time."""
 
     tokens: int  # WGMMA's N
-    row_groups: int  # consumer warpgroups that take different rows
+    row_groups: int  # consumer warpgroups that take a brick of rows each
     k_groups: int  # consumer warpgroups that take different columns of the same rows
-    down: int  # bricks that one warpgroup takes in a step, down the matrix
-    across: int  # and across it
+    across: int  # bricks that one warpgroup takes in a step
     stages: int  # steps that shared memory holds
-    blocks_per_sm: int = 1  # with room for two, the next kernel starts while this one ends
 
     def __str__(self) -> str:
         return "_".join(map(str, astuple(self)))
@@ -35,16 +33,12 @@ class Tiling:
         return self.row_groups * self.k_groups * WARPGROUP
 
     @property
-    def row_bricks(self) -> int:
-        return self.row_groups * self.down
-
-    @property
     def step_bricks(self) -> int:
         return self.k_groups * self.across
 
     @property
     def rows(self) -> int:
-        return self.row_bricks * BRICK
+        return self.row_groups * BRICK
 
     @property
     def depth(self) -> int:
@@ -53,12 +47,12 @@ class Tiling:
     @property
     def batch(self) -> int:
         """WGMMAs issued together. A step has an even number of batches, which alternate."""
-        return SLICES if self.down * self.across % 2 == 0 else SLICES // 2
+        return SLICES if self.across % 2 == 0 else SLICES // 2
 
     @property
     def sums(self) -> int:
         """Accumulators a thread."""
-        return self.down * self.tokens // 2
+        return self.tokens // 2
 
     @property
     def slot_shape(self) -> tuple[int, int]:
@@ -68,7 +62,7 @@ class Tiling:
     @property
     def lends_registers(self) -> bool:
         """Whether the producer is a whole warpgroup, so that it can give consumers registers."""
-        return self.blocks_per_sm == 1 and self.sums + _WORKING_REGISTERS > self._equal_registers
+        return self.sums + _WORKING_REGISTERS > self._equal_registers
 
     @property
     def producer_registers(self) -> int:
@@ -88,7 +82,7 @@ class Tiling:
         return self.consumers + (WARPGROUP if self.lends_registers else WARP)
 
     def stage_bytes(self, tokens: int) -> int:
-        return self.step_bricks * (tokens * BRICK * 2 + self.row_bricks * BRICK_BYTES)
+        return self.step_bricks * (tokens * BRICK * 2 + self.row_groups * BRICK_BYTES)
 
     @property
     def shared_bytes(self) -> int:

@@ -62,7 +62,7 @@ def start_walk(
     # started before it, so it never waits for one that has no SM.
     worker = schedule.workers - 1 - block
     token_tiles = _ceildiv(tokens, tile_tokens)
-    row_tiles = _ceildiv(bricks_down, tiling.row_bricks)
+    row_tiles = _ceildiv(bricks_down, tiling.row_groups)
     steps = _ceildiv(bricks_across, tiling.step_bricks)
 
     begin = worker * schedule.share
@@ -82,11 +82,10 @@ def find_piece(tiling: Tiling, walk: Walk, index: PrimExpr) -> Piece:
     tile = _once(T.Select(wave < 0, walk.first_shared_tile + index, whole_tile))
 
     begin = walk.worker * schedule.share - tile * schedule.span
-    lead = walk.steps - schedule.span
+    lead = walk.steps - schedule.span  # the owner's surplus
+    end = T.min(begin + schedule.share + lead, walk.steps)
     first_step = _once(T.Select(wave < 0 and begin > 0, begin + lead, 0))
-    end_step = _once(
-        T.Select(wave < 0, T.min(begin + schedule.share + lead, walk.steps), walk.steps)
-    )
+    end_step = _once(T.Select(wave < 0, end, walk.steps))
     later_pieces = _once(_ceildiv(walk.steps - end_step, schedule.share))
 
     band_tiles = BAND_TOKENS // tiling.tokens
@@ -95,5 +94,5 @@ def find_piece(tiling: Tiling, walk: Walk, index: PrimExpr) -> Piece:
     in_band = tile - band_start * walk.row_tiles
     row_tile = _once(T.truncdiv(in_band, band_width))
     token = _once((band_start + in_band - row_tile * band_width) * walk.tile_tokens)
-    row_brick = row_tile * tiling.row_bricks
+    row_brick = row_tile * tiling.row_groups
     return Piece(token, row_brick, first_step, end_step, later_pieces)

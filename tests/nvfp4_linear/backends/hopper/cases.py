@@ -53,11 +53,12 @@ class Case(NamedTuple):
         prepared = backend.prepare(self.weight)
         return backend.linear(self.x, prepared, self.bias, len(self.bias), batch_invariant)
 
-    def by_plan(self, plan: Plan) -> Tensor:
-        """The kernel's output, checking that it writes nothing on either side of it."""
+    def by_plans(self, plans: list[Plan]) -> Tensor:
+        """The kernel's output under each plan, checking that it writes nothing on either side."""
         bricks, _, scale = HOPPER.prepare(self.weight)
-        fenced = self.x.new_full((len(self.x) + 2, len(self.bias)), torch.nan)
-        launch = kernels_for(self.x.get_device(), self.x.dtype).launch(self.problem, plan)
-        launch(self.x, bricks, scale, self.bias, fenced[1:-1])
-        assert fenced[[0, -1]].isnan().all()
-        return fenced[1:-1]
+        kernels = kernels_for(self.x.get_device(), self.x.dtype)
+        fenced = self.x.new_full((len(plans), len(self.x) + 2, len(self.bias)), torch.nan)
+        for plan, y in zip(plans, fenced[:, 1:-1], strict=True):
+            kernels.launch(self.problem, plan)(self.x, bricks, scale, self.bias, y)
+        assert fenced[:, 0].isnan().all() and fenced[:, -1].isnan().all()
+        return fenced[:, 1:-1]

@@ -24,7 +24,7 @@ FORMS = [(tokens, dtype) for tokens in sorted({t.tokens for t in TILINGS}) for d
 
 def running_sums(tokens, dtype, sliced):
     """A kernel that gives each thread's sums after each 64 columns of X."""
-    tiling = Tiling(tokens, row_groups=1, k_groups=1, down=1, across=4, stages=1)
+    tiling = Tiling(tokens, row_groups=1, k_groups=1, across=4, stages=1)
 
     @T.macro
     def add_panel(panels, first_slice, panel, A, operands, sums, thread):
