@@ -23,6 +23,10 @@ FUSED_SIBLINGS = (
 _HEADS = frozenset({"lm_head", "embed_out", "output_layer", "score", "classifier"})
 _ROUTERS = frozenset({"router", "shared_expert_gate", "indexer"})  # an indexer routes attention
 _ROUTER_PARENTS = frozenset({"mlp", "moe", "block_sparse_moe", "feed_forward", "ffn", "mixer"})
+_TOWER = re.compile(
+    r"vision|visual|image|video|audio|speech|vqmodel|projector|connector|merger|resampler|qformer"
+    r"|perceiver|(^|\.)(vpm|vit|apm|mlp1)\."
+)
 # Prefixes of a multimodal model's language model: as transformers builds it, and in older files.
 _BUILT_PREFIX, _FILE_PREFIXES = "model.language_model.", ("language_model.model.", "model.")
 
@@ -51,6 +55,11 @@ def is_head_or_router(layer: str) -> bool:
         return True
     pairs = itertools.pairwise(parts)
     return any(parent in _ROUTER_PARENTS and child == "gate" for parent, child in pairs)
+
+
+def is_tower(layer: str) -> bool:
+    """Whether this layer is part of a vision or audio encoder, or of its link to the text."""
+    return _TOWER.search(layer) is not None
 
 
 class IgnoreRule:

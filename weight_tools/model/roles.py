@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from typing import Any
 
-from nvfp4_linear.checkpoint.names import is_head_or_router
+from nvfp4_linear.checkpoint.names import is_head_or_router, is_tower
 from weight_tools.folder.header import Spec
 from weight_tools.model.settings import model_type
 
@@ -44,10 +44,6 @@ _TYPES_WITH_CONV1D = ("btlm", "decision_transformer", "gpt2", "imagegpt", "jais"
 _TYPES_WITHOUT_CONV1D = ("exaone", "gpt_bigcode", "gpt_neo", "qwen", "starcoder2")
 
 _EMBEDDING = re.compile(r"embed_tokens|embed_positions|embed_in|\w*embeddings?|wte|wpe|shared")
-_TOWER = re.compile(
-    r"vision|visual|image|video|audio|speech|vqmodel|projector|connector|merger|resampler|qformer"
-    r"|perceiver|(^|\.)(vpm|vit|apm|mlp1)\."
-)
 _EXPERTS = re.compile(r"experts|moe\.|(input|output)_linear")
 _HAS_LM_HEAD = re.compile("ForCausalLM|LMHeadModel|ForConditionalGeneration")
 
@@ -93,7 +89,7 @@ def role_of(tensor: str, ndim: int, kind: str) -> Role | None:
     *parents, leaf = layer.split(".")
     if is_head_or_router(layer):
         return Role.HEAD_OR_ROUTER
-    if _TOWER.search(layer):
+    if is_tower(layer):
         return Role.TOWER
     if _EMBEDDING.fullmatch(leaf):
         return Role.EMBEDDING
