@@ -121,6 +121,28 @@ def test_our_modelopt_config_is_the_one_that_modelopt_writes(convert, name, twin
     assert configs(convert(OTHER_TOOLS / name, "modelopt")) == configs(OTHER_TOOLS / twin)
 
 
+@pytest.mark.parametrize(
+    ("name", "algorithm"),
+    [("ct_w4a4_kv", "NVFP4"), ("ct_w4a16", "W4A16_NVFP4"), ("ct_mixed", "NVFP4")],
+)
+def test_vllms_own_modelopt_loader_reads_our_config(convert, name, algorithm):
+    vllm = pytest.importorskip("vllm.model_executor.layers.quantization.modelopt")
+    output, layer = convert(OTHER_TOOLS / name, "modelopt"), "model.layers.0.mlp.down_proj"
+    for settings in (
+        read_settings(output),
+        json.loads((output / "hf_quant_config.json").read_text()),
+    ):
+        if name in MIXED:
+            config = vllm.ModelOptMixedPrecisionConfig.from_config(settings)
+            assert config._resolve_quant_algo(layer) == algorithm
+        else:
+            config = vllm.ModelOptNvFp4Config.from_config(settings)
+            assert config.quant_method == algorithm
+            assert config.kv_cache_quant_algo == ("FP8" if name.endswith("kv") else None)
+        assert config.is_layer_excluded("lm_head")
+        assert not config.is_layer_excluded(layer)
+
+
 @pytest.mark.parametrize("name", MIXED)
 def test_fp8_layers_are_refused_by_name_in_our_format(refusal, name):
     message = convert_refusal(refusal, OTHER_TOOLS / name, "nvfp4_tl")

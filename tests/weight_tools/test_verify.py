@@ -92,7 +92,13 @@ def test_what_was_not_checked_is_said(run, sample, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     result = run("verify", sample("ct_w4a16"))
     assert result.status == 0
-    assert "not compared with the model's own list: transformers is not" in result.stdout
+    assert "not compared with the model's own list: transformers 5 is not" in result.stdout
+
+
+def test_layers_that_the_config_leaves_out_are_warned_of(run, sample):
+    path = sample("ours") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"num_hidden_layers": 1}))
+    assert "no use for model.layers.1." in run("verify", path.parent).stdout
 
 
 def test_names_print_as_plain_text(run, sample):

@@ -7,6 +7,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,52 +15,72 @@ import torch
 from weight_tools.folder.header import Spec
 from weight_tools.model.original import Original
 from weight_tools.model.settings import setting, unquantized
+from weight_tools.terminal import first_few
 
 Shapes = dict[str, tuple[int, ...]]
+Stored = Mapping[str, tuple[int, ...] | None]  # a quantized layer counts as its float weight
+
+_OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
-class UnknownArchitecture(Exception):
-    """The comparison cannot be made. The message says why."""
+@dataclass(frozen=True)
+class Comparison:
+    faults: dict[str, str] = field(default_factory=dict)  # what is wrong with each tensor
+    warning: str | None = None
 
 
-def mismatches(
-    config: Mapping[str, Any], stored: Mapping[str, tuple[int, ...] | None]
-) -> Iterator[tuple[str, str]]:
-    """Each tensor that is missing or has the wrong shape, and what is wrong with it.
-
-    `stored` has each quantized layer as a weight [out, in]; None stands for an unknown shape.
-    """
+def compare(config: Mapping[str, Any], stored: Stored) -> Comparison:
+    """A tensor whose shape is None is taken to be present, and is not judged."""
     blocks = setting(config, "num_hidden_layers", "n_layer")
     if isinstance(blocks, int) and blocks > len(stored):  # building so many could take hours
-        yield "config.json", f"gives {blocks} blocks, but there are only {len(stored)} tensors"
-        return
-    model = _empty_model(config)
-    expected = max(_namings(config, model, stored), key=lambda names: len(names.keys() & stored))
+        return Comparison({"config.json": f"gives {blocks} blocks to {len(stored)} tensors"})
+    stored = {_modern(name): shape for name, shape in stored.items()}
+    try:
+        model = _empty_model(config)
+        namings = list(_namings(config, model, stored))
+    except ImportError:
+        return _not_compared("transformers 5 is not installed")
+    except Exception:  # any config may come here, and transformers has no one error for a bad one
+        return _not_compared(f"transformers cannot build {config.get('architectures')}")
+    expected = max(namings, key=lambda shapes: _agreement(shapes, stored))
     if 2 * len(expected.keys() & stored) < len(stored):
-        raise UnknownArchitecture("transformers gives most of them other names")
-    optional = _optional_patterns(model, stored)
+        return _not_compared("transformers has other names for most of them")
+
+    tied = model.all_tied_weights_keys  # a tied tensor may be stored under either name
+    optional = [f"^{re.escape(first)}$" for second, first in tied.items() if second in stored]
+    optional += model._keys_to_ignore_on_load_missing or ()
+    faults = {}
     for name, shape in expected.items():
         if name not in stored and not any(re.search(pattern, name) for pattern in optional):
-            yield name, f"is missing; the model needs it, shaped {list(shape)}"
-        elif (found := stored.get(name)) not in (None, shape):
-            yield name, f"is shaped {list(found or ())}, but the config makes it {list(shape)}"
+            faults[name] = f"is missing; the model needs it, shaped {list(shape)}"
+        elif (found := stored.get(name)) is not None and found != shape:
+            faults[name] = f"is shaped {list(found)}, but the config makes it {list(shape)}"
+    known = {*expected, *tied}
+    spare = [name for name in stored if name.endswith("proj.weight") and name not in known]
+    return Comparison(faults, f"The model has no use for {first_few(spare)}." if spare else None)
+
+
+def _not_compared(reason: str) -> Comparison:
+    return Comparison(warning=f"Tensors were not compared with the model's own list: {reason}.")
+
+
+def _modern(name: str) -> str:
+    return re.sub(r"LayerNorm\.(gamma|beta)$", lambda old: _OLD_NAMES[old[0]], name)
+
+
+def _agreement(shapes: Shapes, stored: Stored) -> tuple[int, int]:
+    return len(shapes.keys() & stored), len(shapes.items() & stored.items())
 
 
 def _empty_model(config: Mapping[str, Any]) -> Any:
-    try:
-        import transformers
-    except ImportError:
-        raise UnknownArchitecture("transformers is not installed") from None
-    try:
-        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-            model_class = getattr(transformers, config["architectures"][0])
-            return model_class(model_class.config_class.from_dict(unquantized(config)))
-    except Exception:  # any config may come here, and transformers has no one error for a bad one
-        name = config.get("architectures")
-        raise UnknownArchitecture(f"transformers cannot build {name} from this config") from None
+    import transformers
+
+    with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+        model_class = getattr(transformers, config["architectures"][0])
+        return model_class(model_class.config_class.from_dict(unquantized(config)))
 
 
-def _namings(config: Mapping[str, Any], model: Any, stored: Mapping[str, Any]) -> Iterator[Shapes]:
+def _namings(config: Mapping[str, Any], model: Any, stored: Stored) -> Iterator[Shapes]:
     """The model's tensors under each set of names that transformers would load them from."""
     from transformers.core_model_loading import revert_weight_conversion
 
@@ -68,11 +89,11 @@ def _namings(config: Mapping[str, Any], model: Any, stored: Mapping[str, Any]) -
         state.pop(name, None)
     for tensors in (state, revert_weight_conversion(model, dict(state))):
         for prefix in ("", f"{model.base_model_prefix}."):
-            specs = {name.removeprefix(prefix): Spec.of(t) for name, t in tensors.items()}
+            specs = {_modern(name.removeprefix(prefix)): Spec.of(t) for name, t in tensors.items()}
             yield _as_stored(Original(config, specs), stored)
 
 
-def _as_stored(model: Original, stored: Mapping[str, Any]) -> Shapes:
+def _as_stored(model: Original, stored: Stored) -> Shapes:
     """Split the experts that the checkpoint has split."""
     parts: dict[str, Shapes] = defaultdict(dict)
     for name, view in model.views.items():
@@ -82,11 +103,3 @@ def _as_stored(model: Original, stored: Mapping[str, Any]) -> Shapes:
     for name, spec in model.specs.items():
         shapes |= parts.get(name, {name: spec.shape})
     return shapes
-
-
-def _optional_patterns(model: Any, stored: Mapping[str, Any]) -> list[str]:
-    """What transformers does not mind missing, and tied tensors stored under their other name."""
-    tied = [
-        f"^{re.escape(first)}$" for n, first in model.all_tied_weights_keys.items() if n in stored
-    ]
-    return [*(model._keys_to_ignore_on_load_missing or ()), *tied]

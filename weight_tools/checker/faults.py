@@ -8,7 +8,7 @@ from nvfp4_linear.checkpoint.base import our_kv_name
 from nvfp4_linear.checkpoint.compressed_tensors import CompressedTensors
 from nvfp4_linear.checkpoint.scheme import Storage
 from nvfp4_linear.errors import NVFP4Error
-from weight_tools.checker.architecture import UnknownArchitecture, mismatches
+from weight_tools.checker.architecture import Stored, compare
 from weight_tools.folder.source import Source
 from weight_tools.model.checkpoint import REMEDY, Checkpoint
 from weight_tools.model.roles import Role, layer_name
@@ -55,7 +55,7 @@ def verify_checkpoint(path: str) -> Verdict:
     return verdict
 
 
-def _check_tensors(checkpoint: Checkpoint, verdict: Verdict) -> dict[str, tuple[int, ...] | None]:
+def _check_tensors(checkpoint: Checkpoint, verdict: Verdict) -> Stored:
     """Gives the shape of each tensor as the model has it, or None for a layer at fault."""
     reader = checkpoint.reader
     shapes: dict[str, tuple[int, ...] | None] = {}
@@ -116,11 +116,9 @@ def _check_kv_scales(checkpoint: Checkpoint, verdict: Verdict) -> None:
             verdict.faults.append(Fault(layer, message))
 
 
-def _check_architecture(
-    checkpoint: Checkpoint, shapes: dict[str, tuple[int, ...] | None], verdict: Verdict
-) -> None:
-    try:
-        for name, fact in mismatches(checkpoint.config, shapes):
-            verdict.faults.append(Fault(layer_name(name), f"{name} {fact}. {REMEDY}"))
-    except UnknownArchitecture as reason:
-        verdict.warnings.append(f"Tensors were not compared with the model's own list: {reason}.")
+def _check_architecture(checkpoint: Checkpoint, shapes: Stored, verdict: Verdict) -> None:
+    comparison = compare(checkpoint.config, shapes)
+    for name, fact in comparison.faults.items():
+        verdict.faults.append(Fault(layer_name(name), f"{name} {fact}. {REMEDY}"))
+    if comparison.warning:
+        verdict.warnings.append(comparison.warning)

@@ -115,7 +115,7 @@ def _fingerprint(job: Job, source: Reader, side_files: list[str]) -> str:
     """Equal for two runs only if they would write the same bytes."""
     paths = [source.folder / CONFIG, *source.shards]
     files = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    ours = [package.version for package in metadata.distributions(name="nvfp4-tl")]
+    ours = next((package.version for package in metadata.distributions(name="nvfp4-tl")), None)
     plan = job.label, [step.outputs for step in job.steps], job.json_files
     facts = files, side_files, plan, ours, torch.__version__
     return hashlib.sha256(ascii(facts).encode()).hexdigest()

@@ -31,27 +31,24 @@ def read_config(folder: Path) -> dict[str, Any]:
 class Listing:
     """A model's tensors, without their values."""
 
-    def __init__(self, folder: Path, specs: dict[str, Spec]) -> None:
+    def __init__(self, folder: Path, specs: dict[str, Spec], shards: list[Path]) -> None:
         self.folder = folder
         self.specs = specs
-        self.shards: list[Path] = []
+        self.shards = shards  # which need not be on this machine
         self.tied: set[str] = set()  # second names of a tensor, which only a .bin file has
 
     @property
     def nbytes(self) -> int:
-        """Of the weight files, or of their tensors if the files are not here."""
-        sizes = [shard.stat().st_size for shard in self.shards]
-        return sum(sizes or (spec.nbytes for spec in self.specs.values()))
+        return sum(spec.nbytes for spec in self.specs.values())
 
 
 class Reader(Listing):
     """A folder's tensors. Opening it checks every file's structure, and reads no values."""
 
     def __init__(self, folder: Path) -> None:
-        super().__init__(folder, {})
         container = find_container(folder)
         index = read_index(folder / container.index_file)
-        self.shards = find_shards(folder, container, index)
+        super().__init__(folder, {}, find_shards(folder, container, index))
         self._pickles = Pickles() if container == PYTORCH else None
         self._places: dict[str, Place] = {}
         for shard in self.shards:
@@ -66,6 +63,10 @@ class Reader(Listing):
             raise _disagreement(
                 f"{folder / index[name]} lacks {name}, which {container.index_file} puts there"
             )
+
+    @property
+    def nbytes(self) -> int:
+        return sum(shard.stat().st_size for shard in self.shards)
 
     def read(self, name: str, index: int | None = None) -> Tensor:
         """The tensor `name`, or only `tensor[index]`."""

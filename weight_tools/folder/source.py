@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,9 +49,10 @@ class Source:
     def reader(self) -> Reader:
         """Open the weights, fetching one copy of them if they are on the hub."""
         for container in CONTAINERS if self.hub_name else ():
-            self._fetch([container.index_file, EXTRA_WEIGHTS])
-            index = read_index(self.folder / container.index_file)
-            self._fetch(sorted(set(index.values())) if index else [container.single_file])
+            if not (self.folder / container.index_file).exists():
+                self._fetch(container)
+            if index := read_index(self.folder / container.index_file):
+                self._fetch(sorted(set(index.values())))
             if container.is_in(self.folder):
                 break
         return Reader(self.folder)
@@ -64,15 +66,15 @@ class Source:
                 ).files_metadata
                 tensors = {name: t for file in files.values() for name, t in file.tensors.items()}
                 specs = {n: Spec(DTYPES[t.dtype], tuple(t.shape)) for n, t in tensors.items()}
-                return Listing(self.folder, specs)
+                return Listing(self.folder, specs, [self.folder / name for name in files])
         return self.reader()
 
     @property
     def _commit(self) -> str:
         return self.folder.name  # the cache names a snapshot after its commit
 
-    def _fetch(self, files: list[str]) -> None:
-        _download(str(self.hub_name), revision=self._commit, allow_patterns=files)
+    def _fetch(self, files: Iterable[str]) -> None:
+        _download(str(self.hub_name), revision=self._commit, allow_patterns=[*files, EXTRA_WEIGHTS])
 
 
 def _download(hub_name: str, **selection: Any) -> Path:

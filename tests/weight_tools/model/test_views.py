@@ -23,13 +23,19 @@ MODELS = {
     "llama4_text": EXPERTS,
     "mixtral": EXPERTS,
     "qwen3_moe": EXPERTS,
+    "qwen3_vl_moe": {
+        "text_config": EXPERTS | {"num_experts": 3},
+        "vision_config": SIZES | {"depth": 1, "num_heads": 2, "deepstack_visual_indexes": []},
+    },
     "llava": {"text_config": TEXT | {"model_type": "llama"}, "vision_config": VISION},
 }
 
 
 def save(kind, folder, **options):
     config = transformers.AutoConfig.for_model(kind, **MODELS[kind])
-    auto = "AutoModelForImageTextToText" if kind == "llava" else "AutoModelForCausalLM"
+    auto = (
+        "AutoModelForImageTextToText" if "vision_config" in MODELS[kind] else "AutoModelForCausalLM"
+    )
     model = getattr(transformers, auto).from_config(config)
     for parameter in model.parameters():
         parameter.data.normal_()
@@ -71,6 +77,14 @@ def test_a_model_verifies_and_comes_back_in_bf16(quantize, convert, run, work, k
     assert back.dtype == torch.bfloat16
     for name, parameter in model.named_parameters():
         assert is_near(back.get_parameter(name).float(), parameter), name
+
+
+def test_the_oldest_names_of_norms_verify(quantize, faults, work):
+    config = transformers.BertConfig(**TEXT, architectures=["BertModel"])
+    state = transformers.BertModel(config).state_dict()
+    tensors = {name.replace("Norm.weight", "Norm.gamma"): value for name, value in state.items()}
+    quantize(write_model(work / "tiny", tensors, config.to_dict()))
+    assert faults("tiny-nvfp4") == {}
 
 
 def test_a_conv1d_is_stored_as_out_by_in(quantize, refusal, work):
