@@ -46,7 +46,7 @@ def measure(output: Path, shapes: str = SHAPES, tokens: str = TOKENS) -> None:
 
     def call(launch: Launch, bricks: Tensor, scale: Tensor, rows: int, x: Tensor) -> Tensor:
         y = x.new_empty(len(x), rows)
-        launch(x, bricks, scale, kernels.no_bias, y)
+        launch(x, bricks, scale, None, y)
         return y
 
     with output.open("w", buffering=1) as log:

@@ -115,9 +115,9 @@ class NVFP4Linear(nn.Module):
         device_type = "cuda" if input.is_cuda else "cpu"
         if torch.is_autocast_enabled(device_type) and input.dtype in ops.INPUT_DTYPES:
             input = input.to(torch.get_autocast_dtype(device_type))
-        held = self._buffers  # nn.Module's attribute lookup costs a microsecond each
+        held, parameters = self._buffers, self._parameters  # nn.Module's lookup takes 1 µs each
         prepared = held["weight"], held["weight_scale"], held["weight_scale_2"]
-        bias = self.bias
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
         linear = ops.choose_linear(input, prepared[0], bias)
         return linear(input, *prepared, bias, self.out_features, self.backend)
 

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from nvfp4_linear.backends.base import Backend, Prepared
 from nvfp4_linear.backends.hopper import layout
-from nvfp4_linear.backends.hopper.launch import Launch, kernels_for
+from nvfp4_linear.backends.hopper.launch import Launch, allocate, kernels_for
 from nvfp4_linear.backends.hopper.schedule import Problem
 from nvfp4_linear.backends.hopper.tiling import ROW_ALIGNMENT
 from nvfp4_linear.errors import NVFP4Error
@@ -49,28 +49,27 @@ class HopperBackend(Backend):
     ) -> Tensor:
         dtype, device = x.dtype, x.get_device()
         if dtype == torch.float32:
-            y = self.linear(x.bfloat16(), prepared, None, out_features, batch_invariant).float()
-            return y if bias is None else y.add_(bias)
-        if device != torch.cuda.current_device():  # TileLang would switch, and not switch back
+            return self.linear(x.bfloat16(), prepared, bias, out_features, batch_invariant).float()
+        if device != torch._C._cuda_getDevice():  # TileLang would switch, and not switch back
             with torch.cuda.device(device):
                 return self.linear(x, prepared, bias, out_features, batch_invariant)
 
         bricks, _, scale = prepared
         tokens, in_features = x.shape
         shapes = tokens, out_features, in_features, bricks.shape, scale.shape
-        launch, no_bias = _plan_call(device, dtype, *shapes, batch_invariant)
+        launch = _plan_call(device, dtype, *shapes, batch_invariant)
         if in_features % ROW_ALIGNMENT:
             x = pad(x, (0, -in_features % ROW_ALIGNMENT)).contiguous()
         elif x.stride() != (in_features, 1) or x.data_ptr() % 16:
             x = x.new_empty(tokens, in_features).copy_(x)
-        if bias is None:
-            bias = no_bias
-        elif bias.dtype != dtype or bias.stride() != (1,):
+        if bias is not None and (bias.dtype != dtype or bias.stride() != (1,)):
             bias = x.new_empty(out_features).copy_(bias)
-        padding = -out_features % ROW_ALIGNMENT
-        y = x.new_empty(tokens, out_features + padding)
+        rows = out_features + -out_features % ROW_ALIGNMENT
+        y = allocate((tokens, rows), (rows, 1), dtype)
         launch(x, bricks, scale, bias, y)
-        return y.new_empty(tokens, out_features).copy_(y[:, :-padding]) if padding else y
+        if rows != out_features:
+            return y.new_empty(tokens, out_features).copy_(y[:, :out_features])
+        return y
 
     def warm_up(self, device: torch.device, dtype: torch.dtype) -> None:
         index = torch.cuda.current_device() if device.index is None else device.index
@@ -87,12 +86,10 @@ def _plan_call(
     bricks_shape: torch.Size,
     scale_shape: torch.Size,
     batch_invariant: bool,
-) -> tuple[Launch, Tensor]:
-    """The launch for these shapes, and what stands in for a missing bias."""
+) -> Launch:
     _check_shapes(bricks_shape, scale_shape, out_features, in_features)
-    kernels = kernels_for(device, dtype)
     problem = Problem(tokens, out_features, in_features)
-    return kernels.best_launch(problem, batch_invariant), kernels.no_bias
+    return kernels_for(device, dtype).best_launch(problem, batch_invariant)
 
 
 def _check_shapes(

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +13,12 @@ from nvfp4_linear.backends.hopper.layout import bricks_shape
 from nvfp4_linear.backends.hopper.schedule import Problem, Schedule
 from nvfp4_linear.backends.hopper.tiling import ROW_ALIGNMENT, Tiling
 from nvfp4_linear.backends.kernel_cache import KernelSpec, load_kernels
+
+# Runs a kernel on the current device and stream: (x, bricks, global scale, bias, y).
+Launch = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor], None]
+
+# torch.empty_strided on the current GPU, without the dispatcher, as torch.compile's code calls it.
+allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def kernel_spec(tiling: Tiling, dtype: torch.dtype) -> KernelSpec:
@@ -26,58 +32,54 @@ def kernel_spec(tiling: Tiling, dtype: torch.dtype) -> KernelSpec:
     return KernelSpec(f"hopper_{name}_{tiling}", Path(__file__).parent, compile)
 
 
-class Launch(NamedTuple):
-    """All that a call needs beside its tensors, worked out once for each problem."""
-
-    kernel: Callable[..., None]
-    scalars: tuple[int, ...]
-    slots_shape: tuple[int, ...]
-    no_slots: Tensor | None  # stands in when no tile is shared
-
-    def __call__(self, x: Tensor, bricks: Tensor, scale: Tensor, bias: Tensor, y: Tensor) -> None:
-        # Each call has its own slots, from torch's allocator, so streams and graphs never clash.
-        slots = scale.new_empty(self.slots_shape) if self.no_slots is None else self.no_slots
-        self.kernel(x, bricks, scale, bias, y, slots, *self.scalars)
-
-
 class Kernels:
     """Every tiling, ready to run. Between them they serve any shape and any number of tokens."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         properties = torch.cuda.get_device_properties(device)
         self.sms, self.l2_bytes = properties.multi_processor_count, properties.L2_cache_size
-        self.no_bias = torch.empty(0, dtype=dtype, device=device)
         loaded = load_kernels([kernel_spec(tiling, dtype) for tiling in TILINGS])
         self._kernels = dict(zip(TILINGS, loaded, strict=True))
+        self._no_bias = _placeholder((0,), dtype, device)
         self._no_slots = {
-            tiling: torch.empty(0, *tiling.slot_shape, dtype=torch.float32, device=device)
-            for tiling in TILINGS
+            t: _placeholder((0, *t.slot_shape), torch.float32, device) for t in TILINGS
         }
-        self._run_each_once()
+        with torch.cuda.device(device):
+            self._run_each_once(dtype)
 
     def best_launch(self, problem: Problem, batch_invariant: bool) -> Launch:
         return self.launch(problem, choose_plan(problem, self.sms, self.l2_bytes, batch_invariant))
 
     def launch(self, problem: Problem, plan: Plan) -> Launch:
-        tiling, schedule = plan
-        return Launch(
-            self._kernels[tiling],
-            (problem.tile_tokens(tiling), *schedule),
-            (schedule.workers, *tiling.slot_shape),
-            None if schedule.shared_tiles else self._no_slots[tiling],
-        )
+        """All that can be worked out before a call is, since a small kernel runs in 3 µs."""
+        tiling, (workers, shared_tiles, span, share) = plan
+        kernel, no_bias, no_slots = self._kernels[tiling], self._no_bias, self._no_slots[tiling]
+        scalars = problem.tile_tokens(tiling), workers, shared_tiles, span, share
+        warps, words = tiling.slot_shape
+        slots_layout = (workers, warps, words), (warps * words, words, 1), torch.float32
 
-    def _run_each_once(self) -> None:
+        def run(x: Tensor, bricks: Tensor, scale: Tensor, bias: Tensor | None, y: Tensor) -> None:
+            # Each call has its own slots, so that streams and graphs never clash.
+            slots = allocate(*slots_layout) if shared_tiles else no_slots
+            kernel(x, bricks, scale, no_bias if bias is None else bias, y, slots, *scalars)
+
+        return run
+
+    def _run_each_once(self, dtype: torch.dtype) -> None:
         """The driver loads a kernel at its first launch, which must not be in a request."""
         problem = Problem(1, ROW_ALIGNMENT, ROW_ALIGNMENT)
-        zeros = self.no_bias.new_zeros
-        x, y = zeros(1, problem.columns), zeros(1, problem.rows)
-        bricks = zeros(bricks_shape(problem.rows, problem.columns), dtype=torch.int32)
-        scale = zeros(1, dtype=torch.float32)
-        with torch.cuda.device(x.device):
-            for tiling in TILINGS:
-                launch = self.launch(problem, Plan(tiling, Schedule(workers=1)))
-                launch(x, bricks, scale, self.no_bias, y)
+        x, y = torch.zeros(2, 1, ROW_ALIGNMENT, dtype=dtype, device="cuda")
+        bricks = x.new_zeros(bricks_shape(problem.rows, problem.columns), dtype=torch.int32)
+        scale = x.new_ones(1, dtype=torch.float32)
+        for tiling in TILINGS:
+            self.launch(problem, Plan(tiling, Schedule(workers=1)))(x, bricks, scale, None, y)
+
+
+def _placeholder(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Any:
+    """An empty tensor, already in the form that a kernel's arguments are converted to."""
+    from tvm_ffi import from_dlpack
+
+    return from_dlpack(torch.empty(shape, dtype=dtype, device=device))
 
 
 @functools.cache

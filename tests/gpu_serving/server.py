@@ -1,0 +1,75 @@
+"""A `vllm serve` process on the loopback address."""
+
+import http.client
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+
+from tests.integration.processes import PATIENCE, kill_tree
+
+# Small enough that several servers share one GPU.
+OPTIONS = (
+    "--quantization nvfp4_tl --host 127.0.0.1 --max-model-len 512 --max-num-seqs 8 "
+    "--gpu-memory-utilization 0.05 --kv-cache-memory-bytes 268435456"
+)
+
+
+class Server:
+    """Starts at once, so that several can start together. A request waits until it listens."""
+
+    def __init__(self, model, options, log, cache):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            self.port = probe.getsockname()[1]
+        self._log = log
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
+        command += [*OPTIONS.split(), "--port", str(self.port), *options]
+        environment = os.environ | {
+            "VLLM_CACHE_ROOT": str(cache),
+            "VLLM_HOST_IP": "127.0.0.1",
+            "VLLM_NO_USAGE_STATS": "1",
+        }
+        with log.open("w") as output:
+            self._process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def stop(self):
+        kill_tree(self._process.pid)
+        self._process.wait()
+
+    def post(self, path, **body):
+        deadline = time.monotonic() + PATIENCE
+        while self._process.poll() is None and time.monotonic() < deadline:
+            connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+            try:
+                headers = {"Content-Type": "application/json"}
+                connection.request("POST", path, json.dumps(body), headers)
+                response = connection.getresponse()
+                assert response.status == 200, response.read()
+                return json.load(response)
+            except ConnectionError:
+                time.sleep(0.5)
+            finally:
+                connection.close()
+        raise AssertionError(f"the server ended or never listened\n{self.log}")
+
+    def answer(self, question):
+        messages = [{"role": "user", "content": question}]
+        reply = self.post("/v1/chat/completions", messages=messages, max_tokens=32, temperature=0)
+        return reply["choices"][0]["message"]["content"]
+
+    def extend(self, prompt, new_tokens):
+        """The prompt's tokens and the new ones, and the log-probability of all but the first."""
+        settings = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
+        settings |= {"max_tokens": new_tokens, "logprobs": 0, "prompt_logprobs": 0}
+        [choice] = self.post("/v1/completions", prompt=prompt, **settings)["choices"]
+        tokens = choice["prompt_token_ids"]
+        steps = zip(tokens[1:], choice["prompt_logprobs"][1:], strict=True)
+        logprobs = [step[str(token)]["logprob"] for token, step in steps]
+        return tokens + choice["token_ids"], logprobs + choice["logprobs"]["token_logprobs"]

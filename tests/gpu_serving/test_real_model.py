@@ -1,0 +1,89 @@
+"""The README's commands on a Hopper GPU, with a real model from the hub."""
+
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.gpu_serving.server import Server
+from tests.integration.checkpoints import expected_logprobs
+
+pytestmark = [
+    pytest.mark.hopper,
+    pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="needs vLLM"),
+]
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EAGER = ["--enforce-eager"]
+REFERENCE = [*EAGER, "--additional-config", '{"nvfp4_tl": {"backend": "reference"}}']
+PROMPT = (
+    "A lighthouse keeper had three duties: to light the lamp at dusk, to keep the lens clean, and "
+    "to write down every ship that passed. On stormy nights he stayed awake until morning, winding "
+    "the clockwork that turned the light. When the lamps were given electric motors, most keepers "
+    "left, and their cottages were sold. Today a visitor who climbs the stairs will find"
+)
+NEW_TOKENS = 100
+
+
+@pytest.fixture(scope="module")
+def work(tmp_path_factory):
+    return tmp_path_factory.mktemp("serving")
+
+
+@pytest.fixture(scope="module")
+def quantized(work):
+    subprocess.run([sys.executable, "-m", "weight_tools", "quantize", MODEL], cwd=work, check=True)
+    return work / "SmolLM2-135M-Instruct-nvfp4"
+
+
+@pytest.fixture(scope="module")
+def servers(work, quantized):
+    kinds = {
+        "compiled": (quantized, []),
+        "eager": (quantized, EAGER),
+        "at_load": (MODEL, EAGER),
+        "reference": (quantized, REFERENCE),
+    }
+    started = {name: Server(*kind, work / f"{name}.log", work) for name, kind in kinds.items()}
+    yield started
+    for server in started.values():
+        server.stop()
+
+
+@pytest.mark.parametrize("kind", ["eager", "at_load", "compiled"])
+def test_the_answer_is_sensible(servers, kind):
+    answer = servers[kind].answer("What is the capital of France?")
+    print(answer)
+    assert "Paris" in answer
+    assert servers[kind].log.count("nvfp4_tl uses the hopper backend") == 1
+    for sign in ("torch.compile took", "Graph capturing finished"):
+        assert (sign in servers[kind].log) == (kind == "compiled")
+
+
+@pytest.mark.parametrize("kind", ["eager", "compiled"])
+def test_logprobs_match_the_reference_backend(servers, quantized, kind):
+    """Two runs that each round to bfloat16 differ by 1.4 times what each does from float32."""
+    tokens, logprobs = servers[kind].extend(PROMPT, NEW_TOKENS)
+    reference = torch.tensor(servers["reference"].extend(tokens, 1)[1][:-1])
+    exact = expected_logprobs(quantized, tokens)[range(len(reference)), tokens[1:]]
+    for part in slice(-NEW_TOKENS), slice(-NEW_TOKENS, None):  # prefill, then decoding
+        difference = (torch.tensor(logprobs) - reference)[part].abs().mean()
+        rounding = (reference - exact)[part].abs().mean()
+        print(f"{difference:.4f} from the reference, which is {rounding:.4f} from float32")
+        assert difference <= 2 * rounding
+
+
+def test_quantizing_at_load_gives_the_same_bits(servers):
+    assert servers["at_load"].extend(PROMPT, 8) == servers["eager"].extend(PROMPT, 8)
+
+
+def test_a_second_start_reuses_the_compiled_graph(servers, quantized, work):
+    first = servers["compiled"].extend(PROMPT, 8)
+    again = Server(quantized, [], work / "again.log", work)
+    try:
+        assert again.extend(PROMPT, 8)[0] == first[0]
+        assert "Directly load" in again.log
+    finally:
+        again.stop()
