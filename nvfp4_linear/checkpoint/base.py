@@ -58,6 +58,7 @@ class Format(ABC):
     name: ClassVar[str]
     names: ClassVar[TensorNames] = OUR_NAMES
     scalar_shape: ClassVar[tuple[int, ...]] = ()
+    scales_dtype: ClassVar[torch.dtype] = torch.float8_e4m3fn  # of an NVFP4 layer's block scales
 
     schemes: frozenset[Scheme]  # all that the config gives to any layer
     kv_cache: str | None  # "FP8" for one scale each for K and V, or the config's word for another
@@ -74,6 +75,10 @@ class Format(ABC):
         """The true K of a layer that is stored with more columns."""
         return None
 
+    def named_layers(self) -> frozenset[str]:
+        """Layers that the config gives by their exact names in the files."""
+        return frozenset()
+
     @classmethod
     @abstractmethod
     def can_hold(cls, scheme: Scheme) -> bool: ...
@@ -86,6 +91,11 @@ class Format(ABC):
     def other_files(cls, contents: Contents) -> dict[str, dict[str, Any]]:
         """JSON files that go beside config.json, by name."""
         return {}
+
+    @classmethod
+    def stored_columns(cls, in_features: int) -> int:
+        """The columns that are stored for an NVFP4 row of `in_features`."""
+        return -(-in_features // BLOCK) * BLOCK
 
     @classmethod
     def our_scale(cls, stored: Tensor, name: str) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nvfp4_linear.checkpoint.base import FP8_KV_CACHE, Contents, Format, kv_cache_kind
@@ -16,6 +17,7 @@ class Native(Format):
     """The config does not say which layers have an input scale, so it calls them all W4A16."""
 
     name = QUANT_METHOD
+    scales_dtype = torch.uint32
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.config = CheckpointConfig.from_json(config)
@@ -28,6 +30,13 @@ class Native(Format):
 
     def in_features(self, layer: str) -> int | None:
         return (self.config.in_features or {}).get(layer)
+
+    def named_layers(self) -> frozenset[str]:
+        return self._ignored.union(self.config.in_features or ())
+
+    @classmethod
+    def stored_columns(cls, in_features: int) -> int:
+        return padded_columns(in_features)
 
     @classmethod
     def can_hold(cls, scheme: Scheme) -> bool:

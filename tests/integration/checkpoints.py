@@ -65,6 +65,23 @@ def write_original(folder, model_type):
     return folder
 
 
+def write_with_tower(folder):
+    """A bfloat16 LLaVA, whose layers vLLM renames."""
+    from transformers import LlavaConfig, LlavaForConditionalGeneration
+
+    text = {
+        "model_type": "qwen3",
+        "architectures": ["Qwen3ForCausalLM"],
+        **_COMMON,
+        **MODELS["qwen3"],
+    }
+    vision = {"model_type": "clip_vision_model", "image_size": 28, "patch_size": 14}
+    vision |= {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    config = LlavaConfig(vision | {"num_hidden_layers": 2}, text, image_token_index=127)
+    LlavaForConditionalGeneration(config).bfloat16().save_pretrained(folder)
+    return folder
+
+
 def write_quantized(original, folder, ignore=()):
     quantize_checkpoint(str(original), folder, "search", list(ignore))
     return folder
@@ -81,7 +98,8 @@ def write_with_unequal_scales(quantized, folder):
 @contextlib.contextmanager
 def edited(source, folder):
     """Copy a checkpoint to `folder`, with the changes made to its tensors and its config."""
-    shutil.copytree(source, folder, dirs_exist_ok=True)
+    if folder != source:
+        shutil.copytree(source, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
     tensors, config = read(source)
     yield tensors, config
     contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}

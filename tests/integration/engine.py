@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from tests.integration.checkpoints import PROMPT, VOCABULARY
+from tests.integration.checkpoints import PROMPT
 
 NEW_TOKENS = 3
 FLAG = {"quantization": "nvfp4_tl"}
@@ -15,7 +15,7 @@ SMALL = {
     "max_model_len": 64,
     "max_num_seqs": 2,
     "max_num_batched_tokens": 64,
-    "max_logprobs": VOCABULARY,
+    "max_logprobs": -1,
     "kv_cache_memory_bytes": 64 << 20,
     "gpu_memory_utilization": 0.05,
     "enable_prefix_caching": False,
@@ -36,18 +36,20 @@ def answer(llm):
     """The tokens of PROMPT and its continuation, and the log-probabilities that follow each."""
     from vllm import SamplingParams
 
+    vocabulary = llm.model_config.get_vocab_size()
+    prompt = [token % vocabulary for token in PROMPT]
     sampling = SamplingParams(
         max_tokens=NEW_TOKENS,
         temperature=0,
         ignore_eos=True,
         detokenize=False,
-        logprobs=VOCABULARY,
-        prompt_logprobs=VOCABULARY,
+        logprobs=vocabulary,
+        prompt_logprobs=vocabulary,
     )
-    (reply,) = llm.generate({"prompt_token_ids": PROMPT}, sampling, use_tqdm=False)
+    (reply,) = llm.generate({"prompt_token_ids": prompt}, sampling, use_tqdm=False)
     steps = reply.prompt_logprobs[1:] + reply.outputs[0].logprobs
-    logprobs = [[step[token].logprob for token in range(VOCABULARY)] for step in steps]
-    return PROMPT + list(reply.outputs[0].token_ids)[:-1], torch.tensor(logprobs)
+    logprobs = [[step[token].logprob for token in range(vocabulary)] for step in steps]
+    return prompt + list(reply.outputs[0].token_ids)[:-1], torch.tensor(logprobs)
 
 
 def load(folder, **options):
@@ -72,6 +74,12 @@ def serve_as_rank(folder, rank, ranks, port, **options):
         seed=0,
         **options,
     )
+
+
+def serve_after_reloading(first, second):
+    llm = start(first, **FLAG)
+    llm.collective_rpc("reload_weights", kwargs={"weights_path": str(second)})
+    return answer(llm)
 
 
 def model_of(llm):

@@ -1,5 +1,6 @@
 """What cannot be served correctly stops the engine as it starts, with a message that names it."""
 
+import shutil
 from functools import partial
 
 import pytest
@@ -109,6 +110,17 @@ def test_a_linear_is_checked_even_without_safetensors_headers(
     assert "cannot tell whether this checkpoint lacks other tensors" in outcome.log
 
 
+@pytest.mark.parametrize(
+    ("model", "is_quantized", "kept_bytes"),
+    [("qwen3", True, -1), ("qwen3", False, 0), ("llama", True, 100)],
+)
+def test_a_truncated_file(run, original, quantized, tmp_path, model, is_quantized, kept_bytes):
+    shutil.copytree((quantized if is_quantized else original)(model), tmp_path, dirs_exist_ok=True)
+    file = tmp_path / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:kept_bytes])
+    assert f"{file} is truncated" in run(engine.load, tmp_path, **FLAG).refusal
+
+
 def test_an_unknown_tensor_in_a_fused_layer(run, quantized, tmp_path):
     with edited(quantized("qwen3"), tmp_path) as (tensors, _):
         tensors[f"{ATTENTION}.k_proj.pre_quant_scale"] = torch.ones(128)
@@ -125,13 +137,16 @@ def test_an_ignore_list_that_covers_part_of_a_fused_layer(
         tensors[f"{layer}.weight"] = read(original(model))[0][f"{layer}.weight"]
         del tensors[f"{layer}.weight_scale"], tensors[f"{layer}.weight_scale_2"]
     refusal = run(engine.load, tmp_path).refusal
-    assert f"lists {layer} but not {ATTENTION}.q_proj, {ATTENTION}.v_proj" in refusal
+    assert f"{ATTENTION}.q_proj is NVFP4 W4A16, {layer} is unquantized" in refusal
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"ignore": [f"{MLP}.down_proj"]}, f"lists {MLP}.down_proj, but the checkpoint holds it"),
+        (
+            {"ignore": [f"{MLP}.down_proj"]},
+            f"leaves {MLP}.down_proj alone, but the checkpoint holds it",
+        ),
         ({"in_features": {f"{MLP}.down_proj": 170}}, f"gives {MLP}.down_proj 170 columns"),
         ({"format_version": 2}, "format_version is 2"),
         ({"activations": "fp4"}, "activations='fp4' is not available"),

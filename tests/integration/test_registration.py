@@ -1,17 +1,14 @@
 """Which checkpoints the plugin claims, and what it costs a process that does not use it."""
 
-import json
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.integration import engine
+from tests.integration.checkpoints import edited
 from tests.integration.engine import FLAG
-
-FOREIGN = Path(__file__).parent / "foreign"  # configs that ModelOpt and llm-compressor wrote
+from tests.nvfp4_linear.checkpoint.samples import OTHER_TOOLS
 
 
 def register_again():
@@ -41,31 +38,37 @@ def chosen_method(folder, **options):
     return ModelConfig(str(folder), skip_tokenizer_init=True, **options).quantization
 
 
-def write_foreign(folder, name):
-    config = json.loads((FOREIGN / "modelopt_w4a4.json").read_text())
-    if name == "compressed-tensors":
-        config = json.loads((FOREIGN / "ct_w4a16.json").read_text())
-    elif name == "older modelopt":
-        del config["quantization_config"]
-        shutil.copy(FOREIGN / "hf_quant_config.json", folder)
-    elif name == "fp8":
-        config["quantization_config"] = {"quant_method": "fp8", "activation_scheme": "dynamic"}
-    (folder / "config.json").write_text(json.dumps(config))
+@pytest.mark.parametrize(
+    ("sample", "is_older", "vllm_method"),
+    [
+        ("modelopt_w4a4_kv", False, "modelopt_fp4"),
+        ("modelopt_w4a4_kv", True, "modelopt_fp4"),
+        ("modelopt_mixed", False, "modelopt_mixed"),
+        ("ct_w4a16", False, "compressed-tensors"),
+    ],
+)
+def test_another_tools_checkpoint_is_left_to_vllm_without_our_flag(
+    run, tmp_path, sample, is_older, vllm_method
+):
+    with edited(OTHER_TOOLS / sample, tmp_path) as (_, config):
+        if is_older:
+            del config["quantization_config"]
+    assert run(chosen_method, tmp_path).value == vllm_method
 
 
 @pytest.mark.parametrize(
-    ("name", "vllm_method"),
+    ("settings", "finding"),
     [
-        ("modelopt", "modelopt_fp4"),
-        ("older modelopt", "modelopt_fp4"),
-        ("compressed-tensors", "compressed-tensors"),
-        ("fp8", "fp8"),
+        ({"quant_method": "fp8", "activation_scheme": "dynamic"}, "with quant_method 'fp8'"),
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, "with FP8 W8A8 in the modelopt format"),
+        ({"quant_method": "modelopt", "quant_algo": "MXFP8"}, "quant_algo is 'MXFP8'"),
     ],
 )
-def test_a_foreign_checkpoint_is_refused_under_our_flag_only(run, tmp_path, name, vllm_method):
-    write_foreign(tmp_path, name)
-    assert "this checkpoint is already quantized" in run(engine.load, tmp_path, **FLAG).refusal
-    assert run(chosen_method, tmp_path).value == vllm_method
+def test_any_other_quantization_is_refused_under_our_flag_only(run, tmp_path, settings, finding):
+    with edited(OTHER_TOOLS / "original", tmp_path) as (_, config):
+        config["quantization_config"] = settings
+    assert finding in run(engine.load, tmp_path, **FLAG).refusal
+    assert run(chosen_method, tmp_path).value.startswith(settings["quant_method"])
 
 
 def test_an_unquantized_checkpoint_is_left_alone_without_our_flag(run, original):

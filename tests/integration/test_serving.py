@@ -129,15 +129,9 @@ def test_dummy_weights_give_finite_outputs_through_36_layers(
     assert 0 < weight.dequantize().abs().max() < 0.002
 
 
-def serve_after_reloading(first, second):
-    llm = engine.start(first, **FLAG)
-    llm.collective_rpc("reload_weights", kwargs={"weights_path": str(second)})
-    return engine.answer(llm)
-
-
 def test_weights_can_be_reloaded(run, quantized, tmp_path):
     with edited(quantized("llama"), tmp_path) as (tensors, _):
         tensors["model.layers.0.self_attn.k_proj.weight"].zero_()
         tensors["model.layers.1.mlp.down_proj.weight_scale_2"] *= 2
-    answer = run(serve_after_reloading, tmp_path, quantized("llama")).value
+    answer = run(engine.serve_after_reloading, tmp_path, quantized("llama")).value
     assert_matches_transformers(answer, quantized("llama"))

@@ -1,12 +1,16 @@
 """The vLLM plugin.
 
-config.py         which checkpoints are ours, and which method each layer gets
+config.py         what vLLM calls: gives each layer its method
+claim.py          which quantized checkpoints our flag takes
+headers.py        what the safetensors files hold, and whether they are whole
+layers.py         how each of the model's layers is stored
 settings.py       what the user asked for in --additional-config
 linear.py         sets up and runs one linear, on the chosen backend
 shard.py          how a rank's share of a fused linear maps onto the checkpoint's layers
 loader.py         checked loading of a linear's tensors ...
 stored.py         ... from a checkpoint that is already NVFP4
 at_load.py        ... from one that is quantized as it loads
+fp8.py            hands a mixed checkpoint's FP8 layers to vLLM
 kv_cache.py       a checkpoint's FP8 KV-cache scales
 completeness.py   tensors that are missing outside our layers
 compile_cache.py  keeps torch.compile's cached graphs apart

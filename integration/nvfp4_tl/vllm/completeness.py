@@ -11,21 +11,15 @@ from collections.abc import Collection
 import torch
 import transformers
 from transformers import PreTrainedConfig
-from vllm.transformers_utils.config import get_safetensors_params_metadata
 
+from nvfp4_linear.checkpoint.formats import FORMATS
 from nvfp4_tl.vllm import logger
 
 # Tensors that transformers does not know, yet that do not suggest another naming scheme.
-_EXTRAS = (".weight_scale", ".weight_scale_2", ".input_scale", ".k_scale", ".v_scale", ".inv_freq")
-
-
-def stored_tensors(model: str, revision: str | None) -> set[str]:
-    """The names in a folder's or hub model's safetensors headers; none if they cannot be read."""
-    try:
-        return set(get_safetensors_params_metadata(model, revision=revision)) - {"__metadata__"}
-    except Exception:  # a broken file is for vLLM's loader to report, if it comes to read it
-        logger.debug("The safetensors headers of %s cannot be read", model, exc_info=True)
-        return set()
+_EXTRAS = (
+    *(f".{kind}" for form in FORMATS.values() for kind in form.names[1:]),
+    *(".q_scale", ".k_scale", ".v_scale", ".inv_freq"),
+)
 
 
 def missing_tensors(stored: Collection[str], hf_config: PreTrainedConfig) -> list[str] | None:
@@ -33,6 +27,7 @@ def missing_tensors(stored: Collection[str], hf_config: PreTrainedConfig) -> lis
     if not stored or (model := _empty_model(hf_config)) is None:
         return None
     known = model.state_dict()
+    stored = {name.replace(".weight_packed", ".weight") for name in stored}
     if any(name not in known and not name.endswith(_EXTRAS) for name in stored):
         return None  # what looks missing may be there under an older name
     optional = model._keys_to_ignore_on_load_missing or ()

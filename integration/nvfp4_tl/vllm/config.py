@@ -1,4 +1,4 @@
-"""Which checkpoints are ours, and which method each of a model's layers gets.
+"""The quantization method that vLLM sees. It gives each of a model's layers its method.
 
 Every vLLM process imports this file, so vLLM's layers are imported only once a model is built.
 """
@@ -6,6 +6,7 @@ Every vLLM process imports this file, so vLLM's layers are imported only once a 
 from __future__ import annotations
 
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -16,29 +17,40 @@ from vllm.model_executor.layers.quantization.base_config import (
     QuantizeMethodBase,
 )
 
-from nvfp4_linear.checkpoint.config import QUANT_METHOD, CheckpointConfig
+from nvfp4_linear.checkpoint.base import FP8_KV_CACHE, Format
+from nvfp4_linear.checkpoint.config import QUANT_METHOD
 from nvfp4_linear.checkpoint.names import is_head_or_router
+from nvfp4_linear.checkpoint.native import Native
+from nvfp4_linear.checkpoint.scheme import UNQUANTIZED, W4A4, WHOLE, Storage
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.ops import INPUT_DTYPES
 from nvfp4_tl.vllm import REMEDY, logger
-from nvfp4_tl.vllm.completeness import missing_tensors, stored_tensors
+from nvfp4_tl.vllm.claim import claimed_format
+from nvfp4_tl.vllm.completeness import missing_tensors
+from nvfp4_tl.vllm.headers import Headers, damage_in
+from nvfp4_tl.vllm.layers import Layers
 from nvfp4_tl.vllm.settings import Settings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
+    from vllm.model_executor.layers.linear import LinearBase
     from vllm.model_executor.models.utils import WeightsMapper
 
 
 class NVFP4Config(QuantizationConfig):
-    """`checkpoint` is None for a model that is to be quantized as it loads."""
+    """`quantization` is the checkpoint's settings, or None if it is to be quantized as it loads.
 
-    def __init__(self, checkpoint: CheckpointConfig | None = None) -> None:
+    vLLM calls `maybe_update_config` straight after the constructor, and that completes this.
+    """
+
+    form: Format | None
+    layers: Layers
+    damage: str | None
+    missing: list[str] | None
+
+    def __init__(self, quantization: dict[str, Any] | None = None) -> None:
         super().__init__()
-        self.checkpoint = checkpoint
-        # These two follow vLLM's renaming of the checkpoint's layers.
-        self.ignored_layers = set(checkpoint.ignore if checkpoint else ())
-        self.padded_layers = dict(checkpoint.in_features or {}) if checkpoint else {}
-        self.missing: list[str] | None = None
+        self.quantization = quantization
 
     @classmethod
     def get_name(cls) -> str:
@@ -58,108 +70,130 @@ class NVFP4Config(QuantizationConfig):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        return cls(CheckpointConfig.from_json(config))
+        return cls(config)
 
     @classmethod
     def override_quantization_method(
         cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
-    ) -> None:
-        """Refuse another tool's checkpoint under our flag, which vLLM would quietly overrule."""
-        method = hf_quant_cfg.get("quant_method")
-        if user_quant == QUANT_METHOD and method != QUANT_METHOD:
-            raise NVFP4Error(
-                f"config.json: this checkpoint is already quantized, with quant_method {method!r}; "
-                f"--quantization {QUANT_METHOD} takes its own checkpoints and unquantized ones. "
-                "Drop the flag to use vLLM's kernels, or run `weight_tools quantize` on the "
-                "original model."
-            )
+    ) -> str | None:
+        """Claim another tool's checkpoint under our flag, which vLLM would quietly overrule."""
+        if QUANT_METHOD not in (user_quant, hf_quant_cfg.get("quant_method")):
+            return None
+        # vLLM reads a tied model's headers before our next call, and names no file if that fails.
+        folder = getattr(hf_config, "name_or_path", "")
+        is_read_first = getattr(hf_config, "tie_word_embeddings", False) and folder
+        if is_read_first and Path(folder).is_dir() and (damage := damage_in(Path(folder))):
+            raise NVFP4Error(damage)
+        return QUANT_METHOD if user_quant == QUANT_METHOD else None
 
     def maybe_update_config(
         self, model_name: str, hf_config: PreTrainedConfig, revision: str | None = None
     ) -> None:
-        """Read the checkpoint's headers, once for all ranks."""
-        stored = stored_tensors(model_name, revision)
-        self.missing = missing_tensors(stored, hf_config)
-        for name in sorted(self.ignored_layers):
-            if f"{name}.weight_scale" in stored:
-                raise NVFP4Error(
-                    f"config.json: quantization_config.ignore lists {name}, but the checkpoint "
-                    "holds it quantized. Take it off the list, or quantize the model again."
-                )
+        """Read the checkpoint's config and headers, once for all ranks."""
+        settings = self.quantization
+        self.form = None if settings is None else claimed_format(settings, model_name, revision)
+        headers = Headers.read(model_name, revision)
+        self.layers = Layers(self.form, headers.tensors)
+        self.damage = headers.damage
+        self.missing = missing_tensors(headers.tensors, hf_config)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: WeightsMapper) -> None:
         def rename(layer: str) -> str:  # the mapper's patterns are written for tensors
             return hf_to_vllm_mapper.map_name(f"{layer}.weight").removesuffix(".weight")
 
-        self.ignored_layers = set(map(rename, self.ignored_layers))
-        self.padded_layers = {rename(name): size for name, size in self.padded_layers.items()}
+        self.layers.rename(rename)
 
-    @staticmethod
-    def get_checkpoint_weight_mapper() -> WeightsMapper:
-        """Drop `input_scale`, which has no use while activations keep their precision."""
+    def get_checkpoint_weight_mapper(self) -> WeightsMapper:
+        """Drop our format's `input_scale`, which any layer may have without the config's saying."""
         from vllm.model_executor.models.utils import WeightsMapper
 
-        return WeightsMapper(orig_to_new_suffix={".input_scale": None})
+        dropped = {".input_scale": None} if isinstance(self.form, Native) else {}
+        return WeightsMapper(orig_to_new_suffix=dropped)
+
+    @property
+    def kv_cache_scheme(self) -> dict[str, Any] | None:
+        """If set, vLLM takes `--kv-cache-dtype auto` to mean FP8."""
+        return FP8_KV_CACHE if self.form and self.form.kv_cache == "FP8" else None
+
+    def has_blocked_weights(self) -> bool:
+        """If so, vLLM turns on an op that its kernels for such FP8 layers need."""
+        return self.form is not None and any(WHOLE not in s.tile for s in self.form.schemes)
 
     @cached_property
     def settings(self) -> Settings:
-        default = self.checkpoint.activations if self.checkpoint else None
+        default = self.form.config.activations if isinstance(self.form, Native) else None
         return Settings.read(get_current_vllm_config().additional_config, default)
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> QuantizeMethodBase | None:
         from vllm.model_executor.layers.fused_moe import RoutedExperts
         from vllm.model_executor.layers.linear import LinearBase
+        from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
         from nvfp4_tl.vllm.kv_cache import NVFP4KVCacheMethod, uses_kv_scales
 
         if isinstance(layer, LinearBase):
             self._refuse_incomplete(get_current_vllm_config())
-            return self._linear_method(prefix, layer.input_size)
+            return self._linear_method(layer, prefix)
         if isinstance(layer, RoutedExperts):
             return self._experts_method(prefix)
+        if isinstance(layer, VocabParallelEmbedding):
+            self._refuse_quantized_embedding(prefix)
         return NVFP4KVCacheMethod(self) if uses_kv_scales(layer) else None
 
-    def _linear_method(self, prefix: str, in_features: int) -> QuantizeMethodBase:
+    def _linear_method(self, layer: LinearBase, prefix: str) -> QuantizeMethodBase:
         from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
         from nvfp4_tl.vllm.at_load import QuantizingLoader
+        from nvfp4_tl.vllm.fp8 import fp8_method
         from nvfp4_tl.vllm.linear import NVFP4LinearMethod
-        from nvfp4_tl.vllm.shard import checkpoint_layers
         from nvfp4_tl.vllm.stored import StoredLoader
 
-        names = checkpoint_layers(prefix, self.packed_modules_mapping)
-        ignored = [name for name in names if name in self.ignored_layers]
-        if ignored == names or prefix in self.ignored_layers or is_head_or_router(prefix):
+        names = self.layers.sources(prefix, self.packed_modules_mapping)
+        if (scheme := self.layers.scheme(names)) == UNQUANTIZED:
             return UnquantizedLinearMethod()
-        if ignored:
-            quantized = [name for name in names if name not in ignored]
-            raise NVFP4Error(
-                f"config.json: quantization_config.ignore lists {', '.join(ignored)} but not "
-                f"{', '.join(quantized)}, and vLLM runs them as one matrix. Quantize the model "
-                "again, ignoring all of them or none."
-            )
+        if self.form is None:
+            return NVFP4LinearMethod(QuantizingLoader(), names, self.settings)
+        if scheme.storage == Storage.FP8:
+            logger.info_once("nvfp4_tl leaves the %s layers to vLLM's own kernels", str(scheme))
+            return fp8_method(self.form, scheme, layer)
         for name in names:
-            if (stated := self.padded_layers.get(name, in_features)) != in_features:
+            if (stated := self.form.in_features(name)) not in (None, layer.input_size):
                 raise NVFP4Error(
                     f"config.json: quantization_config.in_features gives {name} {stated} columns, "
-                    f"but the model gives it {in_features}. {REMEDY}"
+                    f"but the model gives it {layer.input_size}. {REMEDY}"
                 )
-        loader_type = QuantizingLoader if self.checkpoint is None else StoredLoader
-        return NVFP4LinearMethod(loader_type, names, self.settings)
+        takes_input_scale = not isinstance(self.form, Native) and (
+            self.layers.has_tensor(names, self.form.names.input_scale)
+            or (scheme == W4A4 and not self.layers.stored.issuperset(names))
+        )
+        return NVFP4LinearMethod(StoredLoader(self.form, takes_input_scale), names, self.settings)
 
     def _experts_method(self, prefix: str) -> QuantizeMethodBase | None:
-        if self.checkpoint is not None:
+        if self.form is None:
+            logger.warning_once("nvfp4_tl does not quantize experts; they keep their precision")
+        elif self.layers.may_have_quantized_experts():
+            remedy = "Drop the flag to use vLLM's kernels."
+            if isinstance(self.form, Native):
+                remedy = "Use `weight_tools convert --format modelopt` and vLLM's own kernels."
             raise NVFP4Error(
-                f"{prefix} is a mixture of experts, which this release cannot serve from an "
-                f"{QUANT_METHOD} checkpoint. Serve the original model; with --quantization "
-                f"{QUANT_METHOD}, all but its experts are quantized."
+                f"{prefix} is a mixture of experts, and this release of {QUANT_METHOD} cannot "
+                f"serve quantized experts. {remedy}"
             )
-        logger.warning_once("nvfp4_tl does not quantize experts; they keep their precision")
         return None
+
+    def _refuse_quantized_embedding(self, prefix: str) -> None:
+        (name,) = self.layers.sources(prefix, {})
+        if name in self.layers.quantized:
+            raise NVFP4Error(
+                f"{name} is stored quantized, but {QUANT_METHOD} serves embeddings and output "
+                "heads only in 16 or 32 bits. Quantize the model again, leaving it alone."
+            )
 
     def _refuse_incomplete(self, vllm_config: VllmConfig) -> None:
         if vllm_config.load_config.load_format == "dummy":
             return
+        if self.damage:
+            raise NVFP4Error(self.damage)
         if self.missing is None:
             logger.info_once(
                 "nvfp4_tl checks that the layers it runs are complete, but cannot tell whether "

@@ -31,12 +31,12 @@ _PROCESSED = "_already_called_process_weights_after_loading"
 class NVFP4LinearMethod(LinearMethodBase):
     """After loading, the layer holds its matrix once, in the layout of the chosen backend."""
 
-    def __init__(self, loader_type: type[Loader], names: Sequence[str], settings: Settings) -> None:
+    def __init__(self, loader: Loader, names: Sequence[str], settings: Settings) -> None:
         vllm_config = get_current_vllm_config()
-        self.loader_type = loader_type
+        self.loader = loader
         self.names = names
         self.settings = settings
-        self.uses_meta_device = loader_type.uses_meta_device
+        self.uses_meta_device = loader.uses_meta_device
         self.compilation_config = vllm_config.compilation_config
         self.is_dummy = vllm_config.load_config.load_format == "dummy"
         self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
@@ -53,7 +53,7 @@ class NVFP4LinearMethod(LinearMethodBase):
         **extra_weight_attrs: Any,
     ) -> None:
         shard = Shard.of(layer, self.names, output_partition_sizes, input_size_per_partition)
-        self.loader = self.loader_type(layer, shard, weight_loader)
+        self.loader.attach(layer, shard, weight_loader)
         self.out_features = shard.rows
 
     def process_weights_after_loading(self, layer: LinearBase) -> None:

@@ -23,12 +23,13 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Loader(ABC):
-    """Turns a checkpoint's tensors into one rank's NVFP4Weight. Each format has a subclass."""
+    """Turns a checkpoint's tensors into one rank's NVFP4Weight."""
 
     required: tuple[str, ...]  # the tensors that each part needs, besides any bias
     uses_meta_device = False
 
-    def __init__(self, layer: LinearBase, shard: Shard, vllm_loader: Callable[..., None]) -> None:
+    def attach(self, layer: LinearBase, shard: Shard, vllm_loader: Callable[..., None]) -> None:
+        """Become the loader of `layer`, which is being built."""
         self.shard = shard
         self.received: set[tuple[int, str]] = set()  # part index, kind of tensor
         self._vllm_matrix_loader, self._vllm_bias_loader = vllm_loader, layer.weight_loader

@@ -1,6 +1,6 @@
 """How one rank's share of a linear, which may fuse several, maps onto the checkpoint's layers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Self
@@ -41,7 +41,7 @@ class Shard:
 
     @classmethod
     def of(cls, layer: LinearBase, names: Sequence[str], widths: list[int], columns: int) -> Self:
-        """`names` is the layer's `checkpoint_layers`, and `widths` each part's rows here."""
+        """`names` is the layer's `Layers.sources`, and `widths` each part's rows here."""
         _refuse_cut_blocks(layer.prefix, layer.input_size, columns)
         parts = _parts(layer, names, widths)
         return cls(layer.prefix, parts, sum(widths), columns, layer.input_size)
@@ -52,24 +52,19 @@ class Shard:
 
     def stored_name(self, part_id: PartId) -> str:
         """The layer that a tensor so addressed belongs to in the checkpoint."""
-        parts = self.parts_for(part_id)
-        return parts[0].name if len(parts) == 1 else self.name
+        names = {part.name for part in self.parts_for(part_id)}
+        return names.pop() if len(names) == 1 else self.name
 
     def stored_rows(self, part_id: PartId) -> int:
         return sum(part.stored_rows for part in self.parts_for(part_id))
 
 
-def checkpoint_layers(prefix: str, packed_modules: Mapping[str, Sequence[str]]) -> list[str]:
-    """The layers that are loaded into `prefix`: for `qkv_proj`, its q, k and v."""
-    parent, dot, leaf = prefix.rpartition(".")
-    return [parent + dot + name for name in packed_modules.get(leaf, [leaf])]
-
-
 def _parts(layer: LinearBase, names: Sequence[str], widths: list[int]) -> list[Part]:
+    whole = names[0] if len(names) == 1 else layer.prefix
     if not isinstance(layer, StackedColumnParallelLinear):
-        return [Part(0, None, layer.prefix, layer.output_size, slice(0, sum(widths)))]
+        return [Part(0, None, whole, layer.output_size, slice(0, sum(widths)))]
     if len(names) != len(layer.shard_ids):  # fused in the checkpoint too
-        names = [layer.prefix] * len(layer.shard_ids)
+        names = [whole] * len(layer.shard_ids)
     edges = [0, *accumulate(widths)]
     parts = []
     for index, part_id in enumerate(layer.shard_ids):

@@ -5,75 +5,97 @@ from torch import Tensor
 from torch.nn import Parameter
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.parameter import ModelWeightParameter, PerTensorScaleParameter
+from vllm.model_executor.utils import move_parameter
 
+from nvfp4_linear.checkpoint.base import Format
 from nvfp4_linear.errors import NVFP4Error
-from nvfp4_linear.format import BLOCK, WORD_COLUMNS, padded_columns, unpack_scale_words
+from nvfp4_linear.format import BLOCK, unpack_scale_words
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
 from nvfp4_tl.vllm import REMEDY
-from nvfp4_tl.vllm.loader import Loader
+from nvfp4_tl.vllm.loader import FLOATS, Loader
 from nvfp4_tl.vllm.shard import PartId
 
 # --load-format dummy draws random codes. Under these scales they span +-0.001, like its floats.
-DUMMY_SCALE_WORD = 0x38383838  # four times 1.0
+DUMMY_SCALES = {torch.float8_e4m3fn: 1.0, torch.uint32: 0x38383838}  # a word is four times 1.0
 DUMMY_GLOBAL_SCALE = 0.001 / 6
 
 
 class StoredLoader(Loader):
-    """Shards whole blocks without the padding, and scales as bytes, so a shard may cut a word."""
+    """Shards whole blocks without the padding, and scales as bytes, so a shard may cut a word.
 
-    required = STORED_NAMES
+    The parameters have the format's names and dtypes, which any model's `load_weights` can find.
+    """
+
+    def __init__(self, form: Format, takes_input_scale: bool) -> None:
+        self.form = form
+        self.takes_input_scale = takes_input_scale
+        self.required = form.names[:3]
 
     def create_parameters(self, layer: LinearBase) -> None:
-        rows, blocks = self.shard.rows, _blocks(self.shard.columns)
+        names, rows, blocks = self.form.names, self.shard.rows, _blocks(self.shard.columns)
         codes = torch.zeros(rows, blocks * BLOCK // 2, dtype=torch.uint8)
-        words = padded_columns(self.shard.columns) // WORD_COLUMNS
-        scales = torch.zeros(rows, words, dtype=torch.uint32)
-        part_scales = torch.ones(len(self.shard.parts), dtype=torch.float32)
-        layer.weight = self.matrix_parameter(layer, codes)
-        layer.weight_scale = self.matrix_parameter(layer, scales)
-        layer.weight_scale_2 = PerTensorScaleParameter(
-            data=part_scales, weight_loader=layer.weight_loader
-        )
-        layer.weight_scale.weight_loader_numel = rows * blocks  # a reload counts what is copied
-        layer.weight_scale.dummy_weight_value = DUMMY_SCALE_WORD
-        layer.weight_scale_2.dummy_weight_value = DUMMY_GLOBAL_SCALE
+        layer.register_parameter(names.codes, self.matrix_parameter(layer, codes))
+
+        shape = rows, self._scales_per_row(self.shard.columns)
+        scales = self.matrix_parameter(layer, torch.zeros(shape, dtype=self.form.scales_dtype))
+        scales.weight_loader_numel = rows * blocks  # a reload counts what is copied
+        scales.dummy_weight_value = DUMMY_SCALES[self.form.scales_dtype]
+        layer.register_parameter(names.scales, scales)
+
+        for name in [names.global_scale] + [names.input_scale] * self.takes_input_scale:
+            ones = torch.ones(len(self.shard.parts), dtype=torch.float32)
+            part_scales = PerTensorScaleParameter(data=ones, weight_loader=layer.weight_loader)
+            part_scales.dummy_weight_value = DUMMY_GLOBAL_SCALE
+            layer.register_parameter(name, part_scales)
 
     def load(self, param: Parameter, kind: str, tensor: Tensor, part_id: PartId) -> None:
         rows, columns = self.shard.stored_rows(part_id), self.shard.stored_columns
-        padded = padded_columns(columns)
-        if kind == "weight":
-            self.expect(tensor, kind, part_id, [torch.uint8], [rows, padded // 2])
+        if kind == self.form.names.codes:
+            shape = [rows, self.form.stored_columns(columns) // 2]
+            self.expect(tensor, kind, part_id, [torch.uint8], shape)
             self._refuse_filled_padding(tensor, part_id)
             self.load_share(param, tensor[:, : _blocks(columns) * BLOCK // 2], part_id)
-        elif kind == "weight_scale":
-            self.expect(tensor, kind, part_id, [torch.uint32], [rows, padded // WORD_COLUMNS])
+        elif kind == self.form.names.scales:
+            shape = [rows, self._scales_per_row(columns)]
+            self.expect(tensor, kind, part_id, [self.form.scales_dtype], shape)
             as_bytes = _byte_parameter(param, self.shard.columns)
             self.load_share(as_bytes, _scale_bytes(tensor, columns), part_id)
         else:
-            self.expect(tensor.squeeze(), kind, part_id, [torch.float32], [])
+            scale = tensor.squeeze()
+            if kind == self.form.names.global_scale:
+                self.expect(scale, kind, part_id, [torch.float32], [])
+                scale = self.form.our_scale(scale, f"{self.shard.stored_name(part_id)}.{kind}")
+            else:  # the input scale, whose value has no use while activations are left alone
+                self.expect(scale, kind, part_id, FLOATS, [])
             for part in self.shard.parts_for(part_id):
-                param.data[part.index].copy_(tensor.squeeze())
+                param.data[part.index].copy_(scale)
 
     def assemble(self, layer: LinearBase) -> NVFP4Weight:
+        for name, our_name in zip(self.required, STORED_NAMES, strict=True):
+            if name != our_name:  # one parameter under both names, so it is held once
+                move_parameter(layer, name, our_name)
         codes, words, part_scales = (getattr(layer, name).data for name in STORED_NAMES)
         scales = _scale_bytes(words, self.shard.columns)
         row_scales = part_scales[0].repeat(self.shard.rows)
         for part, scale in zip(self.shard.parts, part_scales, strict=True):
             # Checked a part at a time, so that a bad value is refused under its own name.
             stored = codes[part.rows], scales[part.rows], scale
-            NVFP4Weight.from_stored(*stored, self.shard.columns, prefix=f"{part.name}.")
+            NVFP4Weight.from_stored(*stored, self.shard.columns, f"{part.name}.", self.required)
             row_scales[part.rows] = scale
         is_shared = (part_scales == part_scales[0]).all()
         global_scale = part_scales[0].clone() if is_shared else row_scales
         return NVFP4Weight.from_stored(codes, scales, global_scale, self.shard.columns)
+
+    def _scales_per_row(self, columns: int) -> int:
+        return self.form.stored_columns(columns) // BLOCK // self.form.scales_dtype.itemsize
 
     def _refuse_filled_padding(self, codes: Tensor, part_id: PartId) -> None:
         """Weights in the padding mean that the checkpoint's layer is wider than the model's."""
         columns = self.shard.stored_columns
         if codes[:, (columns + 1) // 2 :].any():
             raise NVFP4Error(
-                f"{self.shard.stored_name(part_id)}.weight has weights past the model's {columns} "
-                f"columns; expected zeros there. {REMEDY}"
+                f"{self.shard.stored_name(part_id)}.{self.form.names.codes} has weights past the "
+                f"model's {columns} columns; expected zeros there. {REMEDY}"
             )
 
 

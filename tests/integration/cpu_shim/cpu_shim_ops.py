@@ -4,9 +4,17 @@ import torch
 import torch.nn.functional as F
 from vllm import _cpu_ops
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
+from vllm.v1.attention.backends import cpu_attn
+
+
+def to_fp8(x, scale):
+    return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+
 
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
+torch.ops._C.static_scaled_fp8_quant = lambda out, x, scale, group: out.copy_(to_fp8(x, scale))
 RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
+cpu_attn._get_attn_isa = lambda *args, **kwargs: "vec16"  # the stand-ins take any head and cache
 
 
 def op(fn):
@@ -118,12 +126,21 @@ def cpu_attn_get_scheduler_metadata(**kw):
     return None
 
 
+def to_cache(x, cache, scale):
+    """An FP8 cache holds E4M3 bytes, to be multiplied by `scale`."""
+    return x if cache.itemsize > 1 else to_fp8(x, scale).view(cache.dtype)
+
+
+def from_cache(x, scale):
+    return x.float() if x.itemsize > 1 else x.view(torch.float8_e4m3fn).float() * scale
+
+
 @op
-def cpu_attn_reshape_and_cache(key, value, kc, vc, slots, isa, **kw):
+def cpu_attn_reshape_and_cache(key, value, kc, vc, slots, isa, k_scale, v_scale, **kw):
     keep = (slots >= 0).nonzero()[:, 0]
     s, bs = slots[keep], kc.shape[2]
-    kc[s // bs, :, s % bs] = key[keep]
-    vc[s // bs, :, s % bs] = value[keep]
+    kc[s // bs, :, s % bs] = to_cache(key[keep], kc, k_scale)
+    vc[s // bs, :, s % bs] = to_cache(value[keep], vc, v_scale)
 
 
 @op
@@ -142,6 +159,8 @@ def cpu_attention_with_kv_cache(
     block_table,
     softcap,
     s_aux,
+    k_scale,
+    v_scale,
     **kw,
 ):
     assert causal and alibi_slopes is None and not softcap and s_aux is None
@@ -151,8 +170,8 @@ def cpu_attention_with_kv_cache(
             continue
         blocks = block_table[b, : -(-n // bs)].long()
         k, v = (
-            c[blocks].transpose(0, 1).flatten(1, 2)[None, :, :n].float()
-            for c in (key_cache, value_cache)
+            from_cache(c[blocks].transpose(0, 1).flatten(1, 2)[None, :, :n], c_scale)
+            for c, c_scale in ((key_cache, k_scale), (value_cache, v_scale))
         )
         dist = torch.arange(n - (e - s), n)[:, None] - torch.arange(n)
         mask = (dist >= 0) & (dist < (sliding_window if sliding_window > 0 else n))

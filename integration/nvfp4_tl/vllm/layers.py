@@ -1,0 +1,116 @@
+"""How each of the model's layers is stored, by the checkpoint's config and its headers."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+from nvfp4_linear.checkpoint.base import FP8_INPUT_SCALE, FP8_SCALE, FP8_WEIGHT, Format
+from nvfp4_linear.checkpoint.names import is_head_or_router, is_tower
+from nvfp4_linear.checkpoint.scheme import UNQUANTIZED, W4A4, W4A16, Scheme, Storage
+from nvfp4_linear.errors import NVFP4Error
+from nvfp4_tl.vllm import REMEDY
+from nvfp4_tl.vllm.headers import Entry
+
+_WEIGHTS = ("weight", "weight_packed")
+_SCALES = ("weight_scale", "weight_scale_2", "weight_global_scale")
+_EXPERT = re.compile(r"(^|\.)experts\.")
+# For the models that fuse these without saying so in `packed_modules_mapping`.
+_USUALLY_FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+}
+
+
+class Layers:
+    """`form` is None for a model that is quantized as it loads.
+
+    A config's globs and patterns are written for the checkpoint's names, which vLLM changes. So
+    vLLM's names are traced back, and the rules are applied as they stand.
+    """
+
+    def __init__(self, form: Format | None, tensors: Mapping[str, Entry]) -> None:
+        self.form, self.tensors = form, tensors
+        self.quantized: set[str] = set()
+        self.stored: set[str] = set()
+        for name, entry in tensors.items():
+            layer, _, kind = name.rpartition(".")
+            if kind in _SCALES or (kind in _WEIGHTS and entry.is_narrow):
+                self.quantized.add(layer)
+            if kind in _SCALES or kind in _WEIGHTS:
+                self.stored.add(layer)
+        known = self.stored.union(form.named_layers() if form else ())
+        self._origins = {layer: layer for layer in sorted(known)}  # by vLLM's name
+        self._has_quantized_tower = any(map(is_tower, self.quantized))
+        self._is_calibrated = form is not None and any(
+            f"{layer}.{form.names.input_scale}" in tensors
+            for layer in self.quantized
+            if form.scheme(layer).storage == Storage.NVFP4
+        )
+
+    def rename(self, vllm_name: Callable[[str], str]) -> None:
+        self._origins = {vllm_name(name): origin for name, origin in self._origins.items()}
+
+    def sources(self, prefix: str, packed_modules: Mapping[str, Sequence[str]]) -> list[str]:
+        """The checkpoint's layers that are loaded into `prefix`: for `qkv_proj`, its q, k and v."""
+        if prefix in self._origins:
+            return [self._origins[prefix]]
+        parent, dot, leaf = prefix.rpartition(".")
+        usual = [parent + dot + part for part in _USUALLY_FUSED.get(leaf, [leaf])]
+        names = usual if usual[0] in self._origins else [prefix]
+        if leaf in packed_modules:
+            names = [parent + dot + part for part in packed_modules[leaf]]
+        return [self._origins.get(name, name) for name in names]
+
+    def scheme(self, sources: Sequence[str]) -> Scheme:
+        """Of layers that vLLM runs as one matrix."""
+        sources = [layer for layer in sources if layer in self.stored] or sources
+        schemes = {layer: self._scheme(layer) for layer in sources}
+        distinct = set(schemes.values())
+        if distinct == {W4A4, W4A16}:  # the weights are alike
+            return W4A4
+        if len(distinct) > 1:
+            found = ", ".join(f"{layer} is {scheme}" for layer, scheme in schemes.items())
+            raise NVFP4Error(
+                f"{found}, but vLLM runs them as one matrix. Quantize the model again, treating "
+                "them all alike."
+            )
+        return distinct.pop()
+
+    def has_tensor(self, sources: Sequence[str], kind: str) -> bool:
+        return any(f"{layer}.{kind}" in self.tensors for layer in sources)
+
+    def may_have_quantized_experts(self) -> bool:
+        return not self.tensors or any(
+            entry.is_narrow and (entry.ndim == 3 or _EXPERT.search(name))
+            for name, entry in self.tensors.items()
+        )
+
+    def _scheme(self, layer: str) -> Scheme:
+        if self.form is None:
+            return UNQUANTIZED if is_head_or_router(layer) or is_tower(layer) else W4A16
+        if layer in self.quantized:
+            scheme = self.form.scheme(layer)
+            self._check_tensors(self.form, layer, scheme)
+            return scheme
+        # Configs often fail to list what they left alone: routers, towers and draft layers.
+        is_plain_tower = self.tensors and is_tower(layer) and not self._has_quantized_tower
+        if layer in self.stored or is_head_or_router(layer) or is_plain_tower:
+            return UNQUANTIZED
+        return self.form.scheme(layer)
+
+    def _check_tensors(self, form: Format, layer: str, scheme: Scheme) -> None:
+        """Check what no loader of ours will: vLLM's own convert or overlook a wrong tensor."""
+        if scheme == UNQUANTIZED:
+            raise NVFP4Error(
+                f"The config leaves {layer} alone, but the checkpoint holds it quantized. Take it "
+                "off the ignore list, or quantize the model again."
+            )
+        kinds = [form.names.input_scale] if scheme == W4A4 and self._is_calibrated else []
+        if scheme.storage == Storage.FP8:
+            kinds = [FP8_WEIGHT, FP8_SCALE] + [FP8_INPUT_SCALE] * (scheme.activations == "static")
+        if missing := [f"{layer}.{kind}" for kind in kinds if not self.has_tensor([layer], kind)]:
+            raise NVFP4Error(f"The checkpoint lacks {', '.join(missing)}. {REMEDY}")
+        weight = f"{layer}.{FP8_WEIGHT}"
+        if scheme.storage == Storage.FP8 and (found := self.tensors[weight].dtype) != "F8_E4M3":
+            raise NVFP4Error(
+                f"{weight} is {found}; expected F8_E4M3, as the config says {scheme}. {REMEDY}"
+            )
