@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from huggingface_hub import get_safetensors_metadata, snapshot_download
+from huggingface_hub import get_safetensors_metadata, hf_hub_download, snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from nvfp4_linear.errors import NVFP4Error
@@ -44,7 +44,8 @@ class Source:
                 f"There is no folder {model!r}, and it is not a hub name such as Qwen/Qwen3-8B. "
                 "Check the spelling."
             )
-        return cls(path.name, _download(model, ignore_patterns=list(OTHER_WEIGHTS)), model)
+        folder = _download(model, revision=_revision(model), ignore_patterns=list(OTHER_WEIGHTS))
+        return cls(path.name, folder, model)
 
     def reader(self) -> Reader:
         """Open the weights, fetching one copy of them if they are on the hub."""
@@ -75,6 +76,16 @@ class Source:
 
     def _fetch(self, files: Iterable[str]) -> None:
         _download(str(self.hub_name), revision=self._commit, allow_patterns=[*files, EXTRA_WEIGHTS])
+
+
+def _revision(hub_name: str) -> str:
+    """The commit that serves config.json, which is the one that transformers would load.
+
+    A mirror may give `main` as a newer commit, whose files it does not hold.
+    """
+    with suppress(Exception):  # the download then fails alike, and explains why
+        return Path(hf_hub_download(hub_name, "config.json")).parent.name
+    return "main"
 
 
 def _download(hub_name: str, **selection: Any) -> Path:

@@ -21,22 +21,27 @@ from weight_tools.folder import source as source_module
 
 @pytest.fixture(autouse=True)
 def download(monkeypatch):
+    monkeypatch.setattr(source_module, "hf_hub_download", Mock(side_effect=ConnectionError))
     monkeypatch.setattr(source_module, "snapshot_download", mock := Mock())
     return mock
 
 
 @pytest.fixture
 def hub(download, tmp_path_factory):
-    """A repository's folder, and the snapshot that downloads from it fill."""
+    """A repository's folder, and the snapshot that downloads from it fill.
+
+    Like some mirrors, it lists only the commit that serves its files, and not `main`.
+    """
     repository, snapshot = tmp_path_factory.mktemp("hub"), tmp_path_factory.mktemp("commit")
 
-    def copy(name, revision=snapshot.name, **patterns):
+    def copy(name, revision, **patterns):
         assert (name, revision) == ("org/tiny", snapshot.name)
         for file in filter_repo_objects([p.name for p in repository.iterdir()], **patterns):
             shutil.copy(repository / file, snapshot)
         return str(snapshot)
 
     download.side_effect = copy
+    source_module.hf_hub_download.side_effect = lambda name, file: str(snapshot / file)
     return repository, snapshot
 
 
