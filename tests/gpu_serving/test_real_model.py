@@ -58,7 +58,7 @@ def test_the_answer_is_sensible(servers, kind):
     print(answer)
     assert "Paris" in answer
     assert servers[kind].log.count("nvfp4_tl uses the hopper backend") == 1
-    for sign in ("torch.compile took", "Graph capturing finished"):
+    for sign in ("Compiling a graph", "Graph capturing finished"):
         assert (sign in servers[kind].log) == (kind == "compiled")
 
 

@@ -30,7 +30,7 @@ def plot(measurements: Sequence[Measurement], gpu: str, path: Path) -> None:
         [line] = axes.plot(list(means), list(means.values()), marker="o", label=name)
         cells = [(m.tokens, m.microseconds) for m in measurements if name in m.microseconds]
         ratios = [times[CUBLAS] / times[name] for _, times in cells]
-        axes.scatter([tokens for tokens, _ in cells], ratios, 8, line.get_color(), alpha=0.3)
+        axes.scatter([tokens for tokens, _ in cells], ratios, 8, color=line.get_color(), alpha=0.3)
     axes.axhline(1, color="gray", linestyle="--", label=CUBLAS)
     token_counts = sorted({m.tokens for m in measurements})
     axes.set_xscale("log", base=2)
