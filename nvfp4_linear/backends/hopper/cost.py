@@ -30,10 +30,6 @@ TILINGS = {
     Tiling(tokens=128, row_groups=3, k_groups=1, across=2, stages=3): 140,
     Tiling(tokens=192, row_groups=2, k_groups=1, across=1, stages=6): 207,
     Tiling(tokens=256, row_groups=2, k_groups=1, across=1, stages=4): 275,
-    Tiling(tokens=128, row_groups=2, k_groups=1, across=2, stages=4, blocks=2): 141,
-    Tiling(tokens=128, row_groups=3, k_groups=1, across=2, stages=3, blocks=2): 139,
-    Tiling(tokens=192, row_groups=2, k_groups=1, across=1, stages=6, blocks=2): 203,
-    Tiling(tokens=256, row_groups=2, k_groups=1, across=1, stages=4, blocks=2): 268,
 }
 
 
@@ -91,7 +87,7 @@ def nanoseconds(
     """The slowest of the busiest worker, memory and the power limit, plus what none can hide."""
     tiling, (workers, shared_tiles, span, share) = plan
     tiles, steps = problem.tiles(tiling), problem.steps(tiling)
-    step, sums = brick * tiling.row_groups * tiling.step_bricks, tiling.tokens * tiling.block_rows
+    step, sums = brick * tiling.row_groups * tiling.step_bricks, tiling.tokens * tiling.rows
     piece = rates.piece + rates.output * sums
 
     busiest = ceildiv(tiles - shared_tiles, workers) * (steps * step + piece)
@@ -105,7 +101,7 @@ def nanoseconds(
         exchange = max(on_the_way - lead, 0) + (ceildiv(span, share) - 1) * rates.collect * sums
         if not in_step and problem.tokens * problem.columns * 2 > l2_bytes / 2:
             read += shared_tiles * steps * tiling.stage_bytes(tiling.tokens)  # nothing is reused
-    throttled = rates.throttle * tiles * steps * step / tiling.workers(sms)
+    throttled = rates.throttle * tiles * steps * step / sms
     return rates.launch + exchange + _smooth_max(busiest, read * rates.byte, throttled)
 
 

@@ -60,32 +60,28 @@ def sum_k_groups(tiling: Tiling, place: Place, sums: Buffer) -> None:
 
 
 @T.macro
-def send_sums(tiling: Tiling, walk: Walk, place: Place, sums: Buffer, Slots: Buffer) -> None:
+def send_sums(tiling: Tiling, place: Place, sums: Buffer, Slots: Buffer, worker: PrimExpr) -> None:
     """Leave this warp's sums for the same warp of the tile's owner."""
     for i in T.unroll(tiling.sums // 4):
         for j in T.vectorized(4):
-            at = (i * WARP + place.lane) * 4 + j
-            Slots[walk.worker, walk.rank, place.warp, at] = sums[i * 4 + j]
+            Slots[worker, place.warp, (i * WARP + place.lane) * 4 + j] = sums[i * 4 + j]
     T.sync_warp()
     if place.lane == 0:
-        T.call_extern("handle", "nvfp4::raise_flag", _flag(tiling, walk, place, Slots, 0))
+        T.call_extern("handle", "nvfp4::raise_flag", _flag(tiling, place, Slots, worker))
 
 
 @T.macro
 def collect_sums(
-    tiling: Tiling, walk: Walk, place: Place, sums: Buffer, Slots: Buffer, count: PrimExpr
+    tiling: Tiling, place: Place, sums: Buffer, Slots: Buffer, first: PrimExpr, count: PrimExpr
 ) -> None:
-    """Add what the next `count` workers have sent."""
+    """Add what `count` workers from `first` on have sent."""
     if place.lane < count:
-        T.call_extern(
-            "handle", "nvfp4::take_flag", _flag(tiling, walk, place, Slots, 1 + place.lane)
-        )
+        T.call_extern("handle", "nvfp4::take_flag", _flag(tiling, place, Slots, first + place.lane))
     T.sync_warp()
     for other in T.unroll(count, unroll_factor=max(1, 16 // tiling.sums)):
         for i in T.unroll(tiling.sums // 4):
             for j in T.vectorized(4):
-                at = (i * WARP + place.lane) * 4 + j
-                sums[i * 4 + j] += Slots[walk.worker + 1 + other, walk.rank, place.warp, at]
+                sums[i * 4 + j] += Slots[first + other, place.warp, (i * WARP + place.lane) * 4 + j]
 
 
 @T.macro
@@ -121,6 +117,5 @@ def await_store(place: Place) -> None:
         T.tma_store_wait(0)
 
 
-def _flag(tiling: Tiling, walk: Walk, place: Place, Slots: Buffer, ahead: PrimExpr) -> PrimExpr:
-    """The flag of this warp's twin in the worker that is `ahead` of this one."""
-    return T.access_ptr(Slots[walk.worker + ahead, walk.rank, place.warp, tiling.sums * WARP], "rw")
+def _flag(tiling: Tiling, place: Place, Slots: Buffer, worker: PrimExpr) -> PrimExpr:
+    return T.access_ptr(Slots[worker, place.warp, tiling.sums * WARP], "rw")

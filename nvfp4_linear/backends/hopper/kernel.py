@@ -8,15 +8,14 @@ persistent. In each, one warp loads and the others multiply:
     consumer warpgroups   for each piece, for each step:  read, decode, WGMMA            decode.py
                           then add the tile's parts, scale and store                     epilogue.py
 
-A piece is a tile, or a run of its steps; schedule.py says which a worker takes. A worker is one
-block or, for many tokens, a cluster of two that share their loads of X.
+A piece is a tile, or a run of its steps; schedule.py says which a block takes.
 """
 
 from pathlib import Path
 
 import tilelang
 import tilelang.language as T
-from tvm.tirx import Buffer, PrimExpr, PrimFunc
+from tvm.tirx import Buffer, PrimFunc
 
 from nvfp4_linear.backends.hopper import epilogue
 from nvfp4_linear.backends.hopper.layout import BRICK_WORDS
@@ -46,13 +45,6 @@ def compile_for_hopper(function: PrimFunc) -> tilelang.JITKernel:
     )
 
 
-def _grid(tiling: Tiling, workers: PrimExpr) -> T.KernelLaunchFrame:
-    options = {"threads": tiling.threads, "prelude": PRELUDE}
-    if tiling.blocks == 1:
-        return T.Kernel(workers, **options)
-    return T.ClusterKernel(workers * tiling.blocks, cluster_dims=tiling.blocks, **options)
-
-
 def program(tiling: Tiling, dtype: str) -> PrimFunc:
     tokens, columns, rows = T.dynamic("tokens"), T.dynamic("columns"), T.dynamic("rows")
     bricks_down, bricks_across = T.dynamic("bricks_down"), T.dynamic("bricks_across")
@@ -72,7 +64,7 @@ def program(tiling: Tiling, dtype: str) -> PrimFunc:
         span: T.int32,
         share: T.int32,
     ) -> None:
-        with _grid(tiling, workers) as block:
+        with T.Kernel(workers, threads=tiling.threads, prelude=PRELUDE) as block:
             ring = alloc_ring(tiling, dtype)
             schedule = Schedule(workers, shared_tiles, span, share)
             walk = start_walk(
@@ -118,8 +110,10 @@ def consume(
             epilogue.sum_k_groups(tiling, place, sums)
         if place.k_group == 0:
             if piece.first_step > 0:
-                epilogue.send_sums(tiling, walk, place, sums, Slots)
+                epilogue.send_sums(tiling, place, sums, Slots, walk.worker)
             else:
-                epilogue.collect_sums(tiling, walk, place, sums, Slots, piece.later_pieces)
+                epilogue.collect_sums(
+                    tiling, place, sums, Slots, walk.worker + 1, piece.later_pieces
+                )
                 epilogue.store_tile(tiling, walk, piece, place, sums, terms, Y)
     epilogue.await_store(place)

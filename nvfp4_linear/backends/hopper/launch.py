@@ -55,8 +55,8 @@ class Kernels:
         tiling, (workers, shared_tiles, span, share) = plan
         kernel, no_bias, no_slots = self._kernels[tiling], self._no_bias, self._no_slots[tiling]
         scalars = problem.tile_tokens(tiling), workers, shared_tiles, span, share
-        pattern = torch.empty(workers, *tiling.slot_shape, device="meta")
-        slots_layout = tuple(pattern.shape), pattern.stride(), torch.float32
+        warps, words = tiling.slot_shape
+        slots_layout = (workers, warps, words), (warps * words, words, 1), torch.float32
 
         def run(x: Tensor, bricks: Tensor, scale: Tensor, bias: Tensor | None, y: Tensor) -> None:
             # Each call has its own slots, so that streams and graphs never clash.

@@ -24,7 +24,7 @@ class Ring:
     x: Buffer  # a stage is one swizzled [tokens, 64] panel for each brick across
     bricks: Buffer
     full: Buffer  # barriers: the stage has landed
-    empty: Buffer  # barriers: every consumer warp of the worker is done with the stage
+    empty: Buffer  # barriers: every consumer warp is done with the stage
 
 
 @T.macro
@@ -33,8 +33,7 @@ def alloc_ring(tiling: Tiling, dtype: str) -> Ring:
     stage_shape = (tiling.row_groups, tiling.step_bricks, BRICK_WORDS)
     bricks = T.alloc_shared((tiling.stages, *stage_shape), T.int32)
     full = T.alloc_barrier([1] * tiling.stages)
-    alloc_empty = T.alloc_barrier if tiling.blocks == 1 else T.alloc_cluster_barrier
-    empty = alloc_empty([tiling.blocks * tiling.consumers // WARP] * tiling.stages)
+    empty = T.alloc_barrier([tiling.consumers // WARP] * tiling.stages)
     return Ring(x, bricks, full, empty)
 
 
@@ -60,10 +59,6 @@ def produce(tiling: Tiling, ring: Ring, walk: Walk, X: Buffer, W: Buffer, lane: 
             T.mbarrier_wait_parity(ring.empty[stage], phase)
             if T.shuffle_elect(WARP):
                 load_stage(tiling, ring, stage, walk, piece, step, X, W)
-            advance(tiling, stage, phase)
-    if tiling.blocks > 1:  # a block must outlive the other's last arrival at its barriers
-        for _ in T.serial(tiling.stages):
-            T.mbarrier_wait_parity(ring.empty[stage], phase)
             advance(tiling, stage, phase)
 
 
@@ -95,21 +90,9 @@ def load_stage(
         tma.load_bricks(W, *corner, ring.bricks, stage, ring.full[stage], evict_first=True)
     else:
         tma.load_bricks(W, *corner, ring.bricks, stage, ring.full[stage], evict_first=False)
-    if step % tiling.blocks == walk.rank:  # a cluster's blocks take turns to load X for all
-        for i in T.unroll(tiling.step_bricks):
-            box = piece.token, walk.tile_tokens, step * tiling.depth + i * BRICK
-            panel = stage * tiling.step_bricks + i
-            tma.load_panel(X, *box, ring.x, panel, ring.full[stage], tiling.blocks)
-
-
-@T.macro
-def release_stage(tiling: Tiling, ring: Ring, stage: PrimExpr, place: Place) -> None:
-    """Tell each of the worker's producers that this warp is done with `stage`."""
-    if place.lane < tiling.blocks:
-        if tiling.blocks == 1:
-            T.mbarrier_arrive(ring.empty[stage])
-        else:
-            T.mbarrier_arrive(ring.empty[stage], cta_id=place.lane)
+    for i in T.unroll(tiling.step_bricks):
+        panel, column = stage * tiling.step_bricks + i, step * tiling.depth + i * BRICK
+        tma.load_panel(X, piece.token, walk.tile_tokens, column, ring.x, panel, ring.full[stage])
 
 
 @T.macro
@@ -143,14 +126,15 @@ def multiply_piece(
                 multiply_slice(tiling, s, operands, at, panels, sums, ring.x.dtype)
             T.warpgroup_commit_batch()
             T.warpgroup_wait(1)
-            if batch == 0 and last_stage >= 0:  # its last batch has now ended
-                release_stage(tiling, ring, last_stage, place)
+            if batch == 0 and last_stage >= 0 and place.lane == 0:  # its last batch has now ended
+                T.mbarrier_arrive(ring.empty[last_stage])
         last_stage = stage
         advance(tiling, stage, phase)
 
     T.warpgroup_wait(0)
     T.warpgroup_fence_operand(sums, num_regs=tiling.sums)
-    release_stage(tiling, ring, last_stage, place)
+    if place.lane == 0:
+        T.mbarrier_arrive(ring.empty[last_stage])
 
 
 @T.macro

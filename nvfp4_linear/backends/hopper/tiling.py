@@ -1,4 +1,4 @@
-"""How a worker of the Hopper kernel, a thread block or a cluster of them, divides its work."""
+"""How a thread block of the Hopper kernel divides its work."""
 
 from dataclasses import astuple, dataclass
 from typing import Any, Self
@@ -17,21 +17,16 @@ _WORKING_REGISTERS = 72  # what a consumer needs beside its sums
 
 @dataclass(frozen=True)
 class Tiling:
-    """A worker computes tiles of `tokens` x `rows`, a step of `depth` columns at a time."""
+    """A block computes tiles of `tokens` x `rows`, a step of `depth` columns at a time."""
 
     tokens: int  # WGMMA's N
     row_groups: int  # consumer warpgroups that take a brick of rows each
     k_groups: int  # consumer warpgroups that take different columns of the same rows
     across: int  # bricks that one warpgroup takes in a step
     stages: int  # steps that shared memory holds
-    blocks: int = 1  # of a cluster: they take different rows, and share each load of X
 
     def __str__(self) -> str:
         return "_".join(map(str, astuple(self)))
-
-    def workers(self, sms: int) -> int:
-        """How many can run at once."""
-        return max(1, sms // self.blocks)
 
     @property
     def consumers(self) -> int:
@@ -42,12 +37,8 @@ class Tiling:
         return self.k_groups * self.across
 
     @property
-    def block_rows(self) -> int:
-        return self.row_groups * BRICK
-
-    @property
     def rows(self) -> int:
-        return self.blocks * self.block_rows
+        return self.row_groups * BRICK
 
     @property
     def depth(self) -> int:
@@ -64,9 +55,9 @@ class Tiling:
         return self.tokens // 2
 
     @property
-    def slot_shape(self) -> tuple[int, int, int]:
-        """What a worker sends to a tile's owner: for each warp its sums, then a line for a flag."""
-        return self.blocks, self.row_groups * WARPGROUP // WARP, (self.sums + 1) * WARP
+    def slot_shape(self) -> tuple[int, int]:
+        """What a block sends to a tile's owner: for each warp its sums, then a line for a flag."""
+        return self.row_groups * WARPGROUP // WARP, (self.sums + 1) * WARP
 
     @property
     def lends_registers(self) -> bool:
@@ -95,7 +86,7 @@ class Tiling:
 
     @property
     def shared_bytes(self) -> int:
-        exchange_and_staging = self.tokens * self.block_rows * ((self.k_groups - 1) * 4 + 2)
+        exchange_and_staging = self.tokens * self.rows * ((self.k_groups - 1) * 4 + 2)
         return self.stages * self.stage_bytes(self.tokens) + exchange_and_staging
 
 

@@ -47,17 +47,10 @@ def load_panel(
     panels: Buffer,
     panel: PrimExpr,
     barrier: PrimExpr,
-    blocks: int,
 ) -> PrimExpr:
-    """Start copying `tokens` x 64 of X to a swizzled panel, in each of a cluster's `blocks`.
-
-    Columns beyond X arrive as zeros.
-    """
-    route = _panel_map(X, tokens), barrier, T.access_ptr(panels[panel, 0, 0], "w")
-    if blocks == 1:
-        return T.tma_load(*route, column, token, _EVICT_NORMAL)
-    multicast, mask = Op.get("tl.tma_load_multicast"), (1 << blocks) - 1
-    return T.call_intrin("handle", multicast, *route, mask, column, token, _EVICT_NORMAL)
+    """Start copying `tokens` x 64 of X to a swizzled panel. Columns beyond X arrive as zeros."""
+    target = T.access_ptr(panels[panel, 0, 0], "w")
+    return T.tma_load(_panel_map(X, tokens), barrier, target, column, token, _EVICT_NORMAL)
 
 
 def store_panel(

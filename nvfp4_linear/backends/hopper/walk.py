@@ -23,7 +23,6 @@ class Walk:
     row_tiles: PrimExpr
     steps: PrimExpr  # in a whole tile
     worker: PrimExpr
-    rank: PrimExpr  # of this block in its cluster
     first_shared_tile: PrimExpr
     shared_pieces: PrimExpr
     pieces: PrimExpr
@@ -31,7 +30,7 @@ class Walk:
 
 @dataclass(frozen=True)
 class Piece:
-    """A run of steps of one tile. This block's rows of it begin at `token` and `row_brick`."""
+    """A run of steps of the tile whose corner is at `token` and `row_brick`."""
 
     token: PrimExpr
     row_brick: PrimExpr
@@ -61,10 +60,9 @@ def start_walk(
 ) -> Walk:
     # A tile's owner waits for the workers after it. Counting down makes those the blocks that
     # started before it, so it never waits for one that has no SM.
-    worker = schedule.workers - 1 - block // tiling.blocks
-    rank = block % tiling.blocks
+    worker = schedule.workers - 1 - block
     token_tiles = _ceildiv(tokens, tile_tokens)
-    row_tiles = _ceildiv(bricks_down, tiling.blocks * tiling.row_groups)
+    row_tiles = _ceildiv(bricks_down, tiling.row_groups)
     steps = _ceildiv(bricks_across, tiling.step_bricks)
 
     begin = worker * schedule.share
@@ -73,8 +71,7 @@ def start_walk(
     shared = _once(T.Select(begin < end, _ceildiv(end, schedule.span) - first, 0))
     whole = _ceildiv(token_tiles * row_tiles - schedule.shared_tiles - worker, schedule.workers)
     pieces = _once(shared + whole)
-    sizes = tile_tokens, token_tiles, row_tiles, steps
-    return Walk(schedule, *sizes, worker, rank, first, shared, pieces)
+    return Walk(schedule, tile_tokens, token_tiles, row_tiles, steps, worker, first, shared, pieces)
 
 
 @T.macro
@@ -97,5 +94,5 @@ def find_piece(tiling: Tiling, walk: Walk, index: PrimExpr) -> Piece:
     in_band = tile - band_start * walk.row_tiles
     row_tile = _once(T.truncdiv(in_band, band_width))
     token = _once((band_start + in_band - row_tile * band_width) * walk.tile_tokens)
-    row_brick = (row_tile * tiling.blocks + walk.rank) * tiling.row_groups
+    row_brick = row_tile * tiling.row_groups
     return Piece(token, row_brick, first_step, end_step, later_pieces)
