@@ -44,6 +44,7 @@ class Rates(NamedTuple):
     collect: float = 0.05  # one sum
     byte: float = 2.6e-4  # from the GPU's memory, with all SMs reading
     throttle: float = 1.08  # times an SM's mean load: the clock drops when all are busy
+    reread: float = 7e-5  # a byte that missed L2: memory's power comes out of the SMs' budget
 
 
 class Plan(NamedTuple):
@@ -91,7 +92,7 @@ def nanoseconds(
     piece = rates.piece + rates.output * sums
 
     busiest = ceildiv(tiles - shared_tiles, workers) * (steps * step + piece)
-    exchange = 0.0
+    exchange, reread = 0.0, 0
     read = ceildiv(problem.rows, BRICK) * ceildiv(problem.columns, BRICK) * BRICK_BYTES
     if shared_tiles:
         in_step, lead = span % share == 0, (steps - span) * step
@@ -99,10 +100,18 @@ def nanoseconds(
         busiest += share * step + lead + pieces * piece
         on_the_way = rates.signal + rates.send * sums
         exchange = max(on_the_way - lead, 0) + (ceildiv(span, share) - 1) * rates.collect * sums
-        if not in_step and problem.tokens * problem.columns * 2 > l2_bytes / 2:
-            read += shared_tiles * steps * tiling.stage_bytes(tiling.tokens)  # nothing is reused
-    throttled = rates.throttle * tiles * steps * step / sms
-    return rates.launch + exchange + _smooth_max(busiest, read * rates.byte, throttled)
+        if not in_step:
+            reread = shared_tiles * steps * _bytes_missed(problem, tiling, l2_bytes)
+    throttled = rates.throttle * tiles * steps * step / sms + reread * rates.reread
+    return rates.launch + exchange + _smooth_max(busiest, (read + reread) * rates.byte, throttled)
+
+
+def _bytes_missed(problem: Problem, tiling: Tiling, l2_bytes: int) -> int:
+    """What a step reads from memory again when tiles do not pass the same columns together."""
+    weights = tiling.stage_bytes(0)
+    activations = tiling.stage_bytes(tiling.tokens) - weights
+    x_stays_in_l2 = problem.tokens * problem.columns * 2 <= l2_bytes / 2
+    return (problem.token_tiles(tiling) > 1) * weights + (not x_stays_in_l2) * activations
 
 
 def _smooth_max(*times: float) -> float:

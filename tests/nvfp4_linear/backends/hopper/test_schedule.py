@@ -47,3 +47,10 @@ def test_a_batch_invariant_plan_never_splits_a_sum(problem, sms):
 
 def test_a_narrow_layer_is_spread_over_the_gpu():
     assert choose_plan(Problem(1, 1024, 16384), 132, L2_BYTES, False).schedule.workers > 60
+
+
+def test_the_tiles_of_a_long_prefill_pass_the_same_columns_together():
+    """Out of step, each would read its own copy of an X that is far larger than L2."""
+    for tokens in range(2048, 16384, 1000):
+        _, schedule = choose_plan(Problem(tokens, 4096, 14336), 132, L2_BYTES, False)
+        assert schedule.span % schedule.share == 0, tokens
