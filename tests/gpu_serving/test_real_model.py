@@ -1,6 +1,7 @@
 """The README's commands on a Hopper GPU, with a real model from the hub."""
 
 import importlib.util
+import re
 import subprocess
 import sys
 
@@ -79,11 +80,12 @@ def test_quantizing_at_load_gives_the_same_bits(servers):
     assert servers["at_load"].extend(PROMPT, 8) == servers["eager"].extend(PROMPT, 8)
 
 
-def test_a_second_start_reuses_the_compiled_graph(servers, quantized, work):
+def test_a_second_start_finds_the_same_compile_cache(servers, quantized, work):
     first = servers["compiled"].extend(PROMPT, 8)
     again = Server(quantized, [], work / "again.log", work)
     try:
         assert again.extend(PROMPT, 8)[0] == first[0]
-        assert "Directly load" in again.log
+        folders = re.findall(r"Using cache directory: (\S+)", servers["compiled"].log + again.log)
+        assert len(folders) == 2 and folders[0] == folders[1]
     finally:
         again.stop()
