@@ -1,0 +1,172 @@
+"""from_pretrained, save_pretrained and PEFT, on our checkpoints."""
+
+import functools
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
+
+import nvfp4_tl.transformers  # noqa: F401
+from nvfp4_linear import NVFP4Error, NVFP4Linear
+from tests.integration import engine
+from tests.integration.checkpoints import (
+    PROMPT,
+    TOLERANCE,
+    edited,
+    expected_logprobs,
+    read,
+    write_quantized,
+    write_with_tower,
+)
+from tests.nvfp4_linear.checkpoint.samples import OTHER_TOOLS
+from weight_tools.converter.pipeline import convert_checkpoint
+
+TOKENS = torch.tensor([PROMPT])
+LAYER = "model.layers.1.mlp.down_proj"
+
+
+def load(folder, auto=AutoModelForCausalLM, **options):
+    options = {"dtype": torch.float32, "output_loading_info": True} | options
+    model, report = auto.from_pretrained(folder, **options)
+    assert not report["missing_keys"]
+    return model
+
+
+@torch.no_grad()
+def logprobs(model):
+    return model(TOKENS).logits[0].log_softmax(dim=-1)
+
+
+def count_quantized(model):
+    return sum(isinstance(module, NVFP4Linear) for module in model.modules())
+
+
+def assert_same_checkpoint(saved, source):
+    (tensors, config), (expected, expected_config) = read(saved), read(source)
+    assert config["quantization_config"] == expected_config["quantization_config"]
+    torch.testing.assert_close(tensors, expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "llama", "phi3"])
+def test_a_model_matches_its_dequantized_weights_and_saves_as_it_was(
+    quantized, model_type, tmp_path
+):
+    folder = quantized(model_type)
+    tokens = load(folder).generate(TOKENS, min_new_tokens=3, max_new_tokens=3, do_sample=False)[0]
+    expected = expected_logprobs(folder, tokens.tolist())
+    torch.testing.assert_close(logprobs(load(folder)), expected[:-3], atol=1e-4, rtol=0)
+    assert tokens[-3:].tolist() == expected[-4:-1].argmax(dim=-1).tolist()
+    load(folder, dtype="auto").save_pretrained(tmp_path)
+    assert_same_checkpoint(tmp_path, folder)
+
+
+def test_an_ignored_layer_and_a_model_without_its_head(original, tmp_path):
+    folder = write_quantized(original("qwen3"), tmp_path / "nvfp4", ignore=[LAYER])
+    whole, base = load(folder), load(folder, AutoModel)
+    assert count_quantized(whole) == count_quantized(base) == 13
+    assert type(whole.get_submodule(LAYER)) is torch.nn.Linear
+    assert torch.equal(base(TOKENS).last_hidden_state, whole.model(TOKENS).last_hidden_state)
+
+
+def write_gpt2(folder):
+    config = AutoConfig.for_model("gpt2", vocab_size=128, n_embd=64, n_layer=2, n_head=2)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("write", "auto", "layers"),
+    [(write_gpt2, AutoModelForCausalLM, 8), (write_with_tower, AutoModelForImageTextToText, 14)],
+)
+def test_conv1d_and_layers_that_transformers_renames(write, auto, layers, tmp_path):
+    folder = write_quantized(write(tmp_path / "original"), tmp_path / "nvfp4")
+    convert_checkpoint(str(folder), tmp_path / "bf16", "bf16")
+    model, rounded = load(folder, auto), load(tmp_path / "bf16", auto)
+    assert count_quantized(model) == layers
+    torch.testing.assert_close(logprobs(model), logprobs(rounded), atol=5e-3, rtol=0)
+    load(folder, auto, dtype="auto").save_pretrained(tmp_path / "saved")
+    assert_same_checkpoint(tmp_path / "saved", folder)
+
+
+def test_saving_keeps_input_and_kv_cache_scales(tmp_path):
+    convert_checkpoint(str(OTHER_TOOLS / "modelopt_w4a4_kv"), tmp_path / "ours", "nvfp4_tl")
+    assert any(name.endswith(".k_scale") for name in read(tmp_path / "ours")[0])
+    load(tmp_path / "ours", dtype="auto").save_pretrained(tmp_path / "saved")
+    assert_same_checkpoint(tmp_path / "saved", tmp_path / "ours")
+
+
+@pytest.mark.parametrize("kind", ["weight", "weight_scale", "weight_scale_2", "bias"])
+def test_a_missing_tensor_is_refused_by_name(quantized, kind, tmp_path):
+    with edited(quantized("llama"), tmp_path) as (tensors, _):
+        del tensors[f"{LAYER}.{kind}"]
+    with pytest.raises(NVFP4Error, match=rf"{LAYER}\.{kind} is missing"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "damage"),
+    [
+        ("weight", lambda codes: codes.float()),
+        ("weight", lambda codes: codes[1:]),
+        (
+            "weight_scale",
+            lambda words: torch.full_like(words.view(torch.uint8), 127).view(words.dtype),
+        ),
+        ("weight_scale_2", lambda scale: -scale),
+        ("bias", lambda bias: bias[1:]),
+    ],
+)
+def test_a_damaged_tensor_is_refused_by_name(quantized, kind, damage, tmp_path):
+    with edited(quantized("llama"), tmp_path) as (tensors, _):
+        tensors[f"{LAYER}.{kind}"] = damage(tensors[f"{LAYER}.{kind}"])
+    with pytest.raises(NVFP4Error, match=rf"{LAYER}\.{kind} "):
+        load(tmp_path)
+
+
+def test_a_newer_format_is_refused(quantized, tmp_path):
+    with edited(quantized("qwen3"), tmp_path) as (_, config):
+        config["quantization_config"]["format_version"] = 2
+    with pytest.raises(NVFP4Error, match="Upgrade nvfp4-tl"):
+        load(tmp_path)
+
+
+def test_quantized_experts_are_refused(quantized):
+    with pytest.raises(NVFP4Error, match=r"experts\.0\.\w+ is quantized"):
+        load(quantized("qwen3_moe"))
+
+
+def test_offloading_is_refused(quantized, tmp_path):
+    pytest.importorskip("accelerate")
+    placement = {"model": "disk", "lm_head": "cpu"}
+    with pytest.raises(NVFP4Error, match="cannot be offloaded"):
+        load(quantized("qwen3"), device_map=placement, offload_folder=tmp_path)
+
+
+def serve_with_adapter(folder, adapter):
+    from vllm.lora.request import LoRARequest
+
+    llm = engine.start(folder, enable_lora=True, max_lora_rank=8)
+    llm.generate = functools.partial(llm.generate, lora_request=LoRARequest("a", 1, str(adapter)))
+    return engine.answer(llm)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "llama"])
+def test_a_lora_adapter_trains_and_vllm_serves_it(run, quantized, model_type, tmp_path):
+    peft = pytest.importorskip("peft")
+    folder = quantized(model_type)
+    model = peft.get_peft_model(load(folder), peft.LoraConfig(target_modules="all-linear"))
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=3e-3)
+    losses = []
+    for _ in range(20):
+        loss = model(TOKENS, labels=TOKENS).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    assert losses[-1] < losses[0] / 2
+    model.save_pretrained(tmp_path)
+
+    tokens, served = run(serve_with_adapter, folder, tmp_path).value
+    again = peft.PeftModel.from_pretrained(load(folder), tmp_path)
+    expected = again(torch.tensor([tokens])).logits[0].log_softmax(dim=-1)
+    torch.testing.assert_close(served, expected, atol=TOLERANCE, rtol=0)
