@@ -77,7 +77,7 @@ class IgnoreRule:
             expression = r"(?:.*\.)?" + fnmatch.translate(pattern + ".*")
         try:
             self._expression = re.compile(expression)
-        except (re.error, OverflowError, RecursionError) as error:
+        except (re.error, ValueError, OverflowError, RecursionError) as error:
             raise NVFP4Error(
                 f"The ignore pattern {pattern!r} is not a valid regular expression: {error}. "
                 "Correct it, or drop 're:' to use a name or glob."

@@ -17,9 +17,10 @@ from safetensors import SafetensorError, safe_open
 
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools.folder.json_file import refuse_oversized
-from weight_tools.folder.lfs import refuse_lfs_pointer
+from weight_tools.folder.presence import require_file
 
 _LENGTH_BYTES = 8
+_LARGEST_EMPTY = 2**31  # the file's size bounds a tensor's sides, unless one of them is 0
 DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -71,7 +72,7 @@ class Place(NamedTuple):
 
 def read_header(path: Path) -> dict[str, tuple[Spec, Place]]:
     """Check the file at `path`, and list its tensors."""
-    refuse_lfs_pointer(path)
+    require_file(path)
     with path.open("rb") as file:
         length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
     if length < path.stat().st_size:  # beyond that, the file is simply damaged
@@ -95,6 +96,8 @@ def read_header(path: Path) -> dict[str, tuple[Spec, Place]]:
                 "Use a bfloat16, float16 or float32 copy of the model."
             )
         spec = Spec(DTYPES[entry["dtype"]], tuple(entry["shape"]))
+        if spec.nbytes == 0 and math.prod(filter(None, spec.shape)) > _LARGEST_EMPTY:
+            raise NVFP4Error(f"{name} in {path} is {spec}, which no model has. Fetch it again.")
         tensors[name] = spec, Place(path, _LENGTH_BYTES + length + entry["data_offsets"][0])
     return tensors
 

@@ -7,7 +7,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from nvfp4_linear.errors import NVFP4Error
-from weight_tools.folder.lfs import refuse_lfs_pointer
+from weight_tools.folder.presence import require_file
 
 CONFIG = "config.json"
 MAX_JSON_BYTES = 10**8  # safetensors' own limit on a header; at 100 bytes a tensor, a million
@@ -18,7 +18,7 @@ _REMEDY = "No model needs that: fetch it again, from a source that you trust."
 
 def read_json(path: Path) -> dict[str, Any]:
     """The object in `path`, which may start with a byte-order mark."""
-    refuse_lfs_pointer(path)
+    require_file(path)
     refuse_oversized(str(path), path.stat().st_size)
     too_deep = NVFP4Error(f"{path} nests deeper than the limit of {MAX_JSON_DEPTH}. {_REMEDY}")
     try:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools.folder.header import DTYPES, Spec
-from weight_tools.folder.lfs import refuse_lfs_pointer
+from weight_tools.folder.presence import require_file
 
 REMAP_BYTES = 1 << 28  # mapped pages count as our memory until the file is mapped afresh
 
@@ -55,7 +55,7 @@ class Pickles:
 
 
 def _load(path: Path) -> tuple[dict[str, Tensor], bool]:
-    refuse_lfs_pointer(path)
+    require_file(path)
     try:
         is_mapped = _can_be_mapped(path)
         with warnings.catch_warnings(action="ignore"):

@@ -1,6 +1,7 @@
 """Read a model folder, a tensor at a time."""
 
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ PIECE_BYTES = 1 << 24
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    if not (folder / CONFIG).is_file():
+    if not os.path.lexists(folder / CONFIG):
         gguf = min(folder.glob("*.gguf"), default=None)
         found = f"holds {gguf.name}, but GGUF cannot be read, and" if gguf else "has"
         raise NVFP4Error(

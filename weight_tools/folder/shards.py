@@ -22,10 +22,11 @@ SAFETENSORS = Container("model.safetensors", "model.safetensors.index.json")
 PYTORCH = Container("pytorch_model.bin", "pytorch_model.bin.index.json")
 CONTAINERS = SAFETENSORS, PYTORCH  # in order of preference
 
+GGUF_REMEDY = "GGUF is already quantized, and cannot be read: use the original model."
 _OTHER_WEIGHTS = {
     "*.safetensors": f"Fetch {SAFETENSORS.index_file} too, or give a lone file that name.",
     "pytorch_model*.bin": f"Fetch {PYTORCH.index_file} too.",
-    "*.gguf": "GGUF is already quantized, and cannot be read: use the original model.",
+    "*.gguf": GGUF_REMEDY,
 }
 
 

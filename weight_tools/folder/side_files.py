@@ -1,5 +1,6 @@
 """The files that travel with a model's weights: tokenizer, chat template, licence and the like."""
 
+import codecs
 import shutil
 from collections.abc import Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
@@ -7,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nvfp4_linear.checkpoint.modelopt import SETTINGS_FILE
-from weight_tools.folder.json_file import CONFIG
-from weight_tools.folder.lfs import refuse_lfs_pointer
+from weight_tools.folder.json_file import CONFIG, read_json
+from weight_tools.folder.presence import require_file
 from weight_tools.folder.shards import CONTAINERS
 
 _WEIGHT_SUFFIXES = (
@@ -30,6 +31,17 @@ OTHER_WEIGHTS = (
 )
 # Weights that are no copy: the heads of a sentence-transformers model, such as 2_Dense/.
 EXTRA_WEIGHTS = "[0-9]_*/*"
+# What loaders parse, and so must be sound. They fail on a byte-order mark.
+_LOADED_JSON = (
+    "*_config.json",
+    "added_tokens.json",
+    "chat_template.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "vocab.json",
+)
+# What a model may need. Anything else, such as a picture, may be a Git LFS pointer.
+_NEEDED = ("tokenizer*", "merges.txt", "vocab.*", "*.json", "*.model", "*.tiktoken", EXTRA_WEIGHTS)
 
 
 class SideFiles(NamedTuple):
@@ -46,12 +58,14 @@ def find_side_files(folder: Path, shards: Collection[Path]) -> SideFiles:
         name = path.relative_to(folder).as_posix()
         if name in (CONFIG, SETTINGS_FILE, index) or path in shards:
             continue
-        is_copy = any(fnmatchcase(name, glob) for glob in OTHER_WEIGHTS)
+        is_copy = _matches(name, OTHER_WEIGHTS)
         if path.is_dir() or (is_copy and not fnmatchcase(name, EXTRA_WEIGHTS)):
             found.unwanted.append(name)
             continue
-        if name.startswith("tokenizer") or path.suffix in (".json", ".model"):
-            refuse_lfs_pointer(path)
+        if _is_loaded_json(name):
+            read_json(path)
+        elif _matches(name, _NEEDED) or not path.is_file():
+            require_file(path)
         found.wanted.append(name)
     return found
 
@@ -60,7 +74,19 @@ def copy_files(names: Iterable[str], source: Path, target: Path) -> None:
     """Copy contents, not links or permissions: the hub's cache is read-only links."""
     for name in names:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source / name, target / name)
+        if _is_loaded_json(name):
+            content = (source / name).read_bytes().removeprefix(codecs.BOM_UTF8)
+            (target / name).write_bytes(content.replace(b"\r\n", b"\n"))
+        else:
+            shutil.copyfile(source / name, target / name)
+
+
+def _matches(name: str, globs: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, glob) for glob in globs)
+
+
+def _is_loaded_json(name: str) -> bool:
+    return "/" not in name and _matches(name, _LOADED_JSON)
 
 
 def _walk(folder: Path) -> Iterator[Path]:

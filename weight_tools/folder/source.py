@@ -14,7 +14,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools.folder.header import DTYPES, Spec
 from weight_tools.folder.reader import Listing, Reader
-from weight_tools.folder.shards import CONTAINERS, read_index
+from weight_tools.folder.shards import CONTAINERS, GGUF_REMEDY, read_index
 from weight_tools.folder.side_files import EXTRA_WEIGHTS, OTHER_WEIGHTS
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -32,9 +32,11 @@ class Source:
     def find(cls, model: str) -> Self:
         """An existing folder wins over a hub name."""
         path = Path(model)
-        if model and path.is_dir():
+        if os.path.isdir(model):  # noqa: PTH112  (Path.is_dir raises on an overlong name)
             return cls(Path(os.path.normpath(path.absolute())).name, path)
-        if path.is_file():
+        if path.suffix.lower() == ".gguf" and os.path.lexists(model):
+            raise NVFP4Error(f"{model} is a GGUF file. {GGUF_REMEDY}")
+        if os.path.isfile(model):  # noqa: PTH113
             raise NVFP4Error(
                 f"{model} is a file; expected a folder with config.json and the weights. "
                 "Give that folder, or a hub name."

@@ -1,5 +1,6 @@
 """What config.json says, wherever in it a model may say so."""
 
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ def quantization_settings(folder: Path, config: Mapping[str, Any]) -> Any:
     """How the model says that it is quantized, or None. As in vLLM, config.json comes first."""
     if settings := setting(config, *_QUANTIZATION_KEYS):
         return settings
-    if (folder / SETTINGS_FILE).exists():
+    if os.path.lexists(folder / SETTINGS_FILE):
         return {"quantization": {}} | read_json(folder / SETTINGS_FILE)
     return None
 

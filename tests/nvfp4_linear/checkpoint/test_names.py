@@ -28,7 +28,7 @@ def test_a_lone_string_is_one_pattern():
     assert [rule.pattern for rule in ignore_rules("lm_head")] == ["lm_head"]
 
 
-@pytest.mark.parametrize("pattern", ["re:(", "re:*", "re:a{99999999999999999999}"])
+@pytest.mark.parametrize("pattern", ["re:(", "re:*", "re:a{99999999999999999999}", "re:(?a)(?u)"])
 def test_an_invalid_expression_is_refused(pattern):
     with pytest.raises(NVFP4Error, match="not a valid regular expression"):
         IgnoreRule(pattern)

@@ -128,6 +128,13 @@ def test_a_damaged_header_is_read_in_full_or_refused(tmp_path_factory, position,
         assert sum(model.read(name).nbytes for name in model.specs) == total
 
 
+def test_an_empty_tensor_may_not_have_a_vast_side(refusal, source):
+    entry = {"dtype": "F32", "shape": [0, 2**63], "data_offsets": [0, 0]}
+    header = json.dumps({"layers.0.fc1.weight": entry}).encode()
+    (source / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    assert "layers.0.fc1.weight in " in refusal(source)
+
+
 def test_json_may_nest_to_the_limit_and_no_further(quantize, refusal, source):
     def nest(depth):
         (source / "config.json").write_text('{"a":' * depth + "0" + "}" * depth)

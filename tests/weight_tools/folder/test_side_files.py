@@ -1,6 +1,8 @@
 import json
 
-from tests.weight_tools.support import contents
+import pytest
+
+from tests.weight_tools.support import INDEX, contents
 
 WANTED = [
     "1_Pooling/config.json",
@@ -27,11 +29,11 @@ UNWANTED = [
 def test_side_files_come_along_and_other_weights_are_reported(quantize, source, work):
     for name in (*WANTED, *UNWANTED, ".git/HEAD", ".gitattributes"):
         (source / name).parent.mkdir(exist_ok=True)
-        (source / name).write_text(name)
+        (source / name).write_text(json.dumps({name: 0}))
     report = json.loads(quantize(source, "--json"))
     copied = {name: data for name, data in contents(work / "tiny-nvfp4").items() if data}
     del copied["config.json"], copied["model.safetensors"]
-    assert copied == {name: name.encode() for name in WANTED}
+    assert copied == {name: json.dumps({name: 0}).encode() for name in WANTED}
     assert report["files_not_copied"] == UNWANTED
 
 
@@ -44,9 +46,36 @@ def test_links_to_files_become_files_and_links_to_folders_are_reported(quantize,
     assert (work / "tiny-nvfp4/tokenizer.json").read_text() == "{}"
 
 
-def test_a_broken_link_is_refused_by_name(refusal, source):
-    (source / "vocab.txt").symlink_to("gone")
-    assert "vocab.txt" in refusal(source)
+@pytest.mark.parametrize(
+    "name", ["README.md", "tokenizer.json", "config.json", "hf_quant_config.json", INDEX]
+)
+def test_a_broken_link_is_refused_by_name(refusal, source, name):
+    (source / name).unlink(missing_ok=True)
+    (source / name).symlink_to("gone")
+    assert f"{name} is a broken link. Fetch it again" in refusal(source)
+
+
+@pytest.mark.parametrize("name", ["merges.txt", "qwen.tiktoken", "2_Dense/model.safetensors"])
+def test_a_git_lfs_pointer_is_refused_only_for_a_file_that_is_needed(
+    quantize, refusal, source, name
+):
+    pointer = "version https://git-lfs.github.com/spec/v1"
+    (source / "banner.png").write_text(pointer)
+    quantize(source, "-o", "out")
+    (source / name).parent.mkdir(exist_ok=True)
+    (source / name).write_text(pointer)
+    assert f"{name} is a Git LFS pointer" in refusal(source)
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "tokenizer.json"])
+def test_json_that_loaders_read_is_checked_and_cleaned(quantize, refusal, source, work, name):
+    (source / "results.json").write_text("{}\n{}")
+    (source / name).write_text('{"a": ')
+    assert f"{name} is not valid JSON" in refusal(source)
+    clean = '{\n  "é": "\\r\\n"\n}\n'
+    (source / name).write_text(clean, encoding="utf-8-sig", newline="\r\n")
+    quantize(source)
+    assert (work / "tiny-nvfp4" / name).read_bytes() == clean.encode()
 
 
 def test_the_models_own_code_is_never_run(quantize, source, work):

@@ -114,7 +114,7 @@ def test_a_failed_download_is_explained(refusal, download, error, expected):
     assert expected in message
 
 
-@pytest.mark.parametrize("model", ["", "./absent", "/absent", "a/b/c", "a b"])
+@pytest.mark.parametrize("model", ["", "./absent", "/absent", "a/b/c", "a b", "a " * 200])
 def test_a_missing_folder_is_not_looked_for_on_the_hub(refusal, download, model):
     assert f"no folder {model!r}" in refusal(model)
     download.assert_not_called()
@@ -122,3 +122,8 @@ def test_a_missing_folder_is_not_looked_for_on_the_hub(refusal, download, model)
 
 def test_a_file_is_refused(refusal, source):
     assert "is a file; expected a folder" in refusal(source / "model.safetensors")
+
+
+def test_a_gguf_file_is_refused_as_one(refusal, work):
+    (work / "q4.gguf").write_bytes(b"GGUF")
+    assert "q4.gguf is a GGUF file. GGUF is already quantized" in refusal("q4.gguf")
