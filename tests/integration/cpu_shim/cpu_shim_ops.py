@@ -15,6 +15,11 @@ torch.ops._C.init_cpu_memory_env = lambda nodes: None
 torch.ops._C.static_scaled_fp8_quant = lambda out, x, scale, group: out.copy_(to_fp8(x, scale))
 RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
 cpu_attn._get_attn_isa = lambda *args, **kwargs: "vec16"  # the stand-ins take any head and cache
+cpu_attn.CPUAttentionBackend.supports_kv_cache_dtype = classmethod(  # so FP8 needs no AVX-512
+    lambda cls, dtype: (
+        dtype in (None, "auto", "bfloat16", "float16", *cls.supported_kv_cache_dtypes)
+    )
+)
 
 
 def op(fn):
