@@ -20,6 +20,8 @@ FUSED_SIBLINGS = (
     ("in_proj_b", "in_proj_a"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
 )
+# GPT-2 and its kin hold these as [in, out]. A few families kept the names for true linears.
+CONV1D_NAMES = frozenset({"c_attn", "q_attn", "c_proj", "c_fc"})
 _HEADS = frozenset({"lm_head", "embed_out", "output_layer", "score", "classifier"})
 _ROUTERS = frozenset({"router", "shared_expert_gate", "indexer"})  # an indexer routes attention
 _ROUTER_PARENTS = frozenset({"mlp", "moe", "block_sparse_moe", "feed_forward", "ffn", "mixer"})

@@ -41,6 +41,10 @@ MODELS = {
         "pad_token_id": 0,
         "eos_token_id": 1,
     },
+    # Conv1D layers, which vLLM transposes as it loads them.
+    "gpt2": {"hidden_size": 128, "activation_function": "gelu", "eos_token_id": 1},
+    # Its attention is not called self_attn.
+    "gpt_neox": {"hidden_size": 128, "intermediate_size": 128},
     "qwen3_moe": {
         "hidden_size": 64,
         "moe_intermediate_size": 64,
@@ -76,8 +80,10 @@ def write_with_tower(folder):
         **MODELS["qwen3"],
     }
     vision = {"model_type": "clip_vision_model", "image_size": 28, "patch_size": 14}
+    vision |= {"hidden_act": "gelu"}
     vision |= {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
-    config = LlavaConfig(vision | {"num_hidden_layers": 2}, text, image_token_index=127)
+    vision |= {"num_hidden_layers": 2}
+    config = LlavaConfig(vision_config=vision, text_config=text, image_token_index=127)
     LlavaForConditionalGeneration(config).bfloat16().save_pretrained(folder)
     return folder
 

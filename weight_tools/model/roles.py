@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from typing import Any
 
-from nvfp4_linear.checkpoint.names import is_head_or_router, is_tower
+from nvfp4_linear.checkpoint.names import CONV1D_NAMES, is_head_or_router, is_tower
 from weight_tools.folder.header import Spec
 from weight_tools.model.settings import model_type
 
@@ -38,8 +38,6 @@ _LINEAR_NAMES = (
     "w1 w2 w3 Wi wi wi_0 wi_1 lin1 lin2 c_fc_0 c_fc_1 input_linear output_linear"
 )
 _LINEARS = frozenset(_LINEAR_NAMES.split())
-# GPT-2 and its kin store these as [in, out]. A few families kept the names for true linears.
-_CONV1D = frozenset({"c_attn", "q_attn", "c_proj", "c_fc"})
 _TYPES_WITH_CONV1D = ("btlm", "decision_transformer", "gpt2", "imagegpt", "jais", "openai-gpt")
 _TYPES_WITHOUT_CONV1D = ("exaone", "gpt_bigcode", "gpt_neo", "qwen", "starcoder2")
 
@@ -95,8 +93,8 @@ def role_of(tensor: str, ndim: int, kind: str) -> Role | None:
         return Role.EMBEDDING
     if layer == tensor or not any(part.isdigit() for part in parents):
         return Role.UNKNOWN  # a bare parameter, or outside the numbered blocks
-    if leaf in _CONV1D and kind in _TYPES_WITH_CONV1D:
+    if leaf in CONV1D_NAMES and kind in _TYPES_WITH_CONV1D:
         return Role.CONV1D
-    if leaf in _CONV1D:
+    if leaf in CONV1D_NAMES:
         return Role.LINEAR if kind in _TYPES_WITHOUT_CONV1D else Role.UNKNOWN
     return Role.LINEAR if leaf in _LINEARS else Role.UNKNOWN

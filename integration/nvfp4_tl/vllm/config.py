@@ -5,6 +5,7 @@ Every vLLM process imports this file, so vLLM's layers are imported only once a 
 
 from __future__ import annotations
 
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -102,6 +103,14 @@ class NVFP4Config(QuantizationConfig):
             return hf_to_vllm_mapper.map_name(f"{layer}.weight").removesuffix(".weight")
 
         self.layers.rename(rename)
+
+    @staticmethod
+    def get_cache_scale_mapper() -> WeightsMapper:
+        """ModelOpt puts KV scales under k_proj and v_proj in any model; vLLM expects only some."""
+        from vllm.model_executor.models.utils import WeightsMapper
+
+        rule = {re.compile(r"\.[kv]_proj\.([kv])_scale$"): r".attn.\1_scale"}
+        return WeightsMapper(orig_to_new_regex=rule) | QuantizationConfig.get_cache_scale_mapper()
 
     def get_checkpoint_weight_mapper(self) -> WeightsMapper:
         """Drop our format's `input_scale`, which any layer may have without the config's saying."""

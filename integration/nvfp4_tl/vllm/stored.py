@@ -8,6 +8,7 @@ from vllm.model_executor.parameter import ModelWeightParameter, PerTensorScalePa
 from vllm.model_executor.utils import move_parameter
 
 from nvfp4_linear.checkpoint.base import Format
+from nvfp4_linear.checkpoint.names import CONV1D_NAMES
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.format import BLOCK, unpack_scale_words
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
@@ -51,6 +52,7 @@ class StoredLoader(Loader):
     def load(self, param: Parameter, kind: str, tensor: Tensor, part_id: PartId) -> None:
         rows, columns = self.shard.stored_rows(part_id), self.shard.stored_columns
         if kind == self.form.names.codes:
+            tensor = self._as_stored(tensor)
             shape = [rows, self.form.stored_columns(columns) // 2]
             self.expect(tensor, kind, part_id, [torch.uint8], shape)
             self._refuse_filled_padding(tensor, part_id)
@@ -85,6 +87,12 @@ class StoredLoader(Loader):
         is_shared = (part_scales == part_scales[0]).all()
         global_scale = part_scales[0].clone() if is_shared else row_scales
         return NVFP4Weight.from_stored(codes, scales, global_scale, self.shard.columns)
+
+    def _as_stored(self, codes: Tensor) -> Tensor:
+        """vLLM's GPT-2 transposes a Conv1D's weight, but codes are [out, in] already."""
+        is_transposed = codes.ndim == 2 and not codes.is_contiguous() and codes.T.is_contiguous()
+        is_conv1d = self.shard.name.rpartition(".")[2] in CONV1D_NAMES
+        return codes.T if is_conv1d and is_transposed else codes
 
     def _scales_per_row(self, columns: int) -> int:
         return self.form.stored_columns(columns) // BLOCK // self.form.scales_dtype.itemsize

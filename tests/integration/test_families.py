@@ -1,0 +1,54 @@
+"""Models whose layers vLLM renames or transposes on their way from the checkpoint."""
+
+import pytest
+import torch
+
+from tests.integration import engine
+from tests.integration.checkpoints import TOLERANCE, edited, write_quantized, write_with_tower
+from tests.integration.engine import FLAG
+from weight_tools.converter.pipeline import convert_checkpoint
+from weight_tools.folder.source import Source
+from weight_tools.model.checkpoint import Checkpoint
+from weight_tools.model.roles import Role
+
+
+def assert_matches_transformers(answer, original, quantized):
+    """transformers does its own renaming of the dequantized weights."""
+    import transformers
+
+    checkpoint = Checkpoint.open(Source.find(str(quantized)))
+    tensors = {name: checkpoint.reader.read(name).float() for name in checkpoint.others}
+    for layer in checkpoint.layers:
+        weight = checkpoint.dequantize(layer)
+        tensors[f"{layer}.weight"] = weight.T if checkpoint.roles[layer] == Role.CONV1D else weight
+    config = transformers.AutoConfig.from_pretrained(original)
+    model = getattr(transformers, config.architectures[0]).from_pretrained(
+        None, config=config, state_dict=tensors, dtype=torch.float32
+    )
+    tokens, logprobs = answer
+    with torch.no_grad():
+        expected = model(input_ids=torch.tensor([tokens])).logits[0].log_softmax(dim=-1)
+    torch.testing.assert_close(logprobs, expected, atol=TOLERANCE, rtol=0)
+
+
+def test_conv1d_layers(run, original, quantized):
+    answer, _ = run(engine.serve, quantized("gpt2")).value
+    assert_matches_transformers(answer, original("gpt2"), quantized("gpt2"))
+
+
+@pytest.mark.parametrize("target", ["nvfp4_tl", "compressed-tensors"])
+def test_a_vision_language_model_with_an_ignored_layer(run, tmp_path, target):
+    original = write_with_tower(tmp_path / "original")
+    ours = write_quantized(original, tmp_path / "ours", ["layers.1.mlp.down_proj"])
+    convert_checkpoint(str(ours), tmp_path / target, target)
+    answer, _ = run(engine.serve, tmp_path / target, language_model_only=True, **FLAG).value
+    assert_matches_transformers(answer, original, ours)
+
+
+def test_modelopts_kv_scales_reach_an_attention_of_any_name(run, quantized, tmp_path):
+    with edited(quantized("gpt_neox"), tmp_path) as (tensors, _):
+        tensors["gpt_neox.layers.1.attention.k_proj.k_scale"] = torch.tensor(0.25)
+        tensors["gpt_neox.layers.1.attention.v_proj.v_scale"] = torch.tensor(0.5)
+    held = run(engine.load, tmp_path, kv_cache_dtype="fp8", dtype="bfloat16").value
+    assert held["model.layers.1.attention.attn._k_scale"] == 0.25
+    assert held["model.layers.1.attention.attn._v_scale"] == 0.5
