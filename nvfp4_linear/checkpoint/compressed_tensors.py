@@ -19,7 +19,7 @@ from nvfp4_linear.checkpoint.base import (
     checked_scale,
     kv_cache_kind,
 )
-from nvfp4_linear.checkpoint.names import IgnoreRule, spellings
+from nvfp4_linear.checkpoint.names import IgnoreRule, is_head_or_router, spellings
 from nvfp4_linear.checkpoint.scheme import UNQUANTIZED, W4A4, W4A16, WHOLE, Scheme, Storage
 from nvfp4_linear.checkpoint.validation import IN_CONFIG, Section, unsupported, validated
 from nvfp4_linear.errors import NVFP4Error
@@ -156,7 +156,7 @@ class CompressedTensors(Format):
             "format": packings.pop() if len(packings) == 1 else _MIXED,
             "quantization_status": "compressed",
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-            "ignore": [*contents.ignore, *_renamed_ignore(contents)],
+            "ignore": [*contents.ignore, *_renamed_head(contents), *_renamed_ignore(contents)],
             "kv_cache_scheme": kv_cache if contents.has_kv_scales else None,
         }
 
@@ -177,6 +177,13 @@ class _Patterns:
         return next((p for p in (*names, *by_rule, "Linear") if p in self._all), None)
 
 
+def _renamed_head(contents: Contents) -> list[str]:
+    """transformers calls an output head `lm_head`, whatever the files do, as in GPT-NeoX."""
+    if "lm_head" in contents.ignore or any(map(is_head_or_router, contents.schemes)):
+        return []
+    return ["lm_head"]
+
+
 def _renamed_ignore(contents: Contents) -> list[str]:
     """transformers renames a multimodal model's layers before it applies `ignore` to them."""
     quantized_parts = {part for layer in contents.schemes for part in layer.split(".")}
@@ -186,7 +193,7 @@ def _renamed_ignore(contents: Contents) -> list[str]:
         if tower := next((part for part in roots if part not in quantized_parts), None):
             towers[tower] = rf"re:(.*\.)?{re.escape(tower)}\."
         else:
-            respelled += spellings(layer)[1:]
+            respelled += [name for name in spellings(layer)[1:] if name != "lm_head"]
     return [*towers.values(), *respelled] if towers else []
 
 

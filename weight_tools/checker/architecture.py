@@ -14,7 +14,9 @@ import torch
 
 from weight_tools.folder.header import Spec
 from weight_tools.model.original import Original
+from weight_tools.model.roles import layer_name
 from weight_tools.model.settings import setting, unquantized
+from weight_tools.model.views import released_name
 from weight_tools.terminal import first_few
 
 Shapes = dict[str, tuple[int, ...]]
@@ -34,7 +36,7 @@ def compare(config: Mapping[str, Any], stored: Stored) -> Comparison:
     blocks = setting(config, "num_hidden_layers", "n_layer")
     if isinstance(blocks, int) and blocks > len(stored):  # building so many could take hours
         return Comparison({"config.json": f"gives {blocks} blocks to {len(stored)} tensors"})
-    stored = {_modern(name): shape for name, shape in stored.items()}
+    stored = {_spelled(config, name): shape for name, shape in stored.items()}
     try:
         model = _empty_model(config)
         namings = list(_namings(config, model, stored))
@@ -64,7 +66,10 @@ def _not_compared(reason: str) -> Comparison:
     return Comparison(warning=f"Tensors were not compared with the model's own list: {reason}.")
 
 
-def _modern(name: str) -> str:
+def _spelled(config: Mapping[str, Any], name: str) -> str:
+    """One name for a tensor that files have under several."""
+    if name.endswith(".weight"):
+        return f"{released_name(config, layer_name(name))}.weight"
     return re.sub(r"LayerNorm\.(gamma|beta)$", lambda old: _OLD_NAMES[old[0]], name)
 
 
@@ -89,7 +94,9 @@ def _namings(config: Mapping[str, Any], model: Any, stored: Stored) -> Iterator[
         state.pop(name, None)
     for tensors in (state, revert_weight_conversion(model, dict(state))):
         for prefix in ("", f"{model.base_model_prefix}."):
-            specs = {_modern(name.removeprefix(prefix)): Spec.of(t) for name, t in tensors.items()}
+            specs = {
+                _spelled(config, n.removeprefix(prefix)): Spec.of(t) for n, t in tensors.items()
+            }
             yield _as_stored(Original(config, specs), stored)
 
 

@@ -12,6 +12,7 @@ from weight_tools.folder.source import Source
 from weight_tools.model.checkpoint import Checkpoint
 from weight_tools.model.original import Original, OriginalConfig
 from weight_tools.model.roles import by_reason
+from weight_tools.model.views import released_name
 from weight_tools.terminal import progress
 
 
@@ -89,7 +90,8 @@ def _squared_errors(checkpoint: Checkpoint, source: Source) -> dict[str, tuple[f
 
 def _counterpart(checkpoint: Checkpoint, layer: str, original: Original, source: Source) -> str:
     """The original's name for a layer's weight."""
-    for name in (f"{spelling}.weight" for spelling in spellings(layer)):
+    layers = *spellings(layer), released_name(checkpoint.config, layer)
+    for name in (f"{spelling}.weight" for spelling in layers):
         if original.has(name) and original.shape(name) == checkpoint.shape(layer):
             return name
     raise NVFP4Error(

@@ -17,7 +17,7 @@ from weight_tools.model.checkpoint import REMEDY, Checkpoint
 from weight_tools.model.roles import Role, layer_name
 from weight_tools.model.settings import in_bfloat16, model_dtype, unquantized
 from weight_tools.model.values import check_values, copy_step
-from weight_tools.model.views import View, fused_specs, split_experts
+from weight_tools.model.views import View, fused_specs, released_name, split_experts
 
 
 def bf16_job(source: Checkpoint) -> Job:
@@ -38,11 +38,12 @@ def bf16_job(source: Checkpoint) -> Job:
             raise NVFP4Error(
                 f"{name} is {found}; expected {list(expected)} like the rest. {REMEDY}"
             )
-    for layer in source.layers:
-        name, is_conv1d = f"{layer}.weight", source.roles[layer] == Role.CONV1D
-        if name not in views:
-            views[name] = View(name, transposed=is_conv1d)
-            outputs[name] = Spec(torch.bfloat16, views[name].shape(singles[name]))
+    for layer, role in source.roles.items():
+        name, tensor = f"{layer}.weight", f"{released_name(source.config, layer)}.weight"
+        if name not in views and (layer in source.layers or tensor != name):
+            is_conv1d = role == Role.CONV1D
+            views[name] = View(tensor, transposed=is_conv1d)
+            outputs[tensor] = Spec(torch.bfloat16, views[name].shape(singles[name]))
 
     parts: dict[str, dict[str, View]] = defaultdict(dict)
     for name, view in views.items():

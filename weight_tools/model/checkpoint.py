@@ -130,7 +130,8 @@ class Checkpoint:
     def check_other(self, name: str) -> None:
         if _QUANTIZATION_TENSOR.search(name):
             raise NVFP4Error(
-                f"{name} is no part of an NVFP4 or FP8 matrix as this release reads them. {REMEDY}"
+                f"{name} is no part of an NVFP4 or FP8 matrix as this release reads them. Use this "
+                "checkpoint with its own tools, or run `weight_tools quantize` on the original."
             )
 
     def nvfp4(self, layer: str) -> NVFP4Weight:

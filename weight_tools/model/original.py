@@ -127,9 +127,12 @@ def _fp8_tiles(folder: Path, settings: Any) -> list[Tile]:
     if schemes:
         remedy = "Serve it as it is, or change its format with `weight_tools convert`."
     in_other_file = isinstance(settings, dict) and "quantization" in settings
+    found = form.name if form else method or "by an unknown method"
+    if form and (detail := settings.get("format") or settings.get("quant_algo")):
+        found = f"{found}, {detail}"
     raise NVFP4Error(
         f"{folder / (SETTINGS_FILE if in_other_file else CONFIG)} says that the model is already "
-        f"quantized ({form.name if form else method or 'by an unknown method'}). {remedy}"
+        f"quantized ({found}). {remedy}"
     )
 
 

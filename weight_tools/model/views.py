@@ -16,9 +16,10 @@ from torch import Tensor
 from weight_tools.folder.header import Spec
 from weight_tools.model.settings import model_type, setting
 
-# These three hold the starts of model types.
+# These four hold the starts of model types.
 _TRANSPOSED = ("ergo", "gpt_oss", "llama4", "qwen3_vl_moe")
 _INTERLEAVED = ("gpt_oss",)
+_NUMBERED_ONLY = ("deepseek_v4", "kimi_linear", "lfm2_moe", "minimax", "mixtral", "phimoe")
 _ONLY_FUSED = (  # transformers loads their experts in no other form
     *_TRANSPOSED,
     *("diffusion_gemma", "gemma4", "granitemoe", "hy_v4", "lara_mini", "mistral4"),
@@ -64,6 +65,14 @@ _GRANITE = _Names(".input_linear.weight", ".output_linear.weight", _GATE_UP, "do
 def moe_of(layer: str) -> str | None:
     """The mixture that a single expert's layer belongs to."""
     return match[1] if (match := _EXPERT.fullmatch(layer)) else None
+
+
+def released_name(config: Mapping[str, Any], layer: str) -> str:
+    """llm-compressor renames the experts' w1, w3 and w2, and transformers then misses them."""
+    parent, _, leaf = layer.rpartition(".")
+    numbered = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}.get(leaf)
+    is_renamed = numbered and moe_of(layer) and model_type(config).startswith(_NUMBERED_ONLY)
+    return f"{parent}.{numbered}" if is_renamed else layer
 
 
 def split_experts(config: Mapping[str, Any], specs: Mapping[str, Spec]) -> dict[str, View]:

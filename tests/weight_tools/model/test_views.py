@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
-from tests.weight_tools.support import read_settings, read_tensors, write_model
+from tests.weight_tools.support import contents, read_settings, read_tensors, write_model
 
 transformers = pytest.importorskip("transformers")
 
@@ -18,6 +18,7 @@ EXPERTS = TEXT | {"num_local_experts": 3, "num_experts_per_tok": 2, "moe_interme
 VISION = SIZES | {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
 MODELS = {
     "gpt2": {"n_embd": 64, "n_head": 2, "n_layer": 1, "vocab_size": 32},
+    "gpt_neox": TEXT,
     "gpt_oss": EXPERTS,
     "granitemoe": EXPERTS,
     "llama4_text": EXPERTS,
@@ -79,6 +80,22 @@ def test_a_model_verifies_and_comes_back_in_bf16(quantize, convert, run, work, k
         assert is_near(back.get_parameter(name).float(), parameter), name
 
 
+def test_experts_that_llm_compressor_renamed_get_their_names_back(quantize, convert, run, work):
+    save("mixtral", work / "tiny")
+    quantize("tiny", "--format", "compressed-tensors", "-o", "theirs")
+    expected = contents(convert("theirs", "bf16"))
+    tensors = read_tensors(work / "theirs")
+    for old, new in ("w1", "gate_proj"), ("w3", "up_proj"), ("w2", "down_proj"):
+        tensors = {name.replace(f".{old}.", f".{new}."): value for name, value in tensors.items()}
+    config = json.loads((work / "theirs/config.json").read_text())
+    write_model(work / "theirs", {name: t.clone() for name, t in tensors.items()}, config)
+    assert contents(convert((work / "theirs").rename("renamed"), "bf16")) == expected
+    verdict = json.loads(run("verify", "renamed", "--json").stdout)
+    assert (verdict["faults"], verdict["warnings"]) == ([], [])
+    summary = json.loads(run("inspect", "renamed", "--original", "tiny", "--json").stdout)
+    assert 0 < summary["weight_error"] < 0.1
+
+
 def test_the_oldest_names_of_norms_verify(quantize, faults, work):
     config = transformers.BertConfig(**TEXT, architectures=["BertModel"])
     state = transformers.BertModel(config).state_dict()
@@ -95,10 +112,11 @@ def test_a_conv1d_is_stored_as_out_by_in(quantize, refusal, work):
         assert is_near(dequantized(work / "tiny-nvfp4", layer), model.get_submodule(layer).weight.T)
 
 
-def test_transformers_loads_our_export_of_a_multimodal_model(quantize, convert, work):
+@pytest.mark.parametrize(("kind", "ignored"), [("llava", "o_proj"), ("gpt_neox", "dense")])
+def test_transformers_loads_our_export_of_a_model_that_it_renames(quantize, work, kind, ignored):
     pytest.importorskip("compressed_tensors")
-    model = save("llava", work / "tiny")
-    quantize("tiny", "--format", "compressed-tensors", "--ignore", "o_proj")
+    model = save(kind, work / "tiny")
+    quantize("tiny", "--format", "compressed-tensors", "--ignore", ignored)
     _, notes = type(model).from_pretrained(work / "tiny-nvfp4", output_loading_info=True)
     assert not any(notes.values())
 
