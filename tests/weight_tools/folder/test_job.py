@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.weight_tools.folder import killer
 from tests.weight_tools.support import contents, llama_tensors, write_model
 from weight_tools.folder import writer
 from weight_tools.folder.job import run_job
@@ -131,3 +132,21 @@ def test_a_signal_leaves_nothing_that_looks_finished(
     assert contents(source) == before
     assert {path.parent.name for path in work.rglob("config.json")} == {"tiny", "unbroken"}
     assert resume(quantize, work, unbroken) == (0 if "Journal" in method else 13)
+
+
+def test_a_kill_at_any_point_leaves_only_whole_models(quantize, source, work, unbroken):
+    quantize(source, "-o", "old", "--method", "rtn")
+    before, old, new = contents(source), contents(work / "old"), unbroken[1]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, killer.__file__, "tiny", "old", "kills"]
+    subprocess.run(command, env=environment, check=True)
+    assert contents(source) == before
+    kills = list((work / "kills").iterdir())
+    assert len(kills) > 15
+    for folder in kills:
+        models = [contents(config.parent) for config in folder.rglob("config.json")]
+        assert models
+        assert all(model in (old, new) for model in models)
+        quantize(source, "-o", folder / "out", "--overwrite")
+        assert list(folder.iterdir()) == [folder / "out"]
+        assert contents(folder / "out") == new
