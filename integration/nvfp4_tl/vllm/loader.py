@@ -93,7 +93,7 @@ class Loader(ABC):
                 f"config.json does not describe it. {REMEDY}"
             )
 
-    def matrix_parameter(self, layer: LinearBase, data: Tensor) -> Parameter:
+    def matrix_parameter(self, layer: LinearBase, data: Tensor) -> ModelWeightParameter:
         """A parameter that `load_share` can fill."""
         return ModelWeightParameter(
             data=data, output_dim=0, input_dim=1, weight_loader=layer.weight_loader
