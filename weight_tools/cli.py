@@ -11,6 +11,7 @@ import typer
 
 from weight_tools.bench import bench
 from weight_tools.convert import convert
+from weight_tools.eval import evaluate
 from weight_tools.inspect import inspect
 from weight_tools.quantize import quantize
 from weight_tools.terminal import plain
@@ -26,6 +27,7 @@ app.command()(quantize)
 app.command()(convert)
 app.command()(inspect)
 app.command()(verify)
+app.command("eval")(evaluate)
 app.command()(bench)
 
 
