@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 class Method(StrEnum):
     SEARCH = "search"
     RTN = "rtn"
+    GPTQ = "gptq"
 
 
 class FormatName(StrEnum):
@@ -36,8 +37,30 @@ def quantize(
         ),
     ] = None,
     method: Annotated[
-        Method, typer.Option(help="Search each block's scale, or just round to nearest.")
+        Method,
+        typer.Option(
+            help="Search each block's scale; just round to nearest; or run the model and correct "
+            "the errors of rounding, which is slower and by far the most accurate."
+        ),
     ] = Method.SEARCH,
+    calibration: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="TEXT",
+            exists=True,
+            dir_okay=False,
+            help="Plain text or JSON Lines to run the model on.  [default: the model writes some]",
+        ),
+    ] = None,
+    calibration_tokens: Annotated[
+        int | None,
+        typer.Option(
+            min=16, help="How much text to use.  [default: 32 x the hidden size, at most 65536]"
+        ),
+    ] = None,
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**31 - 1, help="For the text that the model writes.")
+    ] = 0,
     ignore: Annotated[
         list[str] | None,
         typer.Option(
@@ -53,7 +76,7 @@ def quantize(
     as_json: AsJson = False,
 ) -> None:
     """Quantize a model's linear layers to NVFP4."""
-    from weight_tools.quantizer.pipeline import quantize_checkpoint
+    from weight_tools.quantizer.pipeline import Text, quantize_checkpoint
 
     report = quantize_checkpoint(
         model,
@@ -61,6 +84,7 @@ def quantize(
         method.value,
         ignore or [],
         format_name=format_name.value,
+        text=Text(calibration, calibration_tokens, seed),
         overwrite=overwrite,
         dry_run=dry_run,
     )
@@ -76,6 +100,9 @@ def _summary(report: "Report", serve_command: str) -> Iterator[str]:
         for kind, count in Counter(name.rpartition(".")[2] for name in report.layers).items():
             yield row("Quantize", f"{count} x {kind}")
     yield from left_alone_rows(report.left_alone)
+    if report.calibration_tokens:
+        source = report.calibration or "text that the model wrote"
+        yield row("Calibration", f"{report.calibration_tokens} tokens of {source}")
     yield from outcome_rows(report)
     if not report.dry_run:
         yield row("Weight error", f"{report.weight_error:.4f} ({report.method})")

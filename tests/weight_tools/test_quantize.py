@@ -150,7 +150,7 @@ def test_ignored_layers_are_copied_and_listed_by_exact_name(quantize, source, wo
 
 
 def test_the_command_offers_every_method_and_format_of_the_library():
-    assert list(Method) == list(METHODS)
+    assert list(Method) == [*METHODS, "gptq"]
     assert [*FormatName, "bf16"] == [*FORMATS, "bf16"] == list(Target)
 
 

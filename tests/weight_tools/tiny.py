@@ -8,6 +8,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, processors
 
+from weight_tools.evaluator.pipeline import evaluate_checkpoint
 from weight_tools.folder.reader import Reader
 from weight_tools.model.original import Original, OriginalConfig
 from weight_tools.runner.model import Model
@@ -77,3 +78,9 @@ def open_model(folder: Path, device: str = "cpu") -> Model:
     reader = Reader(folder)
     original = Original.from_stored(OriginalConfig(folder), reader.specs)
     return Model(Weights.of_original(original, reader), device)
+
+
+def kl(quantized: str) -> float:
+    """Against ./tiny, on text that no test calibrates on."""
+    text = write_prose(Path("held-out.txt"), seed=1)
+    return evaluate_checkpoint("tiny", quantized, text, 512, ["a16"]).activations["a16"].kl

@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
 from nvfp4_linear.checkpoint.base import Format
 from nvfp4_linear.checkpoint.scheme import W4A16
-from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.quantize import absmax, global_scale_for, quantize, squared_error
+from nvfp4_linear.weight import NVFP4Weight
+from weight_tools.device import explaining_gpu_failures
 from weight_tools.folder.header import Spec
 from weight_tools.folder.job import Step, Write
 from weight_tools.folder.reader import Reader
@@ -18,6 +21,9 @@ from weight_tools.model.original import Original
 from weight_tools.model.values import check_values, copy_step
 from weight_tools.quantizer.plan import Plan
 
+if TYPE_CHECKING:
+    from weight_tools.quantizer.sequence import BlockSequence
+
 
 @dataclass(frozen=True)
 class Quantizer:
@@ -25,6 +31,7 @@ class Quantizer:
     target: type[Format]
     method: str
     device: str
+    gptq: "BlockSequence | None" = None
 
     def steps(self, plan: Plan, dropped: set[str]) -> Iterator[Step]:
         """Copies come first: they are quick, and may find damage."""
@@ -60,25 +67,26 @@ class Quantizer:
     def _quantize(self, group: list[str], reader: Reader, write: Write) -> tuple[float, float]:
         """Returns the sums of `squared_error`."""
         error = total = 0.0
-        try:
+        with explaining_gpu_failures("quantize"):
             names = {layer: f"{layer}.weight" for layer in group}
             matrices = {n: self.model.read(reader, n).to(self.device) for n in names.values()}
             largest = torch.stack([absmax(m, self._described(n)) for n, m in matrices.items()])
             scale = global_scale_for(largest.max())
             for layer, name in names.items():
                 matrix = matrices.pop(name).contiguous()
-                weight = quantize(matrix, self.method, scale)
+                weight = self._round(layer, matrix, scale)
                 for leaf, tensor in self.target.stored_weight(weight).items():
                     write(f"{layer}.{leaf}", tensor)
                 layer_error, layer_total = squared_error(matrix, weight)
                 error, total = error + layer_error, total + layer_total
-        except (torch.OutOfMemoryError, torch.AcceleratorError) as failure:
-            cause = str(failure).partition("\n")[0].partition(". ")[0]
-            raise NVFP4Error(
-                f"The GPU failed: {cause}. Free its memory, or set CUDA_VISIBLE_DEVICES='' to "
-                "quantize on the CPU."
-            ) from None
         return error, total
+
+    def _round(self, layer: str, matrix: Tensor, global_scale: Tensor) -> NVFP4Weight:
+        if self.gptq is None:
+            return quantize(matrix, self.method, global_scale)
+        if layer in self.gptq:
+            return self.gptq.weight(layer).to(self.device)
+        return quantize(matrix, "search", global_scale)
 
     def _described(self, name: str) -> str:
         """A layer's weight, in the source's own terms."""
