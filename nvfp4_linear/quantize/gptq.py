@@ -31,25 +31,20 @@ from nvfp4_linear.weight import NVFP4Weight
 
 # Added to H's diagonal, as shares of its mean. The first that makes it positive definite is used.
 DAMPINGS = (0.01, 0.1, 1.0)
-SWEEPS = 1
 
 
 @torch.no_grad()
 def quantize_gptq(matrix: Tensor, hessian: Tensor, global_scale: Tensor) -> NVFP4Weight:
-    """Round `matrix` [N, K] for inputs whose sum of x x^T is `hessian` [K, K], which may be singular.
+    """Round `matrix` [N, K] for inputs whose sum of x x^T is `hessian` [K, K].
 
-    `global_scale` is a scalar, or has a value for each row.
+    It may be singular. `global_scale` is a scalar, or has a value for each row.
     """
     columns = matrix.shape[1]
     missing = padded_columns(columns) - columns
     hessian = pad(_normalised(hessian), (0, missing, 0, missing))
     order = _rounding_order(hessian.diagonal())
     weights = pad(matrix.float() / global_scale.reshape(-1, 1), (0, missing)).T[order]
-    hessian, root = _damped_with_root(hessian[order][:, order])
-
-    rounded, scales = _round_in_order(weights, root)
-    for _ in range(SWEEPS):
-        _revisit_blocks(weights, hessian, rounded, scales)
+    rounded, scales = _round_in_order(weights, _damped_root(hessian[order][:, order]))
 
     steps = decode_e4m3(scales).repeat_interleave(BLOCK, dim=0)
     codes = encode_e2m1(rounded / steps)[order.argsort()].T
@@ -70,23 +65,18 @@ def _rounding_order(energy: Tensor) -> Tensor:
     return (blocks.unsqueeze(1) * BLOCK + within[blocks]).flatten()
 
 
-def _damped_with_root(hessian: Tensor) -> tuple[Tensor, Tensor]:
+def _damped_root(hessian: Tensor) -> Tensor:
+    """R in H = R R^T, which is Cholesky's factor with the columns taken in reverse."""
     for damping in DAMPINGS:
-        damped = hessian.clone()
+        damped = hessian.flip(0, 1)
         damped.diagonal().add_(damping)
-        root, failed = _upper_root(damped)
-        if not failed and root.isfinite().all():
-            return damped, root
+        lower, failed = torch.linalg.cholesky_ex(damped)
+        if not failed and lower.isfinite().all():
+            return lower.flip(0, 1)
     raise NVFP4Error(
         "The Hessian is not finite, or has large negative eigenvalues; expected a sum of x x^T "
         "over finite inputs. Check the inputs that it was gathered from."
     )
-
-
-def _upper_root(hessian: Tensor) -> tuple[Tensor, Tensor]:
-    """R in H = R R^T, which is Cholesky's factor in reverse order; and whether that failed."""
-    lower, failed = torch.linalg.cholesky_ex(hessian.flip(-2, -1))
-    return lower.flip(-2, -1), failed
 
 
 def _round_in_order(weights: Tensor, root: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,29 +86,14 @@ def _round_in_order(weights: Tensor, root: Tensor) -> tuple[Tensor, Tensor]:
         block = slice(start, start + BLOCK)
         inherited = root[:start, block].T @ errors[:start]
         shift = torch.linalg.solve_triangular(root[block, block].T, inherited, upper=False)
-        rounded[block], block_scales, _ = _round_block(weights[block] + shift, root[block, block])
+        rounded[block], block_scales = _round_block(weights[block] + shift, root[block, block])
         errors[block] = weights[block] - rounded[block]
         scales.append(block_scales)
     return rounded, torch.stack(scales)
 
 
-def _revisit_blocks(weights: Tensor, hessian: Tensor, rounded: Tensor, scales: Tensor) -> None:
-    """Round each block again, now that all the others are known. Rows change only if they gain."""
-    errors = weights - rounded
-    for number, start in enumerate(range(0, len(weights), BLOCK)):
-        block = slice(start, start + BLOCK)
-        root, _ = _upper_root(hessian[block, block])
-        slope = torch.linalg.solve_triangular(root, hessian[block] @ errors, upper=True)
-        ideal = rounded[block] + torch.linalg.solve_triangular(root.T, slope, upper=False)
-        values, block_scales, loss = _round_block(ideal, root)
-        gains = loss < slope.square().sum(dim=0)
-        rounded[block] = torch.where(gains, values, rounded[block])
-        scales[number] = torch.where(gains, block_scales, scales[number])
-        errors[block] = weights[block] - rounded[block]
-
-
-def _round_block(ideal: Tensor, root: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The values [16, N] near `ideal`, their scale bytes [N], and the loss [N] that remains."""
+def _round_block(ideal: Tensor, root: Tensor) -> tuple[Tensor, Tensor]:
+    """The values [16, N] near `ideal`, and their scale bytes [N]."""
     offsets = torch.tensor(SEARCH_OFFSETS, device=ideal.device).unsqueeze(1)
     candidates = (plain_scales(ideal.abs().T) + offsets).clamp_(1, MAX_SCALE_BYTE).to(torch.uint8)
     steps = decode_e4m3(candidates)
@@ -130,6 +105,6 @@ def _round_block(ideal: Tensor, root: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         torch.mul(round_to_e2m1(target.abs()).copysign_(target), steps, out=values[column])
         torch.sub(ideal[column], values[column], out=errors[column])
     losses = (root.T @ errors.flatten(1)).square_().sum(dim=0).view_as(steps)
-    loss, best = losses.min(dim=0)
+    best = losses.argmin(dim=0)
     rows = torch.arange(len(best), device=best.device)
-    return values[:, best, rows], candidates[best, rows], loss
+    return values[:, best, rows], candidates[best, rows]

@@ -12,8 +12,7 @@ from nvfp4_linear.format import BLOCK
 # A Hessian from few tokens claims that errors in all unseen directions are free. So each of its K
 # columns is given this many imagined tokens that excite it alone, as much as an average token does.
 PRIOR_TOKENS = 1.0
-RIDGE = 0.01
-STRENGTH = 1.0
+RIDGE = 0.01  # of the mean eigenvalue: keeps a correction small along inputs that hardly occur
 
 
 class Moments:
@@ -64,5 +63,5 @@ class Moments:
         )
         fit = first + second
         noise = (first - second).square().sum(dim=0) / fit.square().sum(dim=0)
-        trust = (1 - noise).nan_to_num_(0).clamp_(min=0) * STRENGTH
+        trust = (1 - noise).nan_to_num_(0).clamp_(min=0)
         return (fit * (trust / (energy.clamp(min=0) + RIDGE * energy.mean()))) @ directions.T

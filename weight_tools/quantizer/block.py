@@ -20,7 +20,6 @@ from weight_tools.runner.stream import Batch, StopForward, Streamer
 
 HEADROOM = 2  # in the global scale, because corrections and the scale search both reach upwards
 HESSIAN_BYTES = 4 * 10**9  # for the experts that are gathered in one pass over the text
-WEIGH = True
 
 
 class BlockQuantizer:
@@ -98,15 +97,8 @@ class BlockQuantizer:
         layer, moments = site.layers[0], self._empty_moments(site)
         for batch, aim in zip(batches, aims, strict=True):
             seen = self._observe(batch, {layer, point})
-            wanted = aim[point].to(self._device).flatten(0, -2)
-            x, drift = seen[layer].flatten(0, -2), wanted - seen[point].flatten(0, -2)
-            if (
-                site.adds_to_residual and WEIGH
-            ):  # a norm comes next, so errors count relative to the sum
-                size = wanted.norm(dim=1, keepdim=True)
-                share = torch.where(size > 0, 1 / size, 0)
-                x, drift = x * share, drift * share
-            moments.add(x, drift)
+            drift = aim[point].to(self._device) - seen[point]
+            moments.add(seen[layer].flatten(0, -2), drift.flatten(0, -2))
         return moments
 
     def _gather_routed(self, sites: list[Site], batches: list[Batch]) -> list[Moments]:
