@@ -61,6 +61,14 @@ def quantize(
     seed: Annotated[
         int, typer.Option(min=0, max=2**31 - 1, help="For the text that the model writes.")
     ] = 0,
+    keep_sensitive: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="Leave the layers that hurt most unquantized, letting the weights grow by at most "
+            "this much: 5%, 200MB.",
+        ),
+    ] = None,
     ignore: Annotated[
         list[str] | None,
         typer.Option(
@@ -85,6 +93,7 @@ def quantize(
         ignore or [],
         format_name=format_name.value,
         text=Text(calibration, calibration_tokens, seed),
+        keep_sensitive=keep_sensitive,
         overwrite=overwrite,
         dry_run=dry_run,
     )

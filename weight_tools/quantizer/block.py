@@ -56,7 +56,7 @@ class BlockQuantizer:
             aims.append({point: x.cpu() for point, x in self._observe(batch, points).items()})
             batch.hidden = aims[-1][OUTPUT]
 
-        weights = {}
+        weights: dict[str, NVFP4Weight] = {}
         for site in sites:
             if site.point:
                 weights |= self._round(site, self._gather(site, site.point, quantized, aims))
@@ -92,7 +92,7 @@ class BlockQuantizer:
         return seen
 
     def _gather(
-        self, site: Site, point: str, batches: list[Batch], aims: list[Mapping[str, Tensor]]
+        self, site: Site, point: str, batches: list[Batch], aims: list[dict[str, Tensor]]
     ) -> Moments:
         layer, moments = site.layers[0], self._empty_moments(site)
         for batch, aim in zip(batches, aims, strict=True):

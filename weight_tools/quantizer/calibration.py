@@ -1,50 +1,56 @@
-"""The original model, ready to run, and the text to run it on."""
+"""The original model, ready to run; the text to run it on; and what can be learnt from the two."""
 
 import hashlib
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
-from torch import Tensor
-
+from nvfp4_linear.checkpoint.base import Format
 from weight_tools.folder.reader import Reader
 from weight_tools.model.original import Original
+from weight_tools.quantizer.sensitivity import measure_harm
+from weight_tools.quantizer.sequence import BlockSequence
 from weight_tools.runner.model import Model
 from weight_tools.runner.stream import Streamer
 from weight_tools.runner.weights import Weights
+from weight_tools.terminal import first_few
 from weight_tools.text.windows import text_windows
 
 TOKENS_PER_CHANNEL = 32  # of the hidden size: a wider layer has more statistics to estimate
 MOST_TOKENS = 65536
 
 
-@dataclass(frozen=True)
 class Calibration:
-    streamer: Streamer
-    windows: Tensor
-    warnings: list[str]
-
-    @classmethod
-    def prepare(
-        cls,
+    def __init__(
+        self,
         original: Original,
         reader: Reader,
         device: str,
-        text: Path | None,
+        path: Path | None,
         tokens: int | None,
         seed: int,
-    ) -> Self:
+    ) -> None:
         model = Model(Weights.of_original(original, reader), device)
         tokens = tokens or min(TOKENS_PER_CHANNEL * model.hidden_size, MOST_TOKENS)
-        streamer = Streamer(model)
-        windows = text_windows(model, text, tokens, seed, "--calibration")
-        shortfall = (
-            f"{text} gave only {windows.numel()} of the {tokens} tokens wanted. A longer text, or "
-            "none, may give a more accurate model."
-        )
-        return cls(streamer, windows, [shortfall] if 2 * windows.numel() < tokens else [])
+        self._streamer = Streamer(model)
+        self.windows = text_windows(model, path, tokens, seed, "--calibration")
+        self.warnings: list[str] = []
+        if 2 * self.windows.numel() < tokens:
+            self.warnings.append(
+                f"{path} gave only {self.windows.numel()} of the {tokens} tokens wanted. A longer "
+                "text, or none, may give a more accurate model."
+            )
 
     @property
     def digest(self) -> str:
         """Tells one text from another."""
         return hashlib.sha256(str(self.windows.tolist()).encode()).hexdigest()[:8]
+
+    def harm(self) -> dict[str, float]:
+        return measure_harm(self._streamer, self.windows)
+
+    def gptq(self, layers: list[str], draft: Path, form: Format) -> BlockSequence:
+        sequence = BlockSequence(self._streamer, self.windows, layers, draft, form)
+        if unused := [layer for layer in layers if layer not in sequence]:
+            self.warnings.append(
+                f"No text passes through {first_few(unused)}, so search was used there."
+            )
+        return sequence

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ class Draft:
     """Each file has its whole header from the start, but may end before its last tensors."""
 
     def __init__(self, folder: Path) -> None:
-        self._entries = {}
+        self._entries: dict[str, tuple[Path, int, dict[str, Any]]] = {}
         for path in folder.glob("model*.safetensors"):
             with path.open("rb") as file:
                 header = json.loads(file.read(int.from_bytes(file.read(8), "little")))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from nvfp4_linear.checkpoint.base import Contents, Format
 from nvfp4_linear.checkpoint.formats import FORMATS, read_format
@@ -21,20 +21,17 @@ from weight_tools.model.export import cannot_hold, ignore_list, json_files, obst
 from weight_tools.model.original import Original, OriginalConfig
 from weight_tools.model.roles import Role, by_reason, layer_name
 from weight_tools.model.views import moe_of
-from weight_tools.quantizer.plan import Plan, make_plan
+from weight_tools.quantizer.budget import Budget
+from weight_tools.quantizer.plan import Plan, make_plan, most_sensitive
 from weight_tools.quantizer.steps import Quantizer
-from weight_tools.terminal import first_few
-
-if TYPE_CHECKING:  # these need transformers, which the other methods do without
-    from weight_tools.quantizer.calibration import Calibration
 
 GPTQ = "gptq"
 EXPERTS_WARNING = "This is a mixture of experts, whose checkpoints this release cannot serve yet."
+NOTHING_KEPT_WARNING = "No layer fits the budget of --keep-sensitive, so none was kept."
 GPU_WORKERS = 4  # a GPU outruns one thread's reading and writing
 
 
-@dataclass(frozen=True)
-class Text:
+class Text(NamedTuple):
     """What to calibrate on."""
 
     path: Path | None = None  # None: the model writes the text, from `seed`
@@ -66,12 +63,14 @@ def quantize_checkpoint(
     *,
     format_name: str = Native.name,
     text: Text = OWN_TEXT,
+    keep_sensitive: str | None = None,
     overwrite: bool = False,
     dry_run: bool = False,
 ) -> Report:
     """Quantize `model`, a folder or a hub name. Cheap checks come before slow steps."""
     rules, target = ignore_rules(ignore), FORMATS[format_name]
-    if text != OWN_TEXT and method != GPTQ:
+    budget = None if keep_sensitive is None else Budget.parse(keep_sensitive)
+    if text != OWN_TEXT and method != GPTQ and not budget:
         raise NVFP4Error(
             f"--method {method} uses no calibration text. Add --method {GPTQ}, or drop "
             "--calibration, --calibration-tokens and --seed."
@@ -81,22 +80,31 @@ def quantize_checkpoint(
     destination.check()
     config = OriginalConfig(source.folder)
 
-    listing = source.listing() if dry_run else source.reader()
+    listing = source.listing() if dry_run and not budget else source.reader()
     original = Original.from_stored(config, listing.specs)
     plan = make_plan(original, rules)
     contents = _contents(original, plan, target)
     device, tied = best_device(), _tied_heads(original, listing)
     quantizer = Quantizer(original, target, method, device)
-    label, calibration = f"Quantizing by {method} on {device}", None
-    has_experts = any(map(moe_of, original.roles)) or Role.FUSED_EXPERTS in original.roles.values()
-    warnings = [EXPERTS_WARNING] if has_experts else []
-    if method == GPTQ and not dry_run:
+    label, warnings, tokens = f"Quantizing by {method} on {device}", _warnings(original), 0
+    if budget or (method == GPTQ and not dry_run):
+        from weight_tools.quantizer.calibration import Calibration  # only this needs transformers
+
         assert isinstance(listing, Reader)
         with explaining_gpu_failures("quantize"):
-            calibration = _calibrate(original, listing, device, text)
-            quantizer = _with_gptq(quantizer, calibration, plan, destination, contents)
-        label += f", text {calibration.digest}"
-        warnings += [*calibration.warnings, *_uncalibrated(quantizer, plan)]
+            calibration = Calibration(original, listing, device, *text)
+            if budget:
+                extra = budget.extra_bytes(quantizer.size(plan, tied))
+                kept = most_sensitive(calibration.harm(), quantizer.savings(plan), extra)
+                plan = make_plan(original, rules, kept)
+                contents = _contents(original, plan, target)
+                warnings += [] if kept else [NOTHING_KEPT_WARNING]
+            if method == GPTQ:
+                form = read_format(target.quantization_config(contents))
+                gptq = calibration.gptq(plan.layers, destination.draft, form)
+                quantizer = replace(quantizer, gptq=gptq)
+        label, tokens = f"{label}, text {calibration.digest}", calibration.windows.numel()
+        warnings += calibration.warnings
     job = Job(
         label=label,
         json_files=json_files(target, config.json, contents),
@@ -116,30 +124,13 @@ def quantize_checkpoint(
         left_alone=by_reason(plan.left_alone),
         weight_error=None if dry_run else math.sqrt(error / total) if total else 0.0,
         calibration=str(text.path) if text.path else None,
-        calibration_tokens=calibration.windows.numel() if calibration else 0,
+        calibration_tokens=tokens,
     )
 
 
-def _calibrate(original: Original, reader: Reader, device: str, text: Text) -> "Calibration":
-    from weight_tools.quantizer.calibration import Calibration
-
-    return Calibration.prepare(original, reader, device, text.path, text.tokens, text.seed)
-
-
-def _with_gptq(
-    quantizer: Quantizer, calibration: "Calibration", plan: Plan, output: Output, contents: Contents
-) -> Quantizer:
-    from weight_tools.quantizer.sequence import BlockSequence
-
-    form = read_format(quantizer.target.quantization_config(contents))
-    gptq = BlockSequence(calibration.streamer, calibration.windows, plan.layers, output.draft, form)
-    return replace(quantizer, gptq=gptq)
-
-
-def _uncalibrated(quantizer: Quantizer, plan: Plan) -> list[str]:
-    unused = [layer for layer in plan.layers if quantizer.gptq and layer not in quantizer.gptq]
-    warning = f"No text passes through {first_few(unused)}, so they were quantized by search."
-    return [warning] if unused else []
+def _warnings(model: Original) -> list[str]:
+    has_experts = any(map(moe_of, model.roles)) or Role.FUSED_EXPERTS in model.roles.values()
+    return [EXPERTS_WARNING] if has_experts else []
 
 
 def _contents(model: Original, plan: Plan, target: type[Format]) -> Contents:

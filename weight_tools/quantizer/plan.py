@@ -1,7 +1,7 @@
 """Which layers will be quantized, worked out from names and shapes alone."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from nvfp4_linear.checkpoint.names import IgnoreRule, fused_group
@@ -13,6 +13,7 @@ from weight_tools.terminal import first_few
 
 IGNORED = "matched by --ignore"
 FUSED_WITH_IGNORED = "run as one matrix with an ignored layer"
+SENSITIVE = "kept by --keep-sensitive"
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class Plan:
         return [layer for group in self.groups for layer in group]
 
 
-def make_plan(model: Original, rules: Sequence[IgnoreRule]) -> Plan:
+def make_plan(model: Original, rules: Sequence[IgnoreRule], kept: Collection[str] = ()) -> Plan:
+    """`kept` are whole units, from `most_sensitive`."""
     # Each layer that could be quantized, and the source's own name for the matrix that holds it.
     holders = {
         layer_name(name): layer_name(model.views[name].tensor)
@@ -38,10 +40,11 @@ def make_plan(model: Original, rules: Sequence[IgnoreRule]) -> Plan:
 
     groups, quantized = defaultdict(list), set()
     for layer, holder in holders.items():
-        if _unit(layer) not in spared:
+        if _unit(layer) not in spared and layer not in kept:
             groups[fused_group(layer)].append(layer)
             quantized.add(holder)
     reasons = {h: IGNORED if h in ignored else FUSED_WITH_IGNORED for h in holders.values()}
+    reasons |= {holders[layer]: SENSITIVE for layer in kept}
     left_alone = {
         layer: reasons.get(layer, role.value)
         for layer, role in model.roles.items()
@@ -50,6 +53,26 @@ def make_plan(model: Original, rules: Sequence[IgnoreRule]) -> Plan:
     if not groups:
         raise _nothing_to_quantize(left_alone)
     return Plan(list(groups.values()), left_alone)
+
+
+def most_sensitive(harm: Mapping[str, float], cost: Mapping[str, int], budget: int) -> set[str]:
+    """The layers of `cost` that spare the most harm for each byte, while `budget` bytes last.
+
+    Layers that run together are taken together, and one such unit is always left to quantize.
+    """
+    units = defaultdict(list)
+    for layer in cost:
+        units[_unit(layer)].append(layer)
+    offers = [
+        (sum(harm.get(layer, 0) for layer in unit), sum(cost[layer] for layer in unit), unit)
+        for unit in units.values()
+    ]
+    offers.sort(key=lambda offer: offer[0] / max(offer[1], 1), reverse=True)
+    kept: set[str] = set()
+    for spared, price, unit in offers:
+        if spared > 0 and price <= budget and len(kept) + len(unit) < len(cost):
+            kept, budget = kept | set(unit), budget - price
+    return kept
 
 
 def _unit(layer: str) -> str:

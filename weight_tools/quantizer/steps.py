@@ -54,6 +54,21 @@ class Quantizer:
                 outputs |= layer_specs(self.target, layer, W4A16, model.shape(f"{layer}.weight"))
             yield Step(outputs, partial(self._quantize, group))
 
+    def size(self, plan: Plan, dropped: set[str]) -> int:
+        """The bytes of all that the steps write."""
+        steps = self.steps(plan, dropped)
+        return sum(spec.nbytes for step in steps for spec in step.outputs.values())
+
+    def savings(self, plan: Plan) -> dict[str, int]:
+        """The bytes that quantizing each layer saves."""
+        savings = {}
+        for layer in plan.layers:
+            shape = self.model.shape(name := f"{layer}.weight")
+            before = Spec(self.model.specs[self.model.views[name].tensor].dtype, shape)
+            after = layer_specs(self.target, layer, W4A16, shape).values()
+            savings[layer] = before.nbytes - sum(spec.nbytes for spec in after)
+        return savings
+
     def _widen(self, name: str, reader: Reader, write: Write) -> None:
         """An FP8 matrix that is left alone goes back to the model's own type."""
         spec = self.model.specs[name]
