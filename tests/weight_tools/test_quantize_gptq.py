@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
 from tests.weight_tools.support import contents, read_tensors
@@ -74,6 +75,19 @@ def test_experts_without_tokens_and_in_several_passes(quantize, work, monkeypatc
     report = json.loads(quantize("tiny", *GPTQ[:4], "--calibration-tokens", 16, "--json"))
     assert report["quantized_layers"] == 2 * (4 + 3 * 20)
     assert report["weight_error"] < 0.1
+
+
+def test_a_multimodal_model_is_calibrated_on_its_text_alone(quantize, faults, work):
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=FAMILIES["gemma3_text"],
+        vision_config=tower | {"num_hidden_layers": 1, "image_size": 16, "patch_size": 4},
+        mm_tokens_per_image=4,
+    )
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(write_tiny(work / "tiny"))
+    report = json.loads(quantize("tiny", *GPTQ[:2], "--calibration-tokens", 64, "--json"))
+    assert (report["quantized_layers"], report["warnings"]) == (14, [])
+    assert not faults("tiny-nvfp4")
 
 
 def test_short_text_and_layers_that_never_run_are_reported(quantize, work):

@@ -27,8 +27,8 @@ class SingleExperts(nn.ModuleList):
         output = torch.zeros_like(hidden)
         for number in top_k_index.unique().tolist():
             tokens, ranks = torch.where(top_k_index == number)
-            answer = self._run(self[number], hidden[tokens])
-            output.index_add_(0, tokens, answer * top_k_weights[tokens, ranks, None])
+            answer = self._run(self[number], hidden[tokens]) * top_k_weights[tokens, ranks, None]
+            output.index_add_(0, tokens, answer.to(output.dtype))
         return output
 
     def _run(self, expert: nn.Module, x: Tensor) -> Tensor:

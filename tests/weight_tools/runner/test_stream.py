@@ -31,6 +31,15 @@ def test_logits_equal_those_of_transformers(tmp_path, family, device):
     assert all(p.is_meta for p in model.blocks.parameters())
 
 
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_the_whole_model_runs_in_bfloat16_and_is_then_released(tmp_path, family):
+    model = open_model(write_tiny(tmp_path, family))
+    with model.whole(torch.bfloat16):
+        assert model.module(torch.randint(64, (1, 4))).logits.dtype == torch.bfloat16
+    assert all(p.is_meta for p in model.blocks.parameters())
+    assert model.module.lm_head.weight.dtype == torch.float32
+
+
 def test_a_models_own_code_is_never_run(tmp_path):
     folder = write_tiny(tmp_path)
     (folder / "own.py").write_text("raise SystemExit('it ran')")
