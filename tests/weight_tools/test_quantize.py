@@ -101,6 +101,8 @@ def test_the_json_report_tells_the_truth(quantize, source, work):
         "bytes_before": (source / "model.safetensors").stat().st_size,
         "bytes_after": (work / "a/b/model.safetensors").stat().st_size,
         "weight_error": pytest.approx(weight_error(llama_tensors(), work / "a/b")),
+        "calibration": None,
+        "calibration_tokens": 0,
         "serve_command": "vllm serve ./a/b --quantization nvfp4_tl",
     }
 
