@@ -101,6 +101,8 @@ def test_the_json_report_tells_the_truth(quantize, source, work):
         "bytes_before": (source / "model.safetensors").stat().st_size,
         "bytes_after": (work / "a/b/model.safetensors").stat().st_size,
         "weight_error": pytest.approx(weight_error(llama_tensors(), work / "a/b")),
+        "calibration": None,
+        "calibration_tokens": 0,
         "serve_command": "vllm serve ./a/b --quantization nvfp4_tl",
     }
 
@@ -150,7 +152,7 @@ def test_ignored_layers_are_copied_and_listed_by_exact_name(quantize, source, wo
 
 
 def test_the_command_offers_every_method_and_format_of_the_library():
-    assert list(Method) == list(METHODS)
+    assert list(Method) == [*METHODS, "gptq"]
     assert [*FormatName, "bf16"] == [*FORMATS, "bf16"] == list(Target)
 
 
