@@ -84,8 +84,13 @@ def read_header(path: Path) -> dict[str, tuple[Spec, Place]]:
         raise NVFP4Error(
             f"{path} is truncated or is not a safetensors file ({error}). Fetch it again."
         ) from None
+    return parse_header(path)
+
+
+def parse_header(path: Path) -> dict[str, tuple[Spec, Place]]:
+    """List the tensors of a file whose header is known to be sound. Their bytes may be missing."""
     with path.open("rb") as file:
-        file.seek(_LENGTH_BYTES)
+        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
         header = json.loads(file.read(length))
     header.pop("__metadata__", None)
     tensors = {}
