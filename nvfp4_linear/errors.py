@@ -5,5 +5,9 @@ class NVFP4Error(ValueError):
     """A weight, checkpoint, input or setting that cannot be used."""
 
 
-class CompileError(RuntimeError):
+class KernelError(RuntimeError):
+    """A kernel cannot be used on this machine."""
+
+
+class CompileError(KernelError):
     """A kernel could not be built on this machine."""

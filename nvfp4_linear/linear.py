@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from nvfp4_linear import ops
 from nvfp4_linear.backends import BACKENDS, Choice, Prepared, check_settings, choose_backend
-from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.errors import KernelError, NVFP4Error
 from nvfp4_linear.quantize import quantize
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
 
@@ -47,6 +47,7 @@ class NVFP4Linear(nn.Module):
         self.out_features = out_features
         self.activations = activations
         self.requested_backend = backend
+        self._input_dtype = _likely_input(dtype)  # whose kernels have passed their self-check
         self._hold(NVFP4Weight.zeros(out_features, in_features, device))
         zeros = torch.zeros(out_features, device=device, dtype=dtype)
         self.register_parameter("bias", nn.Parameter(zeros) if bias else None)
@@ -62,7 +63,8 @@ class NVFP4Linear(nn.Module):
     ) -> Self:
         """Quantize `linear`, which is left as it is. `method` is "search" or "rtn"."""
         weight = quantize(linear.weight, method)
-        layer = cls.from_weight(weight, linear.bias, backend=backend, activations=activations)
+        settings = {"backend": backend, "activations": activations}
+        layer = cls.from_weight(weight, linear.bias, dtype=linear.weight.dtype, **settings)
         return layer.train(linear.training)
 
     @classmethod
@@ -89,12 +91,14 @@ class NVFP4Linear(nn.Module):
         weight: NVFP4Weight,
         bias: Tensor | None = None,
         *,
+        dtype: torch.dtype | None = None,
         backend: str = "auto",
         activations: str = "auto",
     ) -> Self:
-        """Take over `weight`, and copy `bias`."""
+        """Take over `weight`, and copy `bias`. `dtype` is what the input is likely to be."""
         shape = weight.in_features, weight.out_features
         layer = cls(*shape, bias=False, device="meta", backend=backend, activations=activations)
+        layer._input_dtype = _likely_input(dtype if bias is None else bias.dtype)
         layer._hold(weight)
         if bias is not None:
             if bias.shape != (weight.out_features,) or not bias.is_floating_point():
@@ -119,7 +123,16 @@ class NVFP4Linear(nn.Module):
         prepared = held["weight"], held["weight_scale"], held["weight_scale_2"]
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
         linear = ops.choose_linear(input, prepared[0], bias)
-        return linear(input, *prepared, bias, self.out_features, self.backend)
+        try:
+            return linear(
+                input, *prepared, bias, self.out_features, self.backend, False, self.activations
+            )
+        except KernelError:  # the kernels of a dtype that the layer has not met before
+            self._input_dtype = input.dtype
+            if self._choose(input.device).backend.name == self.backend:
+                raise
+        self._hold(self._restore())
+        return self.forward(input)
 
     def dequantize(self) -> Tensor:
         """The weight as float32 [out_features, in_features]."""
@@ -134,15 +147,14 @@ class NVFP4Linear(nn.Module):
     def _choose(self, device: torch.device) -> Choice:
         """The backend for `device`. A meta layer waits in the reference layout."""
         requested = "reference" if device.type == "meta" else self.requested_backend
-        return choose_backend(device, requested, self.activations)
+        return choose_backend(device, requested, self.activations, self._input_dtype)
 
     def _hold(self, weight: NVFP4Weight, in_place: bool = False) -> None:
         """Make `weight` the layer's. In place, CUDA graphs that captured the layer stay valid."""
         device = weight.codes.device
         choice = self._choose(device)
         if device.type != "meta":
-            fell_back = device.type != "cpu" and self.requested_backend == "auto"
-            _announce(choice, fell_back and choice.backend.name == "reference")
+            _announce(choice)
         for name, tensor in zip(STORED_NAMES, choice.backend.prepare(weight), strict=True):
             if in_place and getattr(self, name).shape == tensor.shape:
                 getattr(self, name).copy_(tensor)
@@ -197,7 +209,7 @@ class NVFP4Linear(nn.Module):
                 return
         # nn.Module loads the bias and reports on the keys; our buffers it loads onto themselves.
         state_dict = state_dict | {prefix + name: getattr(self, name) for name in given}
-        state_dict.pop(prefix + "input_scale", None)  # optional, and unused with 16-bit activations
+        state_dict.pop(prefix + "input_scale", None)  # optional; tokens get their own scales
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
@@ -226,11 +238,17 @@ class NVFP4Linear(nn.Module):
         return super().__getstate__() | {"_buffers": self._buffers | held, "backend": "reference"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({"_input_dtype": _likely_input(None)} | state)
         self._hold(self._restore())
 
 
 @functools.cache
-def _announce(choice: Choice, is_slow: bool) -> None:
+def _announce(choice: Choice) -> None:
     """Log each distinct choice once."""
-    logger.log(logging.WARNING if is_slow else logging.INFO, "NVFP4Linear uses the %s", choice)
+    level = logging.WARNING if choice.is_fallback else logging.INFO
+    logger.log(level, "NVFP4Linear uses the %s", choice)
+
+
+def _likely_input(dtype: torch.dtype | None) -> torch.dtype:
+    """A GPU multiplies all but float16 as bfloat16."""
+    return torch.float16 if dtype == torch.float16 else torch.bfloat16

@@ -50,13 +50,14 @@ def quantize_model(
     for name, *_ in chosen:
         matrix, group = model.get_parameter(f"{name}.weight"), fused_group(name)
         largest[group] = max(largest[group], float(absmax(matrix, f"{name}.weight")))
-        choose_backend(matrix.device, backend, activations)
+        choose_backend(matrix.device, backend, activations, matrix.dtype)
     for names in chosen:  # by name, so that each original is freed as soon as it is replaced
         linear = model.get_submodule(names[0])
         assert isinstance(linear, nn.Linear)
         scale = global_scale_for(torch.tensor(largest[fused_group(names[0])], dtype=torch.float32))
         weight = quantize(linear.weight, method, scale)
-        layer = NVFP4Linear.from_weight(weight, backend=backend, activations=activations)
+        settings = {"backend": backend, "activations": activations}
+        layer = NVFP4Linear.from_weight(weight, dtype=linear.weight.dtype, **settings)
         layer.bias = linear.bias
         for name in names:
             model.set_submodule(name, layer.train(linear.training))

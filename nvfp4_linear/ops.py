@@ -1,6 +1,7 @@
 """The torch custom ops. Compilers see one opaque call, so choices by token count are made inside.
 
-    torch.ops.nvfp4_tl.linear(x, *prepared, bias, out_features, backend, batch_invariant=False)
+    torch.ops.nvfp4_tl.linear(x, *prepared, bias, out_features, backend, batch_invariant=False,
+                              activations="auto")
     torch.ops.nvfp4_tl.dequantize(*prepared, out_features, in_features, backend)
 
 `prepared` is the three tensors that the named backend's `prepare` gave.
@@ -22,7 +23,7 @@ _library = torch.library.Library("nvfp4_tl", "DEF")
 _PREPARED = "Tensor weight, Tensor weight_scale, Tensor weight_scale_2"
 _library.define(
     f"linear(Tensor x, {_PREPARED}, Tensor? bias, int out_features, str backend, "
-    "bool batch_invariant=False) -> Tensor"
+    'bool batch_invariant=False, str activations="auto") -> Tensor'
 )
 _library.define(
     f"dequantize({_PREPARED}, int out_features, int in_features, str backend) -> Tensor"
@@ -72,6 +73,7 @@ def _linear(
     out_features: int,
     backend: str,
     batch_invariant: bool = False,
+    activations: str = "auto",
 ) -> Tensor:
     _check_inputs(x, weight, bias, out_features)
     if x.numel() == 0 or out_features == 0:
@@ -80,8 +82,9 @@ def _linear(
     prepared = Prepared(weight, weight_scale, weight_scale_2)
     multiply = BACKENDS[backend].linear
     if x.ndim == 2:
-        return multiply(x, prepared, bias, out_features, batch_invariant)
-    y = multiply(x.reshape(-1, x.shape[-1]), prepared, bias, out_features, batch_invariant)
+        return multiply(x, prepared, bias, out_features, batch_invariant, activations)
+    rows = x.reshape(-1, x.shape[-1])
+    y = multiply(rows, prepared, bias, out_features, batch_invariant, activations)
     return y.view(*x.shape[:-1], out_features)
 
 
@@ -94,25 +97,26 @@ def _linear_fake(
     out_features: int,
     backend: str,
     batch_invariant: bool = False,
+    activations: str = "auto",
 ) -> Tensor:
     _check_inputs(x, weight, bias, out_features)
     return x.new_empty(*x.shape[:-1], out_features)
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, *prepared, _, out_features, backend, _ = inputs
+    x, *prepared, _, out_features, backend, _, _ = inputs
     ctx.save_for_backward(*prepared)
     ctx.matrix = out_features, x.shape[-1], backend
 
 
 def _linear_backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-    """Gradients for the input and the bias. The weights are frozen."""
+    """Gradients for the input and the bias. The weights are frozen, and rounding is ignored."""
     grad_x = grad_bias = None
     if ctx.needs_input_grad[0]:
         grad_x = grad_y @ dequantize(*ctx.saved_tensors, *ctx.matrix).to(grad_y.dtype)
     if ctx.needs_input_grad[4]:
         grad_bias = grad_y.unsqueeze(0).flatten(0, -2).sum(dim=0, dtype=torch.float32)
-    return grad_x, None, None, None, grad_bias, None, None, None
+    return grad_x, None, None, None, grad_bias, None, None, None, None
 
 
 def _dequantize(

@@ -118,9 +118,9 @@ class NVFP4Weight:
         return blocks.flatten(1)[:, : self.in_features] * self.global_scale.reshape(-1, 1)
 
 
-def row_spans(rows: int, columns: int, elements: int) -> Iterator[slice]:
+def row_spans(rows: int, columns: int, elements: int, multiple: int = 1) -> Iterator[slice]:
     """Cut a matrix into runs of rows of about `elements` each, to bound temporary memory."""
-    step = max(1, elements // max(1, columns))
+    step = max(1, elements // max(1, columns) // multiple) * multiple
     return (slice(start, start + step) for start in range(0, rows, step))
 
 

@@ -1,12 +1,15 @@
 """What every backend provides."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from nvfp4_linear.weight import NVFP4Weight
+
+if TYPE_CHECKING:
+    from nvfp4_linear.backends.kernel_cache import KernelSpec
 
 
 class Prepared(NamedTuple):
@@ -22,10 +25,12 @@ class Backend(ABC):
 
     name: str
     summary: str  # what it runs, for the log
+    precisions: tuple[str, ...]  # the settings of `activations` that it has, beside "auto"
+    needs: str  # the chips that `runs_on` accepts, in words
 
     @abstractmethod
-    def objection(self, device: torch.device) -> str | None:
-        """Why this backend cannot run on `device`, or None if it can."""
+    def runs_on(self, arch: str) -> bool:
+        """Whether this backend has kernels for `arch`, as `architecture` names it."""
 
     @abstractmethod
     def prepare(self, weight: NVFP4Weight) -> Prepared:
@@ -43,6 +48,7 @@ class Backend(ABC):
         bias: Tensor | None,
         out_features: int,
         batch_invariant: bool,
+        activations: str = "auto",
     ) -> Tensor:
         """x [M, K] times the transposed matrix, plus bias: a new contiguous [M, N] of x's dtype.
 
@@ -50,5 +56,11 @@ class Backend(ABC):
         in every batch.
         """
 
-    def warm_up(self, device: torch.device, dtype: torch.dtype) -> None:  # noqa: B027
-        """Load every kernel that inputs of `dtype` can need, so that no later call compiles."""
+    def kernel_specs(self, arch: str, dtype: torch.dtype, activations: str) -> list["KernelSpec"]:
+        """Every kernel that `linear` can need on `arch`. Building them needs no GPU."""
+        return []
+
+    def warm_up(  # noqa: B027
+        self, device: torch.device, dtype: torch.dtype, activations: str = "auto"
+    ) -> None:
+        """Load those kernels and check each against the reference, or raise `KernelError`."""

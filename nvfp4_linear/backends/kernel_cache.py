@@ -34,7 +34,7 @@ class KernelSpec:
     """A kernel that can be built. `compile` gives a `tilelang.JITKernel`."""
 
     name: str  # unique among the kernels of `sources`, and safe as a file name
-    sources: Path  # the folder whose files define it
+    sources: Path  # the folder under which the files that define it lie
     compile: Callable[[], Any]
 
 
@@ -76,8 +76,8 @@ def _free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 def _cache_folder(sources: Path) -> Path:
     versions = [import_module(name).__version__ for name in ("tilelang", "tvm_ffi")]
     digest = hashlib.sha256(repr([*versions, platform.machine()]).encode())
-    for file in sorted(path for path in sources.iterdir() if path.suffix in (".py", ".cuh")):
-        digest.update(file.name.encode() + hashlib.sha256(file.read_bytes()).digest())
+    for file in sorted(path for path in sources.rglob("*") if path.suffix in (".py", ".cuh")):
+        digest.update(bytes(file.relative_to(sources)) + hashlib.sha256(file.read_bytes()).digest())
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nvfp4_tl"
     return Path(os.environ.get(CACHE_VARIABLE) or default) / digest.hexdigest()[:16]
 

@@ -3,18 +3,22 @@
 import torch
 from torch import Tensor
 
+from nvfp4_linear import fp8
 from nvfp4_linear.backends.base import Backend, Prepared
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.format import padded_columns
+from nvfp4_linear.quantize.tokens import quantize_tokens
 from nvfp4_linear.weight import NVFP4Weight, row_spans
 
 
 class ReferenceBackend(Backend):
     name = "reference"
     summary = "plain PyTorch in float32, which is slow"
+    precisions = ("a16", "fp8", "fp4")  # the last two are imitated
+    needs = "any device"
 
-    def objection(self, device: torch.device) -> str | None:
-        return None
+    def runs_on(self, arch: str) -> bool:
+        return True
 
     def prepare(self, weight: NVFP4Weight) -> Prepared:
         return Prepared(weight.codes, weight.scales, weight.global_scale)
@@ -36,13 +40,32 @@ class ReferenceBackend(Backend):
         bias: Tensor | None,
         out_features: int,
         batch_invariant: bool,
+        activations: str = "auto",
     ) -> Tensor:
         tokens, in_features = x.shape
         weight = self.restore(prepared, out_features, in_features)
         y = x.new_empty(tokens, out_features)
-        x = x.float()
+        x = rounded_tokens(x, activations)
+        elements = 1 << 19 if x.is_cpu else 1 << 24
         with torch.autocast(x.device.type, enabled=False):
-            for span in row_spans(out_features, in_features, 1 << 19 if x.is_cpu else 1 << 24):
-                product = x @ weight.rows(span).dequantize().T
+            for span in row_spans(out_features, in_features, elements, fp8.FP8_BLOCK):
+                product = x @ rounded_weight(weight.rows(span), activations).T
                 y[:, span] = product if bias is None else product + bias[span].float()
         return y
+
+
+def rounded_tokens(x: Tensor, activations: str) -> Tensor:
+    """The float32 values that stand for x [M, K] at this precision."""
+    if activations == "fp8":
+        return fp8.round_tokens(x).dequantize(x.shape[1])
+    if activations == "fp4":
+        return quantize_tokens(x).dequantize()
+    return x.float()
+
+
+def rounded_weight(weight: NVFP4Weight, activations: str) -> Tensor:
+    """The float32 values that stand for `weight` at this precision."""
+    if activations == "fp8":
+        matrix = fp8.round_weight(weight).dequantize(weight.in_features)
+        return matrix * weight.global_scale.reshape(-1, 1)
+    return weight.dequantize()

@@ -66,13 +66,19 @@ def quantize(
     result = NVFP4Weight.zeros(rows, columns, matrix.device)
     result.global_scale.copy_(global_scale)
     for span in _spans(matrix):
-        padded = pad(matrix[span].float(), (0, padded_columns(columns) - columns))
-        blocks = (padded / result.global_scale).unflatten(1, (result.scales.shape[1], BLOCK))
-        scales = METHODS[method](blocks.abs())
-        codes = encode_e2m1(blocks / decode_e4m3(scales).unsqueeze(2))
-        result.codes[span] = pack_codes(codes.flatten(1))
-        result.scales[span] = scales * (codes.amax(dim=2) > 0)  # a block of zeros is all zeros
+        scaled = matrix[span].float() / result.global_scale
+        result.codes[span], result.scales[span] = round_rows(scaled, method)
     return result
+
+
+def round_rows(scaled: Tensor, method: str) -> tuple[Tensor, Tensor]:
+    """The packed codes and the scale bytes of rows that are divided by their global scale."""
+    columns = padded_columns(scaled.shape[1])
+    blocks = pad(scaled, (0, columns - scaled.shape[1])).unflatten(1, (columns // BLOCK, BLOCK))
+    scales = METHODS[method](blocks.abs())
+    codes = encode_e2m1(blocks / decode_e4m3(scales).unsqueeze(2))
+    is_used = codes.amax(dim=2) > 0  # a block of zeros is all zeros
+    return pack_codes(codes.flatten(1)), scales * is_used
 
 
 @torch.no_grad()

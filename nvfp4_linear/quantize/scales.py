@@ -15,7 +15,8 @@ SEARCH_OFFSETS = (0, 1, -1, 2, -2, 3, 4, 5, 6)
 
 def plain_scales(magnitudes: Tensor) -> Tensor:
     """The scale that puts the block's largest weight nearest to 6; never zero."""
-    return encode_e4m3(magnitudes.amax(dim=-1) / E2M1_MAX).clamp_(min=1)
+    six = magnitudes.new_full((), E2M1_MAX)  # given a number, a GPU would multiply by its inverse
+    return encode_e4m3(magnitudes.amax(dim=-1) / six).clamp_(min=1)
 
 
 def searched_scales(magnitudes: Tensor) -> Tensor:

@@ -34,11 +34,11 @@ class PackedBackend(ReferenceBackend):
         codes, scales = rows.tensor_split([padded_columns(in_features) // 2], dim=1)
         return NVFP4Weight(codes, scales, prepared.weight_scale_2, in_features)
 
-    def linear(self, x, prepared, bias, out_features, batch_invariant):
+    def linear(self, x, prepared, bias, out_features, batch_invariant, activations):
         self.events.append(("linear", batch_invariant))
-        return super().linear(x, prepared, bias, out_features, batch_invariant)
+        return super().linear(x, prepared, bias, out_features, batch_invariant, activations)
 
-    def warm_up(self, device, dtype):
+    def warm_up(self, device, dtype, activations):
         self.events.append(("warm_up", device.type, dtype))
 
 

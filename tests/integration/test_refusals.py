@@ -149,7 +149,7 @@ def test_an_ignore_list_that_covers_part_of_a_fused_layer(
         ),
         ({"in_features": {f"{MLP}.down_proj": 170}}, f"gives {MLP}.down_proj 170 columns"),
         ({"format_version": 2}, "format_version is 2"),
-        ({"activations": "fp4"}, "activations='fp4' is not available"),
+        ({"activations": "int8"}, "activations"),
     ],
 )
 def test_a_config_that_does_not_fit(run, quantized, tmp_path, change, message):

@@ -18,11 +18,11 @@ _ENTRY = "+nvfp4_tl."
 
 
 def add_to_cache_key(
-    config: CompilationConfig, layer: str, backend: str, prepared: Prepared
+    config: CompilationConfig, layer: str, method: str, prepared: Prepared
 ) -> None:
-    """Make the cache key depend on how `layer` is held, whatever order layers come in."""
+    """Make the cache key depend on how `layer` is held and run, whatever order layers come in."""
     layouts = [(tensor.dtype, tensor.shape, tensor.stride()) for tensor in prepared]
-    description = f"{ops.linear._schema} {layer} {backend} {layouts}"
+    description = f"{ops.linear._schema} {layer} {method} {layouts}"
     digest = int.from_bytes(hashlib.sha256(description.encode()).digest())
     if earlier := next((op for op in config.custom_ops if op.startswith(_ENTRY)), None):
         config.custom_ops.remove(earlier)

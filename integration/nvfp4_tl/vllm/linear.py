@@ -60,14 +60,13 @@ class NVFP4LinearMethod(LinearMethodBase):
         if getattr(layer, _PROCESSED, False):
             return
         weight = self.loader.finish(layer, self.is_dummy)
-        device = weight.codes.device
-        backend = _announced_backend(device, self.settings)
+        backend = announced_backend(weight.codes.device, layer.params_dtype, self.settings)
         prepared = backend.prepare(weight)
         for name, tensor in zip(STORED_NAMES, prepared, strict=True):
             replace_parameter(layer, name, tensor)
         self.backend_name = backend.name
-        add_to_cache_key(self.compilation_config, layer.prefix, backend.name, prepared)
-        backend.warm_up(device, layer.params_dtype)
+        method = f"{backend.name} {self.settings.activations}"
+        add_to_cache_key(self.compilation_config, layer.prefix, method, prepared)
         setattr(layer, _PROCESSED, True)
 
     def apply(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -80,14 +79,13 @@ class NVFP4LinearMethod(LinearMethodBase):
             self.out_features,
             self.backend_name,
             self.batch_invariant,
+            self.settings.activations,
         )
 
 
-def _announced_backend(device: torch.device, settings: Settings) -> Backend:
-    """Choose, and log the choice once: as a warning if a GPU is left with the slow backend."""
-    choice = choose_backend(device, settings.backend, settings.activations)
-    expected_a_kernel = device.type != "cpu" and settings.backend == "auto"
-    fell_back = expected_a_kernel and choice.backend.name == "reference"
-    log_once = logger.warning_once if fell_back else logger.info_once
+def announced_backend(device: torch.device, dtype: torch.dtype, settings: Settings) -> Backend:
+    """Choose a backend whose kernels have passed their self-check, and log the choice once."""
+    choice = choose_backend(device, settings.backend, settings.activations, dtype)
+    log_once = logger.warning_once if choice.is_fallback else logger.info_once
     log_once("nvfp4_tl uses the %s", str(choice))
     return choice.backend

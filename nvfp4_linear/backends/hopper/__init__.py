@@ -20,15 +20,11 @@ class HopperBackend(Backend):
 
     name = "hopper"
     summary = "TileLang WGMMA kernels with 16-bit activations"
+    precisions = ("a16",)
+    needs = "an NVIDIA GPU of compute capability 9.0"
 
-    def objection(self, device: torch.device) -> str | None:
-        if device.type != "cuda" or torch.version.cuda is None:
-            return f"hopper needs an NVIDIA GPU, and the device is {device}"
-        major, minor = torch.cuda.get_device_capability(device)
-        if (major, minor) != (9, 0):
-            name = torch.cuda.get_device_name(device)
-            return f"hopper needs compute capability 9.0, and {name} has {major}.{minor}"
-        return None
+    def runs_on(self, arch: str) -> bool:
+        return arch == "sm_90a"
 
     def prepare(self, weight: NVFP4Weight) -> Prepared:
         nothing = weight.scales.new_empty(0)
@@ -46,6 +42,7 @@ class HopperBackend(Backend):
         bias: Tensor | None,
         out_features: int,
         batch_invariant: bool,
+        activations: str = "auto",
     ) -> Tensor:
         dtype, device = x.dtype, x.get_device()
         if dtype == torch.float32:
@@ -71,7 +68,7 @@ class HopperBackend(Backend):
             return y.new_empty(tokens, out_features).copy_(y[:, :out_features])
         return y
 
-    def warm_up(self, device: torch.device, dtype: torch.dtype) -> None:
+    def warm_up(self, device: torch.device, dtype: torch.dtype, activations: str = "auto") -> None:
         index = torch.cuda.current_device() if device.index is None else device.index
         kernels_for(index, torch.bfloat16 if dtype == torch.float32 else dtype)
 

@@ -14,9 +14,8 @@ on_gpu = pytest.mark.hopper
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
-def test_a_cpu_is_told_why_it_gets_the_reference():
-    assert "needs an NVIDIA GPU" in str(choose_backend(torch.device("cpu")))
-    with pytest.raises(NVFP4Error, match="backend='hopper' cannot run"):
+def test_a_cpu_is_told_why_it_cannot_run():
+    with pytest.raises(NVFP4Error, match="hopper needs an NVIDIA GPU"):
         choose_backend(torch.device("cpu"), "hopper")
 
 

@@ -1,0 +1,89 @@
+"""Choose the fastest backend that runs on a device and proves itself there."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from nvfp4_linear.backends.base import Backend
+from nvfp4_linear.backends.chips import architecture
+from nvfp4_linear.backends.registry import ACTIVATIONS, BACKENDS
+from nvfp4_linear.errors import KernelError, NVFP4Error
+
+
+class Choice(NamedTuple):
+    backend: Backend
+    reason: str
+    is_fallback: bool = False  # a faster backend failed, or a GPU is left with the reference
+
+    def __str__(self) -> str:
+        return f"{self.backend.name} backend ({self.backend.summary}): {self.reason}"
+
+
+def check_settings(backend: str, activations: str) -> None:
+    """Refuse a backend or an activation precision that this version does not have."""
+    for setting, value, known in (
+        ("backend", backend, ("auto", *BACKENDS)),
+        ("activations", activations, ACTIVATIONS),
+    ):
+        if value not in known:
+            raise NVFP4Error(
+                f"{setting}={value!r} is not available; choose from {', '.join(known)}."
+            )
+
+
+def objection(backend: Backend, arch: str, activations: str = "auto") -> str | None:
+    """Why `backend` is not made for this architecture and precision, or None if it is."""
+    if not backend.runs_on(arch):
+        return f"{backend.name} needs {backend.needs}, and the device is {arch}"
+    if activations not in ("auto", *backend.precisions):
+        return f"{backend.name} has no {activations} activations"
+    return None
+
+
+def choose_backend(
+    device: torch.device,
+    backend: str = "auto",
+    activations: str = "auto",
+    dtype: torch.dtype | None = None,
+) -> Choice:
+    """The fastest backend that runs on `device`, or the named one, which must.
+
+    Given a `dtype`, the backend's kernels for it are loaded, and have passed their self-check.
+    """
+    check_settings(backend, activations)
+    arch = architecture(device)
+    if backend != "auto":
+        remedy = "Choose another, or backend='auto'; `weight_tools doctor` shows which work here."
+        if cause := objection(BACKENDS[backend], arch, activations):
+            raise NVFP4Error(f"backend={backend!r} cannot run: {cause}. {remedy}")
+        if cause := _failure(BACKENDS[backend], device, dtype, activations):
+            raise KernelError(f"backend={backend!r} cannot run: {cause} {remedy}")
+        return Choice(BACKENDS[backend], "it was asked for by name")
+
+    objections, failures = [], []
+    for candidate in BACKENDS.values():
+        if cause := objection(candidate, arch, activations):
+            objections.append(cause)
+        elif cause := _failure(candidate, device, dtype, activations):
+            failures.append(f"{candidate.name} failed: {cause}")
+        elif failures:
+            return Choice(candidate, " ".join(failures), is_fallback=True)
+        elif candidate.name == "reference" and device.type != "cpu":
+            return Choice(candidate, "; ".join(objections), is_fallback=True)
+        else:
+            return Choice(candidate, f"it is the fastest for {arch}")
+    raise AssertionError("the reference backend runs everywhere")
+
+
+@functools.cache
+def _failure(
+    backend: Backend, device: torch.device, dtype: torch.dtype | None, activations: str
+) -> str | None:
+    """What went wrong in warming `backend` up. It is tried once, however many layers ask."""
+    try:
+        if dtype is not None:
+            backend.warm_up(device, dtype, activations)
+    except KernelError as error:
+        return str(error)
+    return None

@@ -1,0 +1,12 @@
+"""Every backend. A new one is a folder beside this file, and a line here."""
+
+from nvfp4_linear.backends.base import Backend
+from nvfp4_linear.backends.hopper import HopperBackend
+from nvfp4_linear.backends.reference import ReferenceBackend
+
+_FASTEST_FIRST = (
+    HopperBackend(),
+    ReferenceBackend(),
+)
+BACKENDS: dict[str, Backend] = {backend.name: backend for backend in _FASTEST_FIRST}
+ACTIVATIONS = ("auto", "a16", "fp8", "fp4")
