@@ -1,4 +1,4 @@
-"""What all tests share: the `hopper` mark, the `device` fixture and repeatable randomness."""
+"""What all tests share: the marks for GPUs, the `device` fixture and repeatable randomness."""
 
 import pytest
 import torch
@@ -15,16 +15,22 @@ settings.register_profile(
 settings.load_profile("repeatable")
 
 
-def _has_hopper() -> bool:
-    is_nvidia = torch.version.cuda is not None and torch.cuda.is_available()
-    return is_nvidia and torch.cuda.get_device_capability() == (9, 0)
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "nvidia(*majors): needs an NVIDIA GPU of these generations")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    marked = [item for item in items if item.get_closest_marker("hopper")]
-    if marked and not _has_hopper():
-        for item in marked:
-            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+    """`hopper` is short for `nvidia(9)`, and `nvidia` alone takes any from Ampere on."""
+    is_nvidia = torch.version.cuda is not None and torch.cuda.is_available()
+    major = torch.cuda.get_device_capability()[0] if is_nvidia else 0
+    for item in items:
+        if item.get_closest_marker("hopper"):
+            item.add_marker(pytest.mark.nvidia(9))
+        for mark in item.iter_markers("nvidia"):
+            if major < 8 or major not in (mark.args or [major]):
+                kinds = " or ".join(f"{number}.x" for number in mark.args) or "8.0 or more"
+                item.add_marker(pytest.mark.skip(f"needs an NVIDIA GPU of capability {kinds}"))
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.hopper)])

@@ -2,10 +2,14 @@
 
 from nvfp4_linear.backends.base import Backend
 from nvfp4_linear.backends.hopper import HopperBackend
+from nvfp4_linear.backends.mma import MMABackend
 from nvfp4_linear.backends.reference import ReferenceBackend
+from nvfp4_linear.backends.sm120 import SM120Backend
 
 _FASTEST_FIRST = (
     HopperBackend(),
+    SM120Backend(),
+    MMABackend(),
     ReferenceBackend(),
 )
 BACKENDS: dict[str, Backend] = {backend.name: backend for backend in _FASTEST_FIRST}

@@ -10,35 +10,31 @@ Every operand is exactly code x block scale / 2^7, in bfloat16 and in float16:
 import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr
 
+from nvfp4_linear.backends.cuda.pairs import both_halves, scale_pair
+
 OPERAND_SCALE = 2.0**7  # what the sums are still to be multiplied by
-_PAIR_TYPES = {"bfloat16": "__nv_bfloat162", "float16": "__half2"}
-
-
-def _both_halves(bits: int) -> PrimExpr:
-    return T.uint32(bits << 16 | bits)
 
 
 def _code_pair(word: PrimExpr, pair: int, dtype: str) -> PrimExpr:
     """Two of a word's codes, each under the sign and the lowest exponent bits of a 16-bit float."""
     if pair == 3:  # shifts of 2, 7 and 12 that never collide, so one multiply makes them all
-        word = (word & _both_halves(0x001B)) * 0x1084
+        word = (word & both_halves(0x001B)) * 0x1084
     elif pair:
         word = word >> 3 * pair | word << 32 - 3 * pair
-    bits = word & _both_halves(0x81C0)
-    return bits if dtype == "bfloat16" else bits * 9 & _both_halves(0x8E00)
+    bits = word & both_halves(0x81C0)
+    return bits if dtype == "bfloat16" else bits * 9 & both_halves(0x8E00)
 
 
-def _scale_pair(word: PrimExpr, odd: PrimExpr, dtype: str) -> PrimExpr:
+def _row_scales(word: PrimExpr, odd: PrimExpr, dtype: str) -> PrimExpr:
     """The scales of a thread's two rows in one slice, as 16-bit floats."""
     if dtype == "float16":
-        return T.Select(odd == 1, word >> 1, word << 7) & _both_halves(0x7F80)
+        return T.Select(odd == 1, word >> 1, word << 7) & both_halves(0x7F80)
     shifted = T.Select(odd == 1, word >> 4, word << 4)
     return T.call_pure_extern("uint32", "nvfp4::bfloat16_scales", shifted)
 
 
 def _operand(word: PrimExpr, scales: PrimExpr, pair: int, dtype: str) -> PrimExpr:
-    multiply = f"nvfp4::scale_pair<{_PAIR_TYPES[str(dtype)]}>"
-    return T.call_pure_extern("uint32", multiply, _code_pair(word, pair, dtype), scales, pair % 2)
+    return scale_pair(_code_pair(word, pair, dtype), scales, pair % 2, dtype)
 
 
 @T.macro
@@ -47,7 +43,7 @@ def decode_slice(
 ) -> None:
     """Fill `operands[at : at + 4]`, one WGMMA's share of this thread, from a word of each kind."""
     word = T.reinterpret(codes, T.uint32)
-    row_scales = _scale_pair(T.reinterpret(scales, T.uint32), odd, dtype)
+    row_scales = _row_scales(T.reinterpret(scales, T.uint32), odd, dtype)
     operands[at] = _operand(word, row_scales, 0, dtype)
     operands[at + 1] = _operand(word, row_scales, 1, dtype)
     operands[at + 2] = _operand(word, row_scales, 2, dtype)

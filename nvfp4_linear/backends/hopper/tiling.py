@@ -1,32 +1,24 @@
-"""How a thread block of the Hopper kernel divides its work."""
+"""How a thread block of the Hopper kernel divides its work, and the tilings that are built."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any, Self
 
+from nvfp4_linear.backends.cuda.tiling import WARP, WARPGROUP, Place, Tiling
 from nvfp4_linear.backends.hopper.layout import BRICK, BRICK_BYTES
 
-WARP = 32
-WARPGROUP = 128
 SLICE = 16  # WGMMA's K
 SLICES = BRICK // SLICE
-ROW_ALIGNMENT = 8  # TMA wants the rows of X and Y 16 bytes apart
 
 _LANE_REGISTERS = 512  # what the warps on one of an SM's four schedulers share
 _WORKING_REGISTERS = 72  # what a consumer needs beside its sums
 
 
 @dataclass(frozen=True)
-class Tiling:
-    """A block computes tiles of `tokens` x `rows`, a step of `depth` columns at a time."""
+class HopperTiling(Tiling):
+    """`tokens` is WGMMA's N, and a K group is a whole number of warpgroups."""
 
-    tokens: int  # WGMMA's N
     row_groups: int  # consumer warpgroups that take a brick of rows each
-    k_groups: int  # consumer warpgroups that take different columns of the same rows
     across: int  # bricks that one warpgroup takes in a step
-    stages: int  # steps that shared memory holds
-
-    def __str__(self) -> str:
-        return "_".join(map(str, astuple(self)))
 
     @property
     def consumers(self) -> int:
@@ -48,16 +40,6 @@ class Tiling:
     def batch(self) -> int:
         """WGMMAs issued together. A step has an even number of batches, which alternate."""
         return SLICES if self.across % 2 == 0 else SLICES // 2
-
-    @property
-    def sums(self) -> int:
-        """Accumulators a thread."""
-        return self.tokens // 2
-
-    @property
-    def slot_shape(self) -> tuple[int, int]:
-        """What a block sends to a tile's owner: for each warp its sums, then a line for a flag."""
-        return self.row_groups * WARPGROUP // WARP, (self.sums + 1) * WARP
 
     @property
     def lends_registers(self) -> bool:
@@ -86,35 +68,45 @@ class Tiling:
 
     @property
     def shared_bytes(self) -> int:
-        exchange_and_staging = self.tokens * self.rows * ((self.k_groups - 1) * 4 + 2)
-        return self.stages * self.stage_bytes(self.tokens) + exchange_and_staging
+        staging = self.tokens * self.rows * 2
+        return self.stages * self.stage_bytes(self.tokens) + self.exchange_bytes + staging
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a consumer thread stands in its block. The fields are TileLang expressions."""
-
+class HopperPlace(Place):
     row_group: Any
-    k_group: Any
     thread: Any  # within its warpgroup
 
     @classmethod
-    def of(cls, tiling: Tiling, warp: Any, thread: Any) -> Self:
-        group = warp >> 2
-        if tiling.k_groups == 1:
-            return cls(group, 0, thread % WARPGROUP)
-        return cls(group % tiling.row_groups, group // tiling.row_groups, thread % WARPGROUP)
-
-    @property
-    def warp(self) -> Any:
-        """Among the warps of its K group."""
-        return self.row_group * (WARPGROUP // WARP) + self.thread // WARP
-
-    @property
-    def lane(self) -> Any:
-        return self.thread % WARP
+    def of(cls, tiling: HopperTiling, warp: Any, thread: Any) -> Self:
+        group, thread = warp >> 2, thread % WARPGROUP
+        k_group, row_group = 0, group
+        if tiling.k_groups > 1:
+            k_group, row_group = group // tiling.row_groups, group % tiling.row_groups
+        group_warp = row_group * (WARPGROUP // WARP) + thread // WARP
+        return cls(k_group, group_warp, thread % WARP, row_group, thread)
 
     @property
     def quad(self) -> Any:
         """The four threads of a quad hold the same two rows of a brick."""
         return self.thread // 4
+
+
+# With the nanoseconds that each takes for a brick.
+TILINGS: dict[Tiling, float] = {
+    HopperTiling(tokens=8, row_groups=1, k_groups=2, across=4, stages=7): 78,
+    HopperTiling(tokens=16, row_groups=1, k_groups=2, across=4, stages=6): 80,
+    HopperTiling(tokens=32, row_groups=1, k_groups=3, across=2, stages=5): 87,
+    HopperTiling(tokens=32, row_groups=2, k_groups=1, across=4, stages=6): 87,
+    HopperTiling(tokens=64, row_groups=1, k_groups=2, across=2, stages=4): 111,
+    HopperTiling(tokens=64, row_groups=2, k_groups=1, across=2, stages=8): 105,
+    HopperTiling(tokens=64, row_groups=4, k_groups=1, across=2, stages=5): 92,
+    HopperTiling(tokens=96, row_groups=1, k_groups=2, across=1, stages=6): 149,
+    HopperTiling(tokens=96, row_groups=2, k_groups=1, across=2, stages=6): 121,
+    HopperTiling(tokens=96, row_groups=3, k_groups=1, across=2, stages=4): 113,
+    HopperTiling(tokens=128, row_groups=1, k_groups=2, across=1, stages=4): 188,
+    HopperTiling(tokens=128, row_groups=2, k_groups=1, across=2, stages=4): 143,
+    HopperTiling(tokens=128, row_groups=3, k_groups=1, across=2, stages=3): 140,
+    HopperTiling(tokens=192, row_groups=2, k_groups=1, across=1, stages=6): 207,
+    HopperTiling(tokens=256, row_groups=2, k_groups=1, across=1, stages=4): 275,
+}

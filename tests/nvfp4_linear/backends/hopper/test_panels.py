@@ -9,13 +9,13 @@ import tilelang.language as T
 import torch
 from tilelang.layout import make_full_bank_swizzled_layout
 
-from nvfp4_linear.backends import hopper
-from nvfp4_linear.backends.hopper.cost import TILINGS
-from nvfp4_linear.backends.hopper.kernel import PRELUDE, compile_for_hopper
+from nvfp4_linear import backends
+from nvfp4_linear.backends.cuda.compiler import compile_for
+from nvfp4_linear.backends.hopper.kernel import PRELUDE
 from nvfp4_linear.backends.hopper.pipeline import describe_panels, multiply_slice
-from nvfp4_linear.backends.hopper.tiling import Tiling
+from nvfp4_linear.backends.hopper.tiling import TILINGS, HopperTiling
 from nvfp4_linear.backends.kernel_cache import KernelSpec, load_kernels
-from tests.nvfp4_linear.backends.hopper.cases import DTYPES
+from tests.nvfp4_linear.backends.cuda.cases import DTYPES
 from tests.nvfp4_linear.support import same_bits
 
 DEPTHS = (64, 128, 256)
@@ -24,7 +24,7 @@ FORMS = [(tokens, dtype) for tokens in sorted({t.tokens for t in TILINGS}) for d
 
 def running_sums(tokens, dtype, sliced):
     """A kernel that gives each thread's sums after each 64 columns of X."""
-    tiling = Tiling(tokens, row_groups=1, k_groups=1, across=4, stages=1)
+    tiling = HopperTiling(tokens, row_groups=1, k_groups=1, across=4, stages=1)
 
     @T.macro
     def add_panel(panels, first_slice, panel, A, operands, sums, thread):
@@ -84,13 +84,13 @@ def running_sums(tokens, dtype, sliced):
                 add_own_buffer(X, 2, A, Out, operands, sums, thread)
                 add_own_buffer(X, 3, A, Out, operands, sums, thread)
 
-    return compile_for_hopper(panels)
+    return compile_for("sm_90a", panels)
 
 
 def spec(tokens, dtype, sliced):
     arguments = tokens, str(dtype).removeprefix("torch."), sliced
     name = "_".join(map(str, ("panels", zlib.crc32(Path(__file__).read_bytes()), *arguments)))
-    sources = Path(hopper.__file__).parent
+    sources = Path(backends.__file__).parent
     return KernelSpec(name, sources, functools.partial(running_sums, *arguments))
 
 

@@ -1,11 +1,13 @@
-"""Time every plan that the Hopper cost model weighs, and fit the model to the times.
+"""Time every plan that a family's cost model weighs, and fit the model to the times.
 
-    python benchmarks/hopper_tilings.py measure times.jsonl     # on the GPU; about a minute
-    python benchmarks/hopper_tilings.py fit times.jsonl         # anywhere; needs scipy
+    python benchmarks/tilings.py measure mma times.jsonl     # on the GPU; about a minute
+    python benchmarks/tilings.py fit mma times.jsonl         # anywhere; needs scipy
 
-`fit` prints the numbers for hopper/cost.py, and how much slower its choices are than the best plan.
+`fit` prints the model's numbers, and how much slower its choices are than the best plan.
+The families are hopper, fp8, mma and sm120.
 """
 
+import dataclasses
 import functools
 import json
 import math
@@ -19,30 +21,33 @@ import torch
 import typer
 from torch import Tensor
 
-from nvfp4_linear.backends.hopper import layout
-from nvfp4_linear.backends.hopper.cost import TILINGS, Plan, Rates, candidate_plans, nanoseconds
-from nvfp4_linear.backends.hopper.launch import Launch, kernels_for
-from nvfp4_linear.backends.hopper.schedule import Problem, Schedule
+from nvfp4_linear.backends import hopper, mma, sm120
+from nvfp4_linear.backends.cuda.cost import Chip, CostModel, Rates
+from nvfp4_linear.backends.cuda.launch import Launch
+from nvfp4_linear.backends.cuda.proof import proven_kernels
+from nvfp4_linear.backends.cuda.schedule import Plan, Problem, Schedule
+from nvfp4_linear.backends.reference import rounded_tokens, rounded_weight
 from nvfp4_linear.quantize import quantize
 from weight_tools.benchmark.measure import check
 from weight_tools.benchmark.shapes import parse_shapes, parse_tokens
 from weight_tools.benchmark.timing import Replay, copies_needed
 
+FAMILIES = {"hopper": hopper.A16, "fp8": hopper.FP8, "mma": mma.A16, "sm120": sm120.FP4}
 SHAPES = (
     "6144x4096,4096x4096,28672x4096,4096x14336,10240x8192,8192x8192,57344x8192,8192x28672,"
     "1344x5376,2048x2048,3072x1024,768x8192,14336x3072"
 )
 TOKENS = "1,12,16,32,48,64,90,128,176,256,384,512,1000,2048,4096"
-MAX_PRODUCTS = 2.5e11  # larger problems only repeat the same waves
+MAX_PRODUCTS = 5e11  # larger problems only repeat the same waves
 HOPELESS = 1.3  # plans estimated at this many times the best are not timed
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
 @app.command()
-def measure(output: Path, shapes: str = SHAPES, tokens: str = TOKENS) -> None:
-    kernels = kernels_for(0, torch.bfloat16)
-    device = kernels.sms, kernels.l2_bytes
+def measure(name: str, output: Path, shapes: str = SHAPES, tokens: str = TOKENS) -> None:
+    family, chip = FAMILIES[name], Chip.of(0)
+    kernels = proven_kernels(family, 0, torch.bfloat16)
 
     def call(launch: Launch, bricks: Tensor, scale: Tensor, rows: int, x: Tensor) -> Tensor:
         y = x.new_empty(len(x), rows)
@@ -52,28 +57,29 @@ def measure(output: Path, shapes: str = SHAPES, tokens: str = TOKENS) -> None:
     with output.open("w", buffering=1) as log:
         for shape in parse_shapes(shapes):
             weight = quantize(torch.randn(shape, device="cuda", dtype=torch.bfloat16), "rtn")
-            dense, bricks = weight.dequantize().bfloat16(), layout.pack(weight)
+            dense = rounded_weight(weight, family.activations).bfloat16()
+            bricks = family.layout.pack(weight)
             scale = weight.global_scale.reshape(1)
             copies = [bricks.clone() for _ in range(min(copies_needed(shape), 48))]
             for problem in (Problem(count, *shape) for count in parse_tokens(tokens)):
                 if math.prod(problem) > MAX_PRODUCTS:
                     continue
                 x = torch.randn(problem.tokens, shape.columns, device="cuda", dtype=torch.bfloat16)
-                expected = (x @ dense.T).float()
-                for plan in _hopeful_plans(problem, *device):
+                expected = (rounded_tokens(x, family.activations).bfloat16() @ dense.T).float()
+                for plan in _hopeful_plans(family.costs, problem, chip):
                     launch = kernels.launch(problem, plan)
                     layers = [functools.partial(call, launch, c, scale, shape.rows) for c in copies]
                     check(layers[0](x), expected, f"{plan} at {problem}")
                     time = Replay(layers, x).microseconds()
-                    row = [problem, device, str(plan.tiling), plan.schedule, time]
+                    row = [problem, chip, str(plan.tiling), plan.schedule, time]
                     print(json.dumps(row), file=log)
 
 
-def _hopeful_plans(problem: Problem, sms: int, l2_bytes: int) -> list[Plan]:
+def _hopeful_plans(model: CostModel, problem: Problem, chip: Chip) -> list[Plan]:
     """In random order, because the GPU slows as it warms."""
     estimates = {
-        plan: nanoseconds(problem, plan, sms, l2_bytes, TILINGS[plan.tiling], Rates())
-        for plan in candidate_plans(problem, sms)
+        plan: model.nanoseconds(problem, plan, chip)
+        for plan in model.candidate_plans(problem, chip.sms)
     }
     plans = [plan for plan, time in estimates.items() if time < HOPELESS * min(estimates.values())]
     random.Random(0).shuffle(plans)
@@ -81,21 +87,24 @@ def _hopeful_plans(problem: Problem, sms: int, l2_bytes: int) -> list[Plan]:
 
 
 @app.command()
-def fit(times: Path) -> None:
+def fit(name: str, times: Path) -> None:
+    """Times include a family's conversion of its operands, which the launch's rate takes up."""
     from scipy.optimize import least_squares
 
-    tilings = {str(tiling): tiling for tiling in TILINGS}
-    cells: dict[tuple[Problem, int, int], dict[Plan, float]] = defaultdict(dict)
-    for problem, (sms, l2_bytes), name, schedule, time in map(json.loads, times.open()):
-        if name in tilings:
-            cells[Problem(*problem), sms, l2_bytes][Plan(tilings[name], Schedule(*schedule))] = time
+    present = FAMILIES[name].costs
+    tilings = {str(tiling): tiling for tiling in present.tilings}
+    cells: dict[tuple[Problem, Chip], dict[Plan, float]] = defaultdict(dict)
+    for problem, chip, key, schedule, time in map(json.loads, times.open()):
+        if key in tilings:
+            cells[Problem(*problem), Chip(*chip)][Plan(tilings[key], Schedule(*schedule))] = time
 
     def estimates(logarithms: Sequence[float]) -> list[dict[Plan, float]]:
         values = [math.exp(value) for value in logarithms]
-        bricks, rates = dict(zip(TILINGS, values, strict=False)), Rates(*values[len(TILINGS) :])
+        bricks = dict(zip(present.tilings, values, strict=False))
+        model = dataclasses.replace(present, tilings=bricks, rates=Rates(*values[len(bricks) :]))
         return [
-            {p: nanoseconds(problem, p, sms, l2, bricks[p.tiling], rates) / 1e3 for p in measured}
-            for (problem, sms, l2), measured in cells.items()
+            {p: model.nanoseconds(problem, p, chip) / 1e3 for p in measured}
+            for (problem, chip), measured in cells.items()
         ]
 
     def residuals(logarithms: Sequence[float]) -> list[float]:
@@ -107,10 +116,10 @@ def fit(times: Path) -> None:
             result += (error - 0.7 * common for error in errors)
         return result
 
-    start = [math.log(value) for value in (*TILINGS.values(), *Rates())]
+    start = [math.log(value) for value in (*present.tilings.values(), *present.rates)]
     fitted = least_squares(residuals, start, loss="soft_l1", f_scale=0.03, max_nfev=20).x
-    for name, value in zip([*tilings, *Rates._fields], fitted, strict=True):
-        print(f"{name:<20}{math.exp(value):.3g}")
+    for key, value in zip([*tilings, *Rates._fields], fitted, strict=True):
+        print(f"{key:<20}{math.exp(value):.3g}")
     for label, logarithms in (("present", start), ("fitted", fitted)):
         regrets = [
             measured[min(estimated, key=estimated.__getitem__)] / min(measured.values())

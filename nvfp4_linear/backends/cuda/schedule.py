@@ -1,4 +1,4 @@
-"""Which block computes what. Every SM gets work, whatever the number of tiles.
+"""Which worker computes what. Every SM gets work, whatever the number of tiles.
 
 The first `shared_tiles` tiles lie end to end on a line, `span` steps each, and each worker takes
 `share` steps of it (stream-K). The other tiles are dealt out whole, in waves.
@@ -14,7 +14,7 @@ surplus steps to the owner, which then works while the others' sums are on their
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from nvfp4_linear.backends.hopper.tiling import WARP, Tiling
+from nvfp4_linear.backends.cuda.tiling import WARP, Tiling
 
 MAX_PIECES = WARP  # of one tile: each lane of an owner's warp watches one other worker
 
@@ -35,7 +35,8 @@ class Problem(NamedTuple):
 
     def tile_tokens(self, tiling: Tiling) -> int:
         """The tokens that a tile really takes: all take about as many, so none is mostly empty."""
-        return ceildiv(self.tokens, self.token_tiles(tiling))
+        unit = tiling.token_unit
+        return ceildiv(self.tokens, self.token_tiles(tiling) * unit) * unit
 
 
 class Schedule(NamedTuple):
@@ -45,29 +46,39 @@ class Schedule(NamedTuple):
     share: int = 1
 
 
+class Plan(NamedTuple):
+    tiling: Tiling
+    schedule: Schedule
+
+
 def whole_tiles(problem: Problem, tiling: Tiling, sms: int) -> Schedule:
-    return Schedule(min(problem.tiles(tiling), sms))
+    return Schedule(min(problem.tiles(tiling), _wave(tiling, sms)))
 
 
 def schedules(problem: Problem, tiling: Tiling, sms: int) -> Iterator[Schedule]:
     """The schedules worth weighing. They differ in what becomes of the last, partial wave."""
     yield whole_tiles(problem, tiling, sms)
-    tiles, steps = problem.tiles(tiling), problem.steps(tiling)
-    if not (left := tiles % sms):
+    tiles, steps, wave = problem.tiles(tiling), problem.steps(tiling), _wave(tiling, sms)
+    if not (left := tiles % wave):
         return
 
     # Cut each tile in the same places, so that tiles that run together read the same columns.
-    most = min(sms // left, steps, MAX_PIECES)
+    most = min(wave // left, steps, MAX_PIECES)
     for pieces in sorted({most, most * 3 // 4, most // 2} - {0, 1}):
         for share in range(max(1, steps // pieces - 2), steps // pieces + 1):
-            yield Schedule(sms if tiles > sms else left * pieces, left, share * pieces, share)
+            yield Schedule(wave if tiles > wave else left * pieces, left, share * pieces, share)
 
     # Or spread them evenly over every SM, alone or with a full wave.
-    for shared in (left, left + sms) if tiles > sms else (left,):
-        share = max(ceildiv(shared * steps, sms), ceildiv(steps, MAX_PIECES - 1))
+    for shared in (left, left + wave) if tiles > wave else (left,):
+        share = max(ceildiv(shared * steps, wave), ceildiv(steps, MAX_PIECES - 1))
         if share % steps and steps % share:
-            workers = sms if tiles > sms else ceildiv(shared * steps, share)
+            workers = wave if tiles > wave else ceildiv(shared * steps, share)
             yield Schedule(workers, shared, steps, share)
+
+
+def _wave(tiling: Tiling, sms: int) -> int:
+    """The workers that can run at once."""
+    return max(1, sms // tiling.blocks)
 
 
 def ceildiv(a: int, b: int) -> int:

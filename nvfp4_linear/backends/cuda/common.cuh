@@ -1,0 +1,107 @@
+// The instructions that the NVIDIA kernels share and that TileLang cannot say, or not for Ampere.
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+namespace nvfp4 {
+
+__device__ __forceinline__ unsigned shared_address(const void *pointer) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+// The shuffle makes the compiler keep it, where it would read a special register in every step.
+__device__ __forceinline__ unsigned kept_address(const void *pointer) {
+  return __shfl_sync(~0u, shared_address(pointer), 0);
+}
+
+// Both 16-bit floats of `pair`, times the low or the high one of `scales`.
+template <typename Pair>
+__device__ __forceinline__ unsigned scale_pair(unsigned pair, unsigned scales, bool high) {
+  const Pair both = reinterpret_cast<Pair &>(scales);
+  const auto scale = high ? both.y : both.x;
+  Pair product = __hmul2(reinterpret_cast<Pair &>(pair), Pair(scale, scale));
+  return reinterpret_cast<unsigned &>(product);
+}
+
+// Spin until `is_ready()`. A watched wait gives up after 4 to 9 seconds, or as soon as another
+// has, and says so in `stalled`: the kernel then runs to its end, with a result that is not used.
+template <typename Test>
+__device__ __forceinline__ void spin(Test is_ready, volatile int *stalled, bool is_watched) {
+  if (__builtin_expect(!is_watched, true)) {
+    while (!is_ready()) {
+    }
+    return;
+  }
+  unsigned start, now;  // in units of 2^32 ns
+  asm volatile("mov.u32 %0, %%globaltimer_hi;" : "=r"(start));
+  while (!is_ready()) {
+    asm volatile("mov.u32 %0, %%globaltimer_hi;" : "=r"(now));
+    if (*stalled || now - start > 1) {
+      *stalled = 1;
+      return;
+    }
+  }
+}
+
+__device__ __forceinline__ void init_barrier(unsigned barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.mbarrier_init.release.cluster;");
+#endif
+}
+
+__device__ __forceinline__ void arrive(unsigned barrier) {
+  asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Arrive at the barrier that lies where `barrier` does, in one `block` of the cluster.
+__device__ __forceinline__ void arrive_in(unsigned barrier, int block) {
+  asm volatile("{ .reg .b32 there;  mapa.shared::cluster.u32 there, %0, %1;"
+               "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(barrier), "r"(block)
+               : "memory");
+}
+
+// Arrive, and let the phase last until TMA has brought `bytes`.
+__device__ __forceinline__ void expect_bytes(unsigned barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+__device__ __forceinline__ bool has_ended(unsigned barrier, int phase) {
+  unsigned ended;
+  asm volatile("{ .reg .pred p;"
+#if __CUDA_ARCH__ >= 900
+               "mbarrier.try_wait.parity.shared.b64 p, [%1], %2, 10000000;"  // sleeps up to 10 ms
+#else
+               "mbarrier.test_wait.parity.shared.b64 p, [%1], %2;  @!p nanosleep.u32 20;"
+#endif
+               "selp.u32 %0, 1, 0, p; }"
+               : "=r"(ended)
+               : "r"(barrier), "r"(phase)
+               : "memory");
+  return ended;
+}
+
+__device__ __forceinline__ void await_phase(unsigned barrier, int phase, int *stalled,
+                                            bool is_watched) {
+  spin([=] { return has_ended(barrier, phase); }, stalled, is_watched);
+}
+
+// A flag lives in uninitialised memory, so "raised" is a 64-bit value that nothing else writes
+// (a pair of NaNs, were it float32 data), and whoever sees it lowers it again.
+constexpr unsigned long long kRaised = 0x7F9E3779FF8A7C15;
+
+__device__ __forceinline__ void raise_flag(void *flag) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(flag), "l"(kRaised) : "memory");
+}
+
+__device__ __forceinline__ void take_flag(void *flag, int *stalled, bool is_watched) {
+  const auto is_raised = [=] {
+    unsigned long long seen;
+    asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(seen) : "l"(flag) : "memory");
+    return seen == kRaised;
+  };
+  spin(is_raised, stalled, is_watched);
+  asm volatile("st.relaxed.gpu.global.u64 [%0], 0;" ::"l"(flag) : "memory");
+}
+
+}  // namespace nvfp4

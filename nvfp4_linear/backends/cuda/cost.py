@@ -1,0 +1,114 @@
+"""Choose a tiling and a schedule by estimating how long each would take."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+import torch
+
+from nvfp4_linear.backends.cuda.schedule import Plan, Problem, ceildiv, schedules, whole_tiles
+from nvfp4_linear.backends.cuda.tiling import Tiling
+
+BRICK_WEIGHTS = 64 * 64
+
+
+class Chip(NamedTuple):
+    sms: int
+    l2_bytes: int
+
+    @classmethod
+    def of(cls, device: torch.device | int) -> Self:
+        properties = torch.cuda.get_device_properties(device)
+        return cls(properties.multi_processor_count, properties.L2_cache_size)
+
+
+class Rates(NamedTuple):
+    """Nanoseconds, as fitted on an H100 by benchmarks/tilings.py."""
+
+    launch: float = 1280
+    piece: float = 1100  # to begin one and drain its last multiplies
+    output: float = 0.045  # to round and stage one
+    signal: float = 1500  # from one worker to another; the fit's 900 splits tiny layers too soon
+    send: float = 0.045  # one sum
+    collect: float = 0.05  # one sum
+    byte: float = 2.6e-4  # from the GPU's memory, with all SMs reading
+    throttle: float = 1.08  # times an SM's mean load: the clock drops when all are busy
+    reread: float = 7e-5  # a byte that missed L2: memory's power comes out of the SMs' budget
+
+
+@dataclass(frozen=True, eq=False)
+class CostModel:
+    # Each tiling, with the nanoseconds that an SM takes for 64 x 64 weights when memory keeps up.
+    tilings: Mapping[Tiling, float]
+    rates: Rates = field(default_factory=Rates)
+    weight_bytes: float = 9 / 16  # of one element, as the kernel reads it
+    token_bytes: float = 2
+
+    def choose_plan(self, problem: Problem, chip: Chip, batch_invariant: bool) -> Plan:
+        """The plan that should be fastest.
+
+        A batch-invariant plan never splits K, so every output is summed in column order.
+        """
+        unit = 32 if problem.tokens > 256 else 8  # no tiling that is weighed tells closer apart
+        rounded = problem._replace(tokens=ceildiv(problem.tokens, unit) * unit)
+        return _choose_plan(self, rounded, chip, batch_invariant)
+
+    def least_nanoseconds(self, problem: Problem, chip: Chip) -> float:
+        return self.nanoseconds(problem, self.choose_plan(problem, chip, False), chip)
+
+    def candidate_plans(self, problem: Problem, sms: int) -> list[Plan]:
+        """Every schedule of the tilings that are neither far too wide nor far too narrow."""
+        widest = max(problem.tokens * 2, 16, min(tiling.tokens for tiling in self.tilings))
+        return [
+            Plan(tiling, schedule)
+            for tiling in self.tilings
+            if min(problem.tokens // 4, 64) <= tiling.tokens <= widest
+            for schedule in schedules(problem, tiling, sms)
+        ]
+
+    def nanoseconds(self, problem: Problem, plan: Plan, chip: Chip, matrices: float = 1) -> float:
+        """The slowest of the busiest worker, memory and the power limit, and what none hides."""
+        tiling, (workers, shared_tiles, span, share), rates = *plan, self.rates
+        tiles, steps = problem.tiles(tiling), problem.steps(tiling)
+        block_rows = tiling.rows // tiling.blocks
+        step = self.tilings[tiling] * block_rows * tiling.depth / BRICK_WEIGHTS
+        sums = tiling.tokens * block_rows
+        piece = rates.piece + rates.output * sums
+
+        busiest = ceildiv(tiles - shared_tiles, workers) * (steps * step + piece)
+        exchange = reread = 0.0
+        read = matrices * problem.rows * problem.columns * self.weight_bytes
+        if shared_tiles:
+            in_step, lead = span % share == 0, (steps - span) * step
+            pieces = share // span + (1 if in_step else 2)
+            busiest += share * step + lead + pieces * piece
+            on_the_way = rates.signal + rates.send * sums
+            exchange = max(on_the_way - lead, 0) + (ceildiv(span, share) - 1) * rates.collect * sums
+            if not in_step:
+                reread = shared_tiles * steps * self._bytes_missed(problem, tiling, chip)
+        mean_load = tiles * steps * step * tiling.blocks / chip.sms
+        throttled = rates.throttle * mean_load + reread * rates.reread
+        slowest = _smooth_max(busiest, (read + reread) * rates.byte, throttled)
+        return rates.launch + exchange + slowest
+
+    def _bytes_missed(self, problem: Problem, tiling: Tiling, chip: Chip) -> float:
+        """What a step reads from memory again when tiles do not pass the same columns together."""
+        x_stays_in_l2 = problem.tokens * problem.columns * self.token_bytes <= chip.l2_bytes / 2
+        weights = (problem.token_tiles(tiling) > 1) * tiling.rows * self.weight_bytes
+        return (weights + (not x_stays_in_l2) * tiling.tokens * self.token_bytes) * tiling.depth
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _choose_plan(model: CostModel, problem: Problem, chip: Chip, batch_invariant: bool) -> Plan:
+    if batch_invariant:
+        unsplit = [tiling for tiling in model.tilings if tiling.k_groups == 1]
+        plans = [Plan(tiling, whole_tiles(problem, tiling, chip.sms)) for tiling in unsplit]
+    else:
+        plans = model.candidate_plans(problem, chip.sms)
+    return min(plans, key=lambda plan: model.nanoseconds(problem, plan, chip))
+
+
+def _smooth_max(*times: float) -> float:
+    """Limits that are close never overlap perfectly."""
+    return sum(time**6 for time in times) ** (1 / 6)

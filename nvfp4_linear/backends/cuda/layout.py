@@ -1,0 +1,104 @@
+"""Repack weights into the order that a kernel's threads want them, and back.
+
+A layout cuts a matrix into strips of `height` rows and each strip into bricks of 64 columns, padded
+with zeros. It is int32 [strips, bricks across, words]: a brick's codes, then its scales.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from nvfp4_linear.format import BLOCK, WORD_COLUMNS
+from nvfp4_linear.weight import NVFP4Weight, row_spans
+
+_CHUNK_WEIGHTS = 1 << 23  # repacked at a time
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    height: int
+    # The axes of the bytes, outermost first, as stored and as packed. "down" and "across" count
+    # bricks, and the other axes have `axis_sizes`.
+    code_axes: tuple[str, str]
+    scale_axes: tuple[str, str]
+    axis_sizes: Mapping[str, int]
+    code_bits: tuple[int, ...]  # where each bit of four code bytes goes in their word
+    encode_scales: Callable[[Tensor], Tensor] = lambda scale_bytes: scale_bytes
+    decode_scales: Callable[[Tensor], Tensor] = lambda scale_bytes: scale_bytes
+
+    @property
+    def code_words(self) -> int:
+        return self.height * WORD_COLUMNS // 8
+
+    @property
+    def words(self) -> int:
+        return self.code_words + self.height
+
+    def packed_shape(self, rows: int, columns: int) -> tuple[int, int, int]:
+        return -(-rows // self.height), -(-columns // WORD_COLUMNS), self.words
+
+    def pack(self, weight: NVFP4Weight) -> Tensor:
+        """The bricks that hold `weight`'s codes and block scales."""
+        shape = self.packed_shape(weight.out_features, weight.in_features)
+        bricks, across = weight.codes.new_empty(shape, dtype=torch.int32), shape[1]
+        for strips, span in self._chunks(bricks):
+            rows = weight.rows(span)
+            padding = (0, 0, 0, -rows.out_features % self.height)
+            codes = self._reorder(pad(rows.codes, padding), across, *self.code_axes)
+            scales = self._reorder(pad(rows.scales, padding), across, *self.scale_axes)
+            code_words, scale_words = bricks[strips].tensor_split([self.code_words], dim=2)
+            code_words.copy_(_move_bits(codes, self.code_bits).view_as(code_words))
+            scale_words.copy_(self.encode_scales(scales).view(torch.int32).view_as(scale_words))
+        return bricks
+
+    def unpack(self, bricks: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+        """The codes and block scales that `pack` was given."""
+        across, stored_bits = bricks.shape[1], tuple(map(self.code_bits.index, range(32)))
+        codes = bricks.new_empty(rows, across * WORD_COLUMNS // 2, dtype=torch.uint8)
+        scales = bricks.new_empty(rows, across * WORD_COLUMNS // BLOCK, dtype=torch.uint8)
+        for strips, span in self._chunks(bricks):
+            code_words, scale_words = bricks[strips].tensor_split([self.code_words], dim=2)
+            code_bytes = _bytes(_move_bits(_bytes(code_words), stored_bits))
+            for target, data, axes in (
+                (codes, code_bytes, self.code_axes),
+                (scales, self.decode_scales(_bytes(scale_words)), self.scale_axes),
+            ):
+                stored = self._reorder(data, across, *axes[::-1]).view(-1, target.shape[1])
+                target[span] = stored[: len(target[span])]
+        return codes, scales
+
+    def _chunks(self, bricks: Tensor) -> list[tuple[slice, slice]]:
+        """Runs of strips, each with its rows."""
+        down, across, _ = bricks.shape
+        runs = row_spans(down if across else 0, across * WORD_COLUMNS * self.height, _CHUNK_WEIGHTS)
+        return [(run, slice(run.start * self.height, run.stop * self.height)) for run in runs]
+
+    def _reorder(self, data: Tensor, across: int, source: str, target: str) -> Tensor:
+        """Bytes that lie along the `source` axes, as a flat run along the `target` axes."""
+        sizes, axes = {**self.axis_sizes, "down": -1, "across": across}, source.split()
+        nested = data.reshape([sizes[axis] for axis in axes])
+        return nested.permute([axes.index(axis) for axis in target.split()]).flatten()
+
+
+def _bytes(words: Tensor) -> Tensor:
+    return words.flatten().view(torch.uint8)
+
+
+def _move_bits(data: Tensor, places: tuple[int, ...]) -> Tensor:
+    """An int32 for each four bytes, with their bit i at `places[i]`."""
+    table, quads = _bit_table(places, data.device), data.view(-1, 4)
+    words = table[0][quads[:, 0].int()]
+    for byte in range(1, 4):
+        words |= table[byte][quads[:, byte].int()]
+    return words
+
+
+@functools.cache
+def _bit_table(places: tuple[int, ...], device: torch.device) -> Tensor:
+    """What each value of each byte adds to the word, as int32 [4, 256]."""
+    bits = torch.arange(256, device="cpu")[:, None] >> torch.arange(8, device="cpu") & 1
+    return (bits << torch.tensor(places, device="cpu").view(4, 1, 8)).sum(dim=2).int().to(device)

@@ -1,0 +1,73 @@
+"""How a worker divides its work, as far as all kernels agree. Each has its own subclass."""
+
+from abc import ABC, abstractmethod
+from dataclasses import astuple, dataclass
+from typing import Any
+
+WARP = 32
+WARPGROUP = 128
+ROW_ALIGNMENT = 8  # the rows of X and Y lie a multiple of 16 bytes apart
+
+
+@dataclass(frozen=True)
+class Tiling(ABC):
+    """A worker computes tiles of `tokens` x `rows`, a step of `depth` columns at a time."""
+
+    tokens: int
+    k_groups: int  # groups of consumers that take different columns of the same tile
+    stages: int  # steps that shared memory holds
+
+    def __str__(self) -> str:
+        return "_".join(map(str, astuple(self)))
+
+    @property
+    @abstractmethod
+    def rows(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def depth(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def consumers(self) -> int:
+        """The threads of a block that multiply."""
+
+    @property
+    def blocks(self) -> int:
+        """The thread blocks of a worker."""
+        return 1
+
+    @property
+    def token_unit(self) -> int:
+        """A tile's first token is a multiple of this."""
+        return 1
+
+    @property
+    def group_warps(self) -> int:
+        """The warps of one K group, in all of a worker's blocks."""
+        return self.blocks * self.consumers // self.k_groups // WARP
+
+    @property
+    def sums(self) -> int:
+        """Accumulators a thread."""
+        return self.tokens * self.rows // (self.group_warps * WARP)
+
+    @property
+    def slot_shape(self) -> tuple[int, int]:
+        """What a worker sends to a tile's owner: for each warp its sums, then a line for a flag."""
+        return self.group_warps, (self.sums + 1) * WARP
+
+    @property
+    def exchange_bytes(self) -> int:
+        """The shared memory through which K groups add their sums."""
+        return (self.k_groups - 1) * self.tokens * self.rows * 4
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a consumer thread stands in its worker. The fields are TileLang expressions."""
+
+    k_group: Any
+    warp: Any  # among the warps of its K group
+    lane: Any

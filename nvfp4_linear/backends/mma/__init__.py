@@ -1,0 +1,24 @@
+"""The backend for any NVIDIA GPU from Ampere on: weights decoded in registers for `mma.sync`."""
+
+from nvfp4_linear.backends.chips import capability
+from nvfp4_linear.backends.cuda.backend import CudaBackend
+from nvfp4_linear.backends.cuda.cost import CostModel
+from nvfp4_linear.backends.cuda.family import Family
+from nvfp4_linear.backends.mma.layout import BRICKS
+from nvfp4_linear.backends.mma.tiling import TILINGS
+
+A16 = Family("mma.kernel", "a16", BRICKS, CostModel(TILINGS))
+
+
+class MMABackend(CudaBackend):
+    name = "mma"
+    summary = "TileLang mma.sync kernels with 16-bit activations"
+    precisions = ("a16",)
+    needs = "an NVIDIA GPU of compute capability 8.0 or more"
+    layout = BRICKS
+
+    def runs_on(self, arch: str) -> bool:
+        return capability(arch) >= (8, 0)
+
+    def families(self, activations: str) -> tuple[Family, ...]:
+        return (A16,)

@@ -1,0 +1,93 @@
+"""How a thread block divides a tile between warps that each issue their own MMAs."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from nvfp4_linear.backends.cuda.tiling import WARP, WARPGROUP, Place, Tiling
+from nvfp4_linear.backends.mma.layout import BRICK, BRICK_BYTES, STRIP
+
+OCTET = 8  # an MMA's tokens
+
+
+@dataclass(frozen=True)
+class WarpTiling(Tiling):
+    """The consumer warps are followed by a warpgroup of producers."""
+
+    token_warps: int
+    row_warps: int
+    strips: int  # that one warp takes
+    across: int  # bricks of each strip that one warp takes in a step
+
+    @property
+    def consumers(self) -> int:
+        return self.token_warps * self.row_warps * self.k_groups * WARP
+
+    @property
+    def threads(self) -> int:
+        return self.consumers + WARPGROUP
+
+    @property
+    def octets(self) -> int:
+        """That one warp takes."""
+        return self.tokens // self.token_warps // OCTET
+
+    @property
+    def step_bricks(self) -> int:
+        return self.k_groups * self.across
+
+    @property
+    def rows(self) -> int:
+        return self.row_warps * self.strips * STRIP
+
+    @property
+    def depth(self) -> int:
+        return self.step_bricks * BRICK
+
+    def stage_bytes(self, tokens: Any) -> Any:
+        return self.step_bricks * (tokens * BRICK * 2 + self.rows // STRIP * BRICK_BYTES)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * self.stage_bytes(self.tokens) + self.exchange_bytes
+
+
+@dataclass(frozen=True)
+class WarpPlace(Place):
+    """The warp's share of a step begins at these."""
+
+    octet: Any
+    strip: Any
+    brick: Any
+
+    @classmethod
+    def of(cls, tiling: WarpTiling, thread: Any) -> Self:
+        k_group, warp = 0, thread // WARP
+        if tiling.k_groups > 1:
+            k_group, warp = warp // tiling.group_warps, warp % tiling.group_warps
+        octet = warp % tiling.token_warps * tiling.octets
+        strip = warp // tiling.token_warps * tiling.strips
+        return cls(k_group, warp, thread % WARP, octet, strip, k_group * tiling.across)
+
+
+def first_sum(tiling: WarpTiling, strip: Any, octet: Any) -> Any:
+    """Where one MMA's four sums begin. Sum 2r + j is of row 2g + r and token 2t + j."""
+    return (strip * tiling.octets + octet) * 4
+
+
+# With the nanoseconds that each takes for 64 x 64 weights on an H100. All fit in the 99 KB of
+# shared memory that the smallest of these GPUs has.
+TILINGS: dict[Tiling, float] = {
+    # tokens, k_groups, stages, token_warps, row_warps, strips, across
+    WarpTiling(8, 4, 7, 1, 2, 2, 1): 70,
+    WarpTiling(8, 4, 3, 1, 2, 2, 2): 70,
+    WarpTiling(8, 4, 4, 1, 4, 2, 1): 70,
+    WarpTiling(16, 4, 4, 1, 2, 2, 1): 80,
+    WarpTiling(16, 2, 6, 1, 4, 2, 1): 80,
+    WarpTiling(16, 2, 3, 1, 4, 2, 2): 80,
+    WarpTiling(32, 2, 4, 1, 4, 2, 1): 110,
+    WarpTiling(32, 2, 6, 1, 4, 1, 1): 120,
+    WarpTiling(32, 1, 3, 1, 8, 2, 2): 110,
+    WarpTiling(64, 1, 5, 1, 8, 2, 1): 170,
+    WarpTiling(64, 1, 3, 2, 4, 2, 2): 200,
+    WarpTiling(128, 1, 4, 2, 4, 2, 1): 330,
+}

@@ -1,0 +1,59 @@
+"""The backend for SM120 and SM121, which multiply NVFP4 as it is stored."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from nvfp4_linear.backends import mma
+from nvfp4_linear.backends.chips import capability
+from nvfp4_linear.backends.cuda.backend import CudaBackend
+from nvfp4_linear.backends.cuda.cost import Chip, CostModel, Rates
+from nvfp4_linear.backends.cuda.family import Converter, Family, Kernel, empty
+from nvfp4_linear.backends.cuda.schedule import Problem
+from nvfp4_linear.backends.mma.layout import BRICKS
+from nvfp4_linear.backends.sm120.layout import TOKEN_BRICKS
+from nvfp4_linear.backends.sm120.tiling import TILINGS
+
+# Up to this many tokens, 16-bit MMAs keep up with an RTX 5090's memory, by its published rates:
+# 209 TFLOP/s and 1.79 TB/s. The other chips of the family have more arithmetic for each byte.
+FEW_TOKENS = 32
+
+
+def quantize_operands(quantizer: Kernel, x: Tensor, w: Tensor) -> tuple[Tensor, ...]:
+    bricks = empty(TOKEN_BRICKS.packed_shape(*x.shape), torch.int32)
+    token_scales = empty((len(x),), torch.float32)
+    quantizer(x, bricks, token_scales)
+    return bricks, token_scales, w
+
+
+FP4 = Family(
+    "sm120.kernel",
+    "fp4",
+    BRICKS,
+    CostModel(TILINGS, Rates(byte=1 / 1790), token_bytes=9 / 16),
+    Converter("sm120.quantizer", quantize_operands),
+)
+_NARROW = {t: cost for t, cost in mma.A16.costs.tilings.items() if t.tokens <= FEW_TOKENS}
+A16_FOR_FEW = dataclasses.replace(mma.A16, costs=CostModel(_NARROW, FP4.costs.rates))
+
+
+class SM120Backend(CudaBackend):
+    name = "sm120"
+    summary = "TileLang block-scaled FP4 kernels, and mma.sync for 16-bit activations"
+    precisions = ("a16", "fp4")
+    needs = "an NVIDIA GPU of compute capability 12.x"
+    layout = BRICKS
+
+    def runs_on(self, arch: str) -> bool:
+        return capability(arch)[0] == 12
+
+    def families(self, activations: str) -> tuple[Family, ...]:
+        return {"auto": (FP4, A16_FOR_FEW), "fp4": (FP4,), "a16": (mma.A16,)}[activations]
+
+    def choose_family(
+        self, problem: Problem, chip: Chip, batch_invariant: bool, activations: str
+    ) -> Family:
+        if activations == "auto" and problem.tokens <= FEW_TOKENS and not batch_invariant:
+            return A16_FOR_FEW
+        return self.families(activations)[0]

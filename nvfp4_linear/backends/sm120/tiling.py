@@ -1,0 +1,40 @@
+"""The tilings of the block-scaled kernel."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from nvfp4_linear.backends.cuda.tiling import Tiling
+from nvfp4_linear.backends.mma.layout import BRICK_BYTES, STRIP
+from nvfp4_linear.backends.mma.tiling import WarpTiling
+
+# Of the 168 registers that each of 384 threads is given, the producers lend most to the consumers.
+PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
+
+
+@dataclass(frozen=True)
+class FP4Tiling(WarpTiling):
+    """Activations come in bricks as the weights do, a strip to two octets."""
+
+    @property
+    def token_unit(self) -> int:
+        return STRIP
+
+    @property
+    def lends_registers(self) -> bool:
+        return self.sums > 64
+
+    def stage_bytes(self, tokens: Any) -> Any:
+        return self.step_bricks * (tokens + self.rows) // STRIP * BRICK_BYTES
+
+
+# With the nanoseconds that each should take for 64 x 64 weights. These are not measured. They
+# follow from an SM's 2048 FP4 products a clock at 2.4 GHz, and from 25 bytes a clock out of L2.
+TILINGS: dict[Tiling, float] = {
+    # tokens, k_groups, stages, token_warps, row_warps, strips, across
+    FP4Tiling(16, 4, 7, 1, 2, 2, 1): 48,
+    FP4Tiling(32, 1, 4, 1, 8, 1, 4): 48,
+    FP4Tiling(64, 2, 4, 2, 2, 2, 2): 77,
+    FP4Tiling(64, 1, 3, 2, 4, 2, 4): 58,
+    FP4Tiling(128, 1, 5, 2, 4, 2, 2): 112,
+    FP4Tiling(128, 1, 3, 2, 4, 4, 2): 107,
+}
