@@ -13,6 +13,8 @@ import tilelang.language as T
 from tvm.ir import Op
 from tvm.tirx import Buffer, BufferLoad, PrimExpr
 
+from nvfp4_linear.backends.cuda.ring import Ring
+
 # Values of CUtensorMapDataType, CUtensorMapSwizzle and CUtensorMapL2promotion.
 _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2}  # by size in bytes
 _NO_SWIZZLE, _SWIZZLE_128B = 0, 3
@@ -45,12 +47,13 @@ def load(
     source: PrimExpr,
     corner: Sequence[PrimExpr],
     target: BufferLoad,
-    barrier: BufferLoad,
+    ring: Ring,
+    stage: PrimExpr,
     evict_first: bool = False,
     blocks: int = 1,
 ) -> PrimExpr:
-    """Start copying a box of the map `source` to `target` on, in each of a cluster's `blocks`."""
-    route = source, barrier, T.access_ptr(target, "w")
+    """Start copying a box of the map `source` to a `stage`, in each of a cluster's `blocks`."""
+    route = source, ring.barriers[stage], T.access_ptr(target, "w")
     policy = _EVICT_FIRST if evict_first else _EVICT_NORMAL
     if blocks == 1:
         return T.tma_load(*route, *corner[::-1], policy)

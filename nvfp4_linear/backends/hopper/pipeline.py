@@ -100,7 +100,8 @@ def load_stage(
         _brick_runs(tiling, W),
         corner,
         stages.bricks[stage, 0, 0, 0],
-        stages.ring.barriers[stage],
+        stages.ring,
+        stage,
     )
     if walk.token_tiles == 1:  # no other tile needs these weights, so L2 should let them go first
         tma.load(*route, evict_first=True)
@@ -112,7 +113,8 @@ def load_stage(
             panels(X, walk),
             (piece.token, column),
             stages.x[panel, 0, 0],
-            stages.ring.barriers[stage],
+            stages.ring,
+            stage,
         )
 
 

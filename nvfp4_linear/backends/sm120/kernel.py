@@ -105,11 +105,11 @@ def load_stage(
     """Bricks beyond X or W arrive as zeros."""
     x = tma.tensor_map(X, (walk.tile_tokens // STRIP, tiling.step_bricks, BRICK_WORDS))
     w = tma.tensor_map(W, (tiling.rows // STRIP, tiling.step_bricks, BRICK_WORDS))
-    brick, full = step * tiling.step_bricks, stages.ring.barriers[stage]
+    brick, ring = step * tiling.step_bricks, stages.ring
     if T.shuffle_elect(WARP):
-        expect_bytes(stages.ring, stage, tiling.stage_bytes(walk.tile_tokens))
-        tma.load(w, (first_strip(walk, piece, STRIP), brick, 0), stages.w[stage, 0, 0], full)
-        tma.load(x, (piece.token // STRIP, brick, 0), stages.x[stage, 0, 0], full)
+        expect_bytes(ring, stage, tiling.stage_bytes(walk.tile_tokens))
+        tma.load(w, (first_strip(walk, piece, STRIP), brick, 0), stages.w[stage, 0, 0], ring, stage)
+        tma.load(x, (piece.token // STRIP, brick, 0), stages.x[stage, 0, 0], ring, stage)
 
 
 @T.macro

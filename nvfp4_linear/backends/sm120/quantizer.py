@@ -14,6 +14,7 @@ from nvfp4_linear.backends.cuda.compiler import (
     prelude,
 )
 from nvfp4_linear.backends.cuda.reduce import block_max, lanes_max
+from nvfp4_linear.backends.cuda.vectors import VECTOR, load_vector
 from nvfp4_linear.backends.mma.layout import (
     BRICK,
     BRICK_WORDS,
@@ -25,7 +26,6 @@ from nvfp4_linear.backends.sm120.layout import token_word
 from nvfp4_linear.format import E2M1_MAX, E2M1_SIGN, E4M3_MAX
 
 THREADS = 256
-_WORD = 8  # the columns that a thread takes at a time
 _INFINITY, _NAN = 0x7F800000, 0x7FC00000
 
 
@@ -39,7 +39,7 @@ def program(dtype: str, arch: str) -> PrimFunc:
         TokenScale: T.Tensor((tokens,), T.float32),
     ) -> None:
         with T.Kernel(tokens, threads=THREADS, prelude=prelude(E4M3_HEADER)) as token:
-            thread, rounds = T.get_thread_binding(), T.ceildiv(across * BRICK, THREADS * _WORD)
+            thread, rounds = T.get_thread_binding(), T.ceildiv(across * BRICK, THREADS * VECTOR)
             await_inputs(arch)
             admit_next_kernel(arch)
             scale = find_token_scale(X, token, rounds)
@@ -47,22 +47,10 @@ def program(dtype: str, arch: str) -> PrimFunc:
                 TokenScale[token] = scale
             for i in T.serial(rounds):
                 word = i * THREADS + thread
-                codes, scale_byte = round_word(load_word(X, token, word), scale)
+                codes, scale_byte = round_word(load_vector(X, token, word * VECTOR), scale)
                 store_word(Bricks, token, word, codes, scale_byte)
 
     return nvfp4_quantize
-
-
-@T.macro
-def load_word(X: Buffer, token: PrimExpr, word: PrimExpr) -> Buffer:
-    """Eight columns, or zeros beyond X."""
-    values = T.alloc_local((_WORD,), X.dtype)
-    for i in T.vectorized(_WORD):
-        values[i] = 0
-    if word * _WORD < X.shape[1]:
-        for i in T.vectorized(_WORD):
-            values[i] = X[token, word * _WORD + i]
-    return values
 
 
 @T.macro
@@ -70,9 +58,9 @@ def find_token_scale(X: Buffer, token: PrimExpr, rounds: PrimExpr) -> PrimExpr:
     """Sizes are compared as integers, among which NaN is the largest."""
     bits = T.alloc_var(T.int32, init=0)
     for i in T.serial(rounds):
-        values = load_word(X, token, i * THREADS + T.get_thread_binding())
-        for j in T.unroll(_WORD):
-            bits = T.max(bits, _bits(T.cast(values[j], T.float32)) & 0x7FFFFFFF)
+        values = load_vector(X, token, (i * THREADS + T.get_thread_binding()) * VECTOR)
+        for j in T.unroll(VECTOR):
+            bits = T.max(bits, _bits(values[j]) & 0x7FFFFFFF)
     largest = block_max(bits, THREADS)
     scale = T.max(_float(largest) / (E2M1_MAX * E4M3_MAX), torch.finfo(torch.float32).tiny)
     return T.Select(largest >= _INFINITY, _float(T.int32(_NAN)), T.Select(largest > 0, scale, 1.0))
@@ -81,16 +69,16 @@ def find_token_scale(X: Buffer, token: PrimExpr, rounds: PrimExpr) -> PrimExpr:
 @T.macro
 def round_word(values: Buffer, token_scale: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
     """A word of codes, and the scale byte that it shares with the neighbouring lane's."""
-    scaled = T.alloc_local((_WORD,), T.float32)
+    scaled = T.alloc_local((VECTOR,), T.float32)
     own_largest = T.alloc_var(T.float32, init=0)
-    for i in T.unroll(_WORD):
-        scaled[i] = T.Select(T.isnan(token_scale), 0.0, T.cast(values[i], T.float32) / token_scale)
+    for i in T.unroll(VECTOR):
+        scaled[i] = T.Select(T.isnan(token_scale), 0.0, values[i] / token_scale)
         own_largest = T.max(own_largest, T.abs(scaled[i]))
     plain = lanes_max(own_largest, 2) / E2M1_MAX
     byte = T.max(T.call_pure_extern("int32", "nvfp4::to_e4m3", plain, 0.0, 0.0, 0.0), 1)
     step = T.cast(T.reinterpret(T.cast(byte << 7, T.int16), T.float16), T.float32) * 2**8
     codes = T.alloc_var(T.uint32, init=0)
-    for i in T.unroll(_WORD):
+    for i in T.unroll(VECTOR):
         code = encode_e2m1(scaled[i] / step)
         codes |= T.cast(code, T.uint32) << T.cast(4 * nibble_of(i), T.uint32)
     is_used = lanes_max(codes, 2) > 0  # a block of zeros is all zeros

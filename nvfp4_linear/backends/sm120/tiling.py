@@ -8,7 +8,7 @@ from nvfp4_linear.backends.mma.layout import BRICK_BYTES, STRIP
 from nvfp4_linear.backends.mma.tiling import WarpTiling
 
 # Of the 168 registers that each of 384 threads is given, the producers lend most to the consumers.
-PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
+PRODUCER_REGISTERS, CONSUMER_REGISTERS = 56, 224
 
 
 @dataclass(frozen=True)

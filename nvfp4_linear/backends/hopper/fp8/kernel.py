@@ -29,6 +29,7 @@ from nvfp4_linear.backends.cuda.ring import (
 )
 from nvfp4_linear.backends.cuda.schedule import Schedule
 from nvfp4_linear.backends.cuda.tiling import WARP, Place
+from nvfp4_linear.backends.cuda.vectors import VECTOR, store_vector
 from nvfp4_linear.backends.cuda.walk import Piece, Walk, find_piece, row_terms, start_walk
 from nvfp4_linear.backends.hopper.fp8.tiling import (
     CONSUMER_REGISTERS,
@@ -146,14 +147,18 @@ def produce(
         for step in T.unroll(piece.first_step, piece.end_step, unroll_factor=1):
             await_empty(ring, cursor)
             if T.shuffle_elect(WARP):
-                stage, full = cursor.stage, ring.barriers[cursor.stage]
+                stage = cursor.stage
                 expect_bytes(ring, stage, tiling.stage_bytes)
                 corner = piece.token + token, step * FP8_BLOCK
-                tma.load(x, corner, stages.x[stage, token, 0], full, blocks=tiling.cluster)
+                tma.load(x, corner, stages.x[stage, token, 0], ring, stage, blocks=tiling.cluster)
                 tma.load(
-                    w, (piece.row // FP8_BLOCK + rank, step, 0, 0), stages.w[stage, 0, 0], full
+                    w,
+                    (piece.row // FP8_BLOCK + rank, step, 0, 0),
+                    stages.w[stage, 0, 0],
+                    ring,
+                    stage,
                 )
-                tma.load(x_scales, (step, piece.token), stages.x_scales[stage, 0], full)
+                tma.load(x_scales, (step, piece.token), stages.x_scales[stage, 0], ring, stage)
             advance(ring, cursor)
     if tiling.cluster > 1:  # a block must outlive the other's last arrival at its barriers
         for _ in T.serial(tiling.stages):
@@ -232,7 +237,7 @@ def store_tile(
         T.alloc_local((FP8_BLOCK // 4,), T.float32),
         T.alloc_local((FP8_BLOCK // 4,), Y.dtype),
     )
-    run = T.alloc_local((8,), Y.dtype)
+    run = T.alloc_local((VECTOR,), T.float32)
     first_row = place.rank * FP8_BLOCK + place.lane % 4 * 8
     for i in T.unroll(FP8_BLOCK // 4):
         scales[i], biases[i] = row_terms(walk, piece, first_row + i // 8 * 32 + i % 8, Scale, Bias)
@@ -242,9 +247,5 @@ def store_tile(
                 for e in T.unroll(8):
                     total = sums[p * _PART_SUMS + 4 * (4 * c + e // 2) + 2 * r + e % 2]
                     run[e] = total * scales[8 * c + e] + T.cast(biases[8 * c + e], T.float32)
-                token, row = (
-                    piece.token + place.token + p * PART + 8 * r,
-                    piece.row + first_row + 32 * c,
-                )
-                if token < Y.shape[0] and row < walk.rows:
-                    T.stg128(Y[token, row], T.view(run, (4,), T.uint32)[T.Ramp(0, 1, 4)])
+                token = piece.token + place.token + p * PART + 8 * r
+                store_vector(run, Y, token, piece.row + first_row + 32 * c)
