@@ -56,8 +56,9 @@ def quantize_model(
         assert isinstance(linear, nn.Linear)
         scale = global_scale_for(torch.tensor(largest[fused_group(names[0])], dtype=torch.float32))
         weight = quantize(linear.weight, method, scale)
-        settings = {"backend": backend, "activations": activations}
-        layer = NVFP4Linear.from_weight(weight, dtype=linear.weight.dtype, **settings)
+        layer = NVFP4Linear.from_weight(
+            weight, dtype=linear.weight.dtype, backend=backend, activations=activations
+        )
         layer.bias = linear.bias
         for name in names:
             model.set_submodule(name, layer.train(linear.training))
