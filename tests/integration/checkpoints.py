@@ -8,6 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
+from weight_tools.folder.header import Spec
+from weight_tools.folder.source import Source
+from weight_tools.model.checkpoint import Checkpoint
+from weight_tools.model.roles import Role
+from weight_tools.model.views import fused_specs, split_experts
 from weight_tools.quantizer.pipeline import quantize_checkpoint
 
 VOCABULARY = 128
@@ -20,6 +25,12 @@ _COMMON = {
     "num_attention_heads": 4,
     "head_dim": 32,
     "max_position_embeddings": 64,
+}
+_MIXTURE = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
 }
 MODELS = {
     # Native in vLLM. Two ranks share one KV head, and cut down_proj inside a scale word.
@@ -45,26 +56,50 @@ MODELS = {
     "gpt2": {"hidden_size": 128, "activation_function": "gelu", "eos_token_id": 1},
     # Its attention is not called self_attn.
     "gpt_neox": {"hidden_size": 128, "intermediate_size": 128},
+    # Native. Rows end mid-block, and two ranks cut the experts' down_proj inside a scale word.
     "qwen3_moe": {
-        "hidden_size": 64,
-        "moe_intermediate_size": 64,
-        "num_key_value_heads": 2,
-        "num_experts": 4,
+        "hidden_size": 72,
+        "moe_intermediate_size": 96,
+        "num_key_value_heads": 1,
+        "num_experts": 5,
         "num_experts_per_tok": 2,
     },
+    # Through the Transformers backend, with a gated shared expert.
+    "qwen2_moe": _MIXTURE
+    | {"num_experts": 4, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 96},
+    # Its experts' layers are called w1, w3 and w2.
+    "mixtral": _MIXTURE | {"num_local_experts": 4},
+    # Fused under names of its own.
+    "granitemoe": _MIXTURE | {"num_local_experts": 4, "head_dim": 16},
+    # Interleaved and transposed, with biases and a clamped activation.
+    "gpt_oss": _MIXTURE | {"num_local_experts": 4, "sliding_window": 8},
+    # The router weights the experts' input.
+    "llama4_text": _MIXTURE
+    | {"num_local_experts": 4, "num_experts_per_tok": 1, "intermediate_size_mlp": 64}
+    | {"no_rope_layers": [0, 0], "attn_temperature_tuning": False},
+    # Experts without a gate.
+    "nemotron_h": _MIXTURE
+    | {"n_routed_experts": 4, "moe_intermediate_size": 96, "hybrid_override_pattern": "*E"}
+    | {"moe_shared_expert_intermediate_size": 64},
+    # Latent attention, at the sizes that vLLM's CPU backend insists on, and a shared expert.
+    "deepseek_v3": _MIXTURE
+    | {"n_routed_experts": 8, "moe_intermediate_size": 32, "n_group": 2, "topk_group": 1}
+    | {"first_k_dense_replace": 1, "num_key_value_heads": 4, "q_lora_rank": 48, "head_dim": 64}
+    | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32},
 }
 
 
-def write_original(folder, model_type):
+def write_original(folder, model_type, **changes):
     """A bfloat16 model in which every tensor, and each part of a fused layer, matters."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model(model_type, **_COMMON, **MODELS[model_type])
+    config = AutoConfig.for_model(model_type, **_COMMON | MODELS[model_type] | changes)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         mean = 1.0 if "norm" in name else 0.0
-        parameter.data.normal_(mean, 0.1, generator=generator)
+        spread = 4.0 if name.endswith("gate_up_proj_bias") else 0.1  # to reach gpt-oss's clamps
+        parameter.data.normal_(mean, spread, generator=generator)
     model.save_pretrained(folder)
     return folder
 
@@ -133,6 +168,36 @@ def expected_logprobs(quantized, tokens):
             parameter.data = tensors[name].float()
     with torch.no_grad():
         return model.eval()(torch.tensor([tokens])).logits[0].log_softmax(dim=-1)
+
+
+def dequantized_model(quantized):
+    """A float32 model of any family, from any format. transformers does its own renaming."""
+    import transformers
+
+    checkpoint = Checkpoint.open(Source.find(str(quantized)))
+    tensors = {name: checkpoint.reader.read(name).float() for name in checkpoint.others}
+    for layer in checkpoint.layers:
+        weight = checkpoint.dequantize(layer)
+        tensors[f"{layer}.weight"] = weight.T if checkpoint.roles[layer] == Role.CONV1D else weight
+    singles = {name: Spec(tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
+    fused = fused_specs(checkpoint.config, singles)
+    tensors |= {name: torch.empty(spec.shape) for name, spec in fused.items()}
+    for name, view in split_experts(checkpoint.config, fused).items():
+        view.cut(tensors[view.tensor][view.expert]).copy_(tensors.pop(name))
+    config = transformers.AutoConfig.from_pretrained(quantized)
+    del config.quantization_config
+    model, report = getattr(transformers, config.architectures[0]).from_pretrained(
+        None, config=config, state_dict=tensors, dtype=torch.float32, output_loading_info=True
+    )
+    assert not report["missing_keys"]
+    return model
+
+
+def assert_matches_model(answer, model):
+    tokens, logprobs = answer
+    with torch.no_grad():
+        expected = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]
+    torch.testing.assert_close(logprobs, expected.log_softmax(dim=-1), atol=TOLERANCE, rtol=0)
 
 
 def assert_matches_transformers(answer, quantized):

@@ -4,13 +4,16 @@ import gc
 import importlib
 
 from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.models import registry
 from vllm.plugins import load_general_plugins
 
 load_general_plugins()  # now, because a fork takes pytest's sys.path, which lacks the shim
 get_quantization_config("fp8")  # looking up one method imports them all
+registry._run_in_subprocess = lambda inspect: inspect()  # or each family imports vLLM again
 for module in (
     "vllm.entrypoints.llm",
     "vllm.model_executor.models.qwen3",
+    "vllm.model_executor.models.qwen3_moe",
     "vllm.model_executor.models.transformers",
     "vllm.v1.worker.cpu_worker",
     "transformers.models.llama.modeling_llama",

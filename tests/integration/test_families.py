@@ -4,36 +4,20 @@ import pytest
 import torch
 
 from tests.integration import engine
-from tests.integration.checkpoints import TOLERANCE, edited, write_quantized, write_with_tower
+from tests.integration.checkpoints import (
+    assert_matches_model,
+    dequantized_model,
+    edited,
+    write_quantized,
+    write_with_tower,
+)
 from tests.integration.engine import FLAG
 from weight_tools.converter.pipeline import convert_checkpoint
-from weight_tools.folder.source import Source
-from weight_tools.model.checkpoint import Checkpoint
-from weight_tools.model.roles import Role
 
 
-def assert_matches_transformers(answer, original, quantized):
-    """transformers does its own renaming of the dequantized weights."""
-    import transformers
-
-    checkpoint = Checkpoint.open(Source.find(str(quantized)))
-    tensors = {name: checkpoint.reader.read(name).float() for name in checkpoint.others}
-    for layer in checkpoint.layers:
-        weight = checkpoint.dequantize(layer)
-        tensors[f"{layer}.weight"] = weight.T if checkpoint.roles[layer] == Role.CONV1D else weight
-    config = transformers.AutoConfig.from_pretrained(original)
-    model = getattr(transformers, config.architectures[0]).from_pretrained(
-        None, config=config, state_dict=tensors, dtype=torch.float32
-    )
-    tokens, logprobs = answer
-    with torch.no_grad():
-        expected = model(input_ids=torch.tensor([tokens])).logits[0].log_softmax(dim=-1)
-    torch.testing.assert_close(logprobs, expected, atol=TOLERANCE, rtol=0)
-
-
-def test_conv1d_layers(run, original, quantized):
+def test_conv1d_layers(run, quantized):
     answer, _ = run(engine.serve, quantized("gpt2")).value
-    assert_matches_transformers(answer, original("gpt2"), quantized("gpt2"))
+    assert_matches_model(answer, dequantized_model(quantized("gpt2")))
 
 
 @pytest.mark.parametrize("target", ["nvfp4_tl", "compressed-tensors"])
@@ -42,7 +26,7 @@ def test_a_vision_language_model_with_an_ignored_layer(run, tmp_path, target):
     ours = write_quantized(original, tmp_path / "ours", ["layers.1.mlp.down_proj"])
     convert_checkpoint(str(ours), tmp_path / target, target)
     answer, _ = run(engine.serve, tmp_path / target, language_model_only=True, **FLAG).value
-    assert_matches_transformers(answer, original, ours)
+    assert_matches_model(answer, dequantized_model(ours))
 
 
 def test_modelopts_kv_scales_reach_an_attention_of_any_name(run, quantized, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.integration import engine
-from tests.integration.checkpoints import edited, read, write_quantized
+from tests.integration.checkpoints import edited, read
 from tests.integration.engine import FLAG
 
 ATTENTION = "model.layers.1.self_attn"
@@ -180,11 +180,6 @@ def test_a_shard_that_cuts_a_block(run, quantized, tmp_path, port):
     for outcome in run.together(*ranks):
         assert "down_proj: 240 columns over 2 ranks leave 120 on each" in outcome.refusal
         assert "--tensor-parallel-size can be 1, 3, 5, 15." in outcome.refusal
-
-
-def test_a_quantized_mixture_of_experts(run, original, tmp_path):
-    folder = write_quantized(original("qwen3_moe"), tmp_path / "out")
-    assert "model.layers.0.mlp.experts is a mixture of experts" in run(engine.load, folder).refusal
 
 
 def test_vllms_own_check_for_missing_tensors_can_be_turned_on(run, quantized, tmp_path):

@@ -104,15 +104,6 @@ def test_quantizing_at_load_holds_one_layer_in_floats(run, original, model):
     assert run(count_float_layers_at_each_quantization, original(model)).value == [1] * 8
 
 
-def test_experts_keep_their_precision_at_load_and_the_log_says_so(run, original):
-    outcome = run(engine.load, original("qwen3_moe"), **FLAG)
-    dtypes = {name.removeprefix("model.layers.0."): t.dtype for name, t in outcome.value.items()}
-    assert dtypes["self_attn.qkv_proj.weight"] == torch.uint8
-    assert dtypes["mlp.gate.weight"] == torch.float32
-    assert {dtype for name, dtype in dtypes.items() if "w13_weight" in name} == {torch.float32}
-    assert "does not quantize experts" in outcome.log
-
-
 @pytest.mark.parametrize("is_quantized", [True, False])
 def test_dummy_weights_give_finite_outputs_through_36_layers(
     run, original, quantized, tmp_path, is_quantized

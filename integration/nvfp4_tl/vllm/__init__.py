@@ -10,6 +10,8 @@ shard.py          how a rank's share of a fused linear maps onto the checkpoint'
 loader.py         checked loading of a linear's tensors ...
 stored.py         ... from a checkpoint that is already NVFP4
 at_load.py        ... from one that is quantized as it loads
+checks.py         what every loader demands of a tensor
+experts/          all of that for the routed experts of a mixture
 fp8.py            hands a mixed checkpoint's FP8 layers to vLLM
 kv_cache.py       a checkpoint's FP8 KV-cache scales
 completeness.py   tensors that are missing outside our layers
@@ -18,6 +20,16 @@ compile_cache.py  keeps torch.compile's cached graphs apart
 
 from vllm.logger import init_logger
 
+from nvfp4_linear.backends import Choice
+
 REMEDY = "Fetch or quantize the checkpoint again."
+# vLLM may process a layer twice. It deletes this attribute of the layer when weights are reloaded.
+PROCESSED = "_already_called_process_weights_after_loading"
 
 logger = init_logger("vllm.nvfp4_tl")  # vLLM prints only the loggers under its own
+
+
+def announce(message: str, choice: Choice) -> None:
+    """Log a choice of backend once, as a warning if it is a fallback."""
+    log_once = logger.warning_once if choice.is_fallback else logger.info_once
+    log_once(message, str(choice))

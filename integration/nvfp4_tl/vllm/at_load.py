@@ -8,7 +8,8 @@ from vllm.model_executor.model_loader.reload.layerwise import initialize_online_
 
 from nvfp4_linear.quantize import absmax, global_scale_for, quantize
 from nvfp4_linear.weight import NVFP4Weight
-from nvfp4_tl.vllm.loader import FLOATS, Loader
+from nvfp4_tl.vllm.checks import FLOATS, expect
+from nvfp4_tl.vllm.loader import Loader
 from nvfp4_tl.vllm.shard import PartId
 
 
@@ -30,11 +31,11 @@ class QuantizingLoader(Loader):
         initialize_online_processing(layer)
 
     def load(self, param: Parameter, kind: str, tensor: Tensor, part_id: PartId) -> None:
-        shape = [self.shard.stored_rows(part_id), self.shard.stored_columns]
-        self.expect(tensor, kind, part_id, FLOATS, shape)
+        name = self.tensor_name(part_id, kind)
+        expect(tensor, name, FLOATS, [self.shard.stored_rows(part_id), self.shard.stored_columns])
         if not param.is_meta:
             tensor = tensor.to(param.device)
-            self.largest.append(absmax(tensor, f"{self.shard.stored_name(part_id)}.weight"))
+            self.largest.append(absmax(tensor, name))
             # Quantize the checkpoint's own values, not their rounding to --dtype.
             param.data = param.data.to(torch.promote_types(param.dtype, tensor.dtype))
         self.load_share(param, tensor, part_id)

@@ -26,14 +26,17 @@ from nvfp4_linear.checkpoint.scheme import UNQUANTIZED, W4A4, WHOLE, Storage
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.ops import INPUT_DTYPES
 from nvfp4_tl.vllm import REMEDY, logger
+from nvfp4_tl.vllm.checks import lacking
 from nvfp4_tl.vllm.claim import claimed_format
 from nvfp4_tl.vllm.completeness import missing_tensors
+from nvfp4_tl.vllm.experts import gpt_oss
 from nvfp4_tl.vllm.headers import Headers, damage_in
 from nvfp4_tl.vllm.layers import Layers
 from nvfp4_tl.vllm.settings import Settings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
     from vllm.model_executor.layers.linear import LinearBase
     from vllm.model_executor.models.utils import WeightsMapper
 
@@ -48,6 +51,7 @@ class NVFP4Config(QuantizationConfig):
     layers: Layers
     damage: str | None
     missing: list[str] | None
+    model_type: str
 
     def __init__(self, quantization: dict[str, Any] | None = None) -> None:
         super().__init__()
@@ -96,6 +100,7 @@ class NVFP4Config(QuantizationConfig):
         headers = Headers.read(model_name, revision)
         self.layers = Layers(self.form, headers.tensors)
         self.damage = headers.damage
+        self.model_type = hf_config.model_type
         self.missing = missing_tensors(headers.tensors, hf_config)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: WeightsMapper) -> None:
@@ -117,7 +122,10 @@ class NVFP4Config(QuantizationConfig):
         from vllm.model_executor.models.utils import WeightsMapper
 
         dropped = {".input_scale": None} if isinstance(self.form, Native) else {}
-        return WeightsMapper(orig_to_new_suffix=dropped)
+        transforms = []
+        if self.model_type == gpt_oss.MODEL_TYPE:
+            transforms = [gpt_oss.split_fused] * (self.form is None) + [gpt_oss.address_singles]
+        return WeightsMapper(weights_transforms=transforms, orig_to_new_suffix=dropped)
 
     @property
     def kv_cache_scheme(self) -> dict[str, Any] | None:
@@ -144,7 +152,7 @@ class NVFP4Config(QuantizationConfig):
             self._refuse_incomplete(get_current_vllm_config())
             return self._linear_method(layer, prefix)
         if isinstance(layer, RoutedExperts):
-            return self._experts_method(prefix)
+            return self._experts_method(layer, prefix)
         if isinstance(layer, VocabParallelEmbedding):
             self._refuse_quantized_embedding(prefix)
         return NVFP4KVCacheMethod(self) if uses_kv_scales(layer) else None
@@ -163,7 +171,6 @@ class NVFP4Config(QuantizationConfig):
         if self.form is None:
             return NVFP4LinearMethod(QuantizingLoader(), names, self.settings)
         if scheme.storage == Storage.FP8:
-            logger.info_once("nvfp4_tl leaves the %s layers to vLLM's own kernels", str(scheme))
             return fp8_method(self.form, scheme, layer)
         for name in names:
             if (stated := self.form.in_features(name)) not in (None, layer.input_size):
@@ -177,18 +184,21 @@ class NVFP4Config(QuantizationConfig):
         )
         return NVFP4LinearMethod(StoredLoader(self.form, takes_input_scale), names, self.settings)
 
-    def _experts_method(self, prefix: str) -> QuantizeMethodBase | None:
+    def _experts_method(self, layer: RoutedExperts, prefix: str) -> QuantizeMethodBase | None:
+        from nvfp4_tl.vllm.experts.at_load import QuantizingExpertLoader
+        from nvfp4_tl.vllm.experts.method import NVFP4ExpertsMethod
+        from nvfp4_tl.vllm.experts.stored import StoredExpertLoader
+        from nvfp4_tl.vllm.fp8 import fp8_experts_method
+
+        mixture = self.layers.mixture(prefix, layer.ckpt_gate_proj_name)
+        if mixture.scheme == UNQUANTIZED:
+            return None
         if self.form is None:
-            logger.warning_once("nvfp4_tl does not quantize experts; they keep their precision")
-        elif self.layers.may_have_quantized_experts():
-            remedy = "Drop the flag to use vLLM's kernels."
-            if isinstance(self.form, Native):
-                remedy = "Use `weight_tools convert --format modelopt` and vLLM's own kernels."
-            raise NVFP4Error(
-                f"{prefix} is a mixture of experts, and this release of {QUANT_METHOD} cannot "
-                f"serve quantized experts. {remedy}"
-            )
-        return None
+            return NVFP4ExpertsMethod(layer, QuantizingExpertLoader(), mixture, self.settings)
+        if mixture.scheme.storage == Storage.FP8:
+            return fp8_experts_method(self.form, mixture.scheme, layer)
+        loader = StoredExpertLoader(self.form, mixture.is_fused)
+        return NVFP4ExpertsMethod(layer, loader, mixture, self.settings)
 
     def _refuse_quantized_embedding(self, prefix: str) -> None:
         (name,) = self.layers.sources(prefix, {})
@@ -211,5 +221,4 @@ class NVFP4Config(QuantizationConfig):
             return
         uses_head = vllm_config.model_config.runner_type == "generate"
         if missing := [name for name in self.missing if uses_head or not is_head_or_router(name)]:
-            more = f" and {len(missing) - 8} more tensors" if len(missing) > 8 else ""
-            raise NVFP4Error(f"The checkpoint lacks {', '.join(missing[:8])}{more}. {REMEDY}")
+            raise lacking(missing)

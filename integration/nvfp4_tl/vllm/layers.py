@@ -2,22 +2,36 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 from nvfp4_linear.checkpoint.base import FP8_INPUT_SCALE, FP8_SCALE, FP8_WEIGHT, Format
 from nvfp4_linear.checkpoint.names import is_head_or_router, is_tower
 from nvfp4_linear.checkpoint.scheme import UNQUANTIZED, W4A4, W4A16, Scheme, Storage
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_tl.vllm import REMEDY
+from nvfp4_tl.vllm.checks import lacking
 from nvfp4_tl.vllm.headers import Entry
 
 _WEIGHTS = ("weight", "weight_packed")
 _SCALES = ("weight_scale", "weight_scale_2", "weight_global_scale")
-_EXPERT = re.compile(r"(^|\.)experts\.")
+# A layer or fused tensor of a mixture's experts. Granite's have names of their own.
+_EXPERT = re.compile(r"(?P<parent>.*)\.(experts\.((?P<number>\d+)\.)?.+|(in|out)put_linear)")
+_FUSED_EXPERTS = ("proj", "w13", "w2")  # how the names of such tensors end
 # For the models that fuse these without saying so in `packed_modules_mapping`.
 _USUALLY_FUSED = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
 }
+
+
+class Mixture(NamedTuple):
+    """How the checkpoint holds one layer's routed experts."""
+
+    name: str  # ends in "experts"
+    scheme: Scheme
+    is_numbered: bool = False  # gate, up and down are called w1, w3 and w2
+    is_fused: bool = False  # in 3-D tensors
 
 
 class Layers:
@@ -37,6 +51,9 @@ class Layers:
                 self.quantized.add(layer)
             if kind in _SCALES or kind in _WEIGHTS:
                 self.stored.add(layer)
+            elif entry.ndim == 3 and _EXPERT.fullmatch(name) and kind.endswith(_FUSED_EXPERTS):
+                self.stored.add(name)
+                self.quantized.update([name] if entry.is_narrow else [])
         known = self.stored.union(form.named_layers() if form else ())
         self._origins = {layer: layer for layer in sorted(known)}  # by vLLM's name
         self._has_quantized_tower = any(map(is_tower, self.quantized))
@@ -48,6 +65,7 @@ class Layers:
 
     def rename(self, vllm_name: Callable[[str], str]) -> None:
         self._origins = {vllm_name(name): origin for name, origin in self._origins.items()}
+        vars(self).pop("_experts", None)
 
     def sources(self, prefix: str, packed_modules: Mapping[str, Sequence[str]]) -> list[str]:
         """The checkpoint's layers that are loaded into `prefix`: for `qkv_proj`, its q, k and v."""
@@ -61,28 +79,45 @@ class Layers:
         return [self._origins.get(name, name) for name in names]
 
     def scheme(self, sources: Sequence[str]) -> Scheme:
-        """Of layers that vLLM runs as one matrix."""
+        """Of layers that vLLM runs as one matrix, or as the experts of one mixture."""
         sources = [layer for layer in sources if layer in self.stored] or sources
         schemes = {layer: self._scheme(layer) for layer in sources}
         distinct = set(schemes.values())
         if distinct == {W4A4, W4A16}:  # the weights are alike
             return W4A4
         if len(distinct) > 1:
-            found = ", ".join(f"{layer} is {scheme}" for layer, scheme in schemes.items())
+            examples = {scheme: layer for layer, scheme in reversed(schemes.items())}
+            found = ", ".join(f"{x} is {s}" for x, s in schemes.items() if x == examples[s])
             raise NVFP4Error(
-                f"{found}, but vLLM runs them as one matrix. Quantize the model again, treating "
-                "them all alike."
+                f"{found}, but vLLM runs them together. Quantize the model again, treating them "
+                "all alike."
             )
         return distinct.pop()
 
     def has_tensor(self, sources: Sequence[str], kind: str) -> bool:
         return any(f"{layer}.{kind}" in self.tensors for layer in sources)
 
-    def may_have_quantized_experts(self) -> bool:
-        return not self.tensors or any(
-            entry.is_narrow and (entry.ndim == 3 or _EXPERT.search(name))
-            for name, entry in self.tensors.items()
-        )
+    def mixture(self, prefix: str, first_leaf: str) -> Mixture:
+        """The experts that vLLM calls `prefix`, and whose first part it calls `first_leaf`."""
+        layers = self._experts.get(prefix.removesuffix(".experts"))
+        if layers is None:  # the headers are unread, or the model renames them on its own
+            has_none = self.form and self.tensors and not any(map(_EXPERT.match, self.quantized))
+            scheme = UNQUANTIZED if has_none else self._scheme(f"{prefix}.0.{first_leaf}")
+            return Mixture(prefix, scheme)
+        first = _EXPERT.fullmatch(layers[0])
+        name = f"{first['parent']}.experts" if first else prefix
+        is_numbered = any(layer.endswith(".w2") for layer in layers)
+        is_fused = first is not None and first["number"] is None
+        return Mixture(name, self.scheme(layers), is_numbered, is_fused)
+
+    @cached_property
+    def _experts(self) -> dict[str, list[str]]:
+        """The checkpoint's layers of each mixture, by vLLM's name for the mixture's parent."""
+        mixtures: dict[str, list[str]] = {}
+        for name, origin in self._origins.items():
+            if match := _EXPERT.fullmatch(name):
+                mixtures.setdefault(match["parent"], []).append(origin)
+        return mixtures
 
     def _scheme(self, layer: str) -> Scheme:
         if self.form is None:
@@ -104,11 +139,13 @@ class Layers:
                 f"The config leaves {layer} alone, but the checkpoint holds it quantized. Take it "
                 "off the ignore list, or quantize the model again."
             )
-        kinds = [form.names.input_scale] if scheme == W4A4 and self._is_calibrated else []
+        # Calibration may never reach an expert, which is then left without an input scale.
+        is_calibrated = self._is_calibrated and not _EXPERT.fullmatch(layer)
+        kinds = [form.names.input_scale] if scheme == W4A4 and is_calibrated else []
         if scheme.storage == Storage.FP8:
             kinds = [FP8_WEIGHT, FP8_SCALE] + [FP8_INPUT_SCALE] * (scheme.activations == "static")
         if missing := [f"{layer}.{kind}" for kind in kinds if not self.has_tensor([layer], kind)]:
-            raise NVFP4Error(f"The checkpoint lacks {', '.join(missing)}. {REMEDY}")
+            raise lacking(missing)
         weight = f"{layer}.{FP8_WEIGHT}"
         if scheme.storage == Storage.FP8 and (found := self.tensors[weight].dtype) != "F8_E4M3":
             raise NVFP4Error(

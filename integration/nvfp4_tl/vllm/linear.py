@@ -15,16 +15,13 @@ from vllm.model_executor.layers.linear import (
 from vllm.model_executor.utils import replace_parameter
 
 from nvfp4_linear import ops
-from nvfp4_linear.backends import Backend, choose_backend
+from nvfp4_linear.backends import choose_backend
 from nvfp4_linear.weight import STORED_NAMES
-from nvfp4_tl.vllm import logger
+from nvfp4_tl.vllm import PROCESSED, announce
 from nvfp4_tl.vllm.compile_cache import add_to_cache_key
 from nvfp4_tl.vllm.loader import Loader
 from nvfp4_tl.vllm.settings import Settings
 from nvfp4_tl.vllm.shard import Shard
-
-# vLLM may process a layer twice. It deletes this attribute of the layer when weights are reloaded.
-_PROCESSED = "_already_called_process_weights_after_loading"
 
 
 @register_weight_loader_v2_supported_method
@@ -57,17 +54,19 @@ class NVFP4LinearMethod(LinearMethodBase):
         self.out_features = shard.rows
 
     def process_weights_after_loading(self, layer: LinearBase) -> None:
-        if getattr(layer, _PROCESSED, False):
+        if getattr(layer, PROCESSED, False):
             return
         weight = self.loader.finish(layer, self.is_dummy)
-        backend = announced_backend(weight.codes.device, layer.params_dtype, self.settings)
-        prepared = backend.prepare(weight)
+        requested, activations = self.settings.backend, self.settings.activations
+        choice = choose_backend(weight.codes.device, requested, activations, layer.params_dtype)
+        announce("nvfp4_tl uses the %s", choice)
+        prepared = choice.backend.prepare(weight)
         for name, tensor in zip(STORED_NAMES, prepared, strict=True):
             replace_parameter(layer, name, tensor)
-        self.backend_name = backend.name
-        method = f"{backend.name} {self.settings.activations}"
+        self.backend_name = choice.backend.name
+        method = f"{self.backend_name} {activations}"
         add_to_cache_key(self.compilation_config, layer.prefix, method, prepared)
-        setattr(layer, _PROCESSED, True)
+        setattr(layer, PROCESSED, True)
 
     def apply(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return ops.linear(
@@ -81,11 +80,3 @@ class NVFP4LinearMethod(LinearMethodBase):
             self.batch_invariant,
             self.settings.activations,
         )
-
-
-def announced_backend(device: torch.device, dtype: torch.dtype, settings: Settings) -> Backend:
-    """Choose a backend whose kernels have passed their self-check, and log the choice once."""
-    choice = choose_backend(device, settings.backend, settings.activations, dtype)
-    log_once = logger.warning_once if choice.is_fallback else logger.info_once
-    log_once("nvfp4_tl uses the %s", str(choice))
-    return choice.backend

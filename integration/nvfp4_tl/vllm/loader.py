@@ -5,21 +5,19 @@ all silently. So each tensor is checked whole, and vLLM is left to do only the s
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import MethodType
 
-import torch
 from torch import Tensor
 from torch.nn import Parameter
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.parameter import ModelWeightParameter
 
 from nvfp4_linear.errors import NVFP4Error
-from nvfp4_linear.weight import NVFP4Weight
+from nvfp4_linear.weight import NVFP4Weight, describe
 from nvfp4_tl.vllm import REMEDY
+from nvfp4_tl.vllm.checks import FLOATS, expect, expect_finite, lacking
 from nvfp4_tl.vllm.shard import PartId, Shard
-
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Loader(ABC):
@@ -54,7 +52,7 @@ class Loader(ABC):
         kind = next((name for name, held in layer.named_parameters() if held is param), None)
         if kind is None:  # vLLM hands a fused layer whatever bears its name
             raise NVFP4Error(
-                f"{self.shard.stored_name(part_id)} has an unknown tensor, {_describe(tensor)}; "
+                f"{self.shard.stored_name(part_id)} has an unknown tensor, {describe(tensor)}; "
                 f"expected only {', '.join(self.required)} and bias. {REMEDY}"
             )
         if kind == "bias":
@@ -74,24 +72,11 @@ class Loader(ABC):
             if part.stored_rows and (part.index, kind) not in received
         }
         if missing and (received or not is_dummy):  # real weights may follow dummy ones
-            raise NVFP4Error(f"The checkpoint lacks {', '.join(sorted(missing))}. {REMEDY}")
+            raise lacking(sorted(missing))
         return self.assemble(layer)
 
-    def expect(
-        self,
-        tensor: Tensor,
-        kind: str,
-        part_id: PartId,
-        dtypes: Sequence[torch.dtype],
-        shape: list[int],
-    ) -> None:
-        """Refuse a tensor of any other dtype or shape."""
-        if tensor.dtype not in dtypes or list(tensor.shape) != shape:
-            raise NVFP4Error(
-                f"{self.shard.stored_name(part_id)}.{kind} is {_describe(tensor)}; expected "
-                f"{' or '.join(map(_dtype_name, dtypes))} {shape}. The tensor is damaged, or "
-                f"config.json does not describe it. {REMEDY}"
-            )
+    def tensor_name(self, part_id: PartId, kind: str) -> str:
+        return f"{self.shard.stored_name(part_id)}.{kind}"
 
     def matrix_parameter(self, layer: LinearBase, data: Tensor) -> ModelWeightParameter:
         """A parameter that `load_share` can fill."""
@@ -104,12 +89,8 @@ class Loader(ABC):
         _call(self._vllm_matrix_loader, param, tensor, part_id)
 
     def _load_bias(self, param: Parameter, tensor: Tensor, part_id: PartId) -> None:
-        self.expect(tensor, "bias", part_id, FLOATS, [self.shard.stored_rows(part_id)])
-        if not tensor.isfinite().all():
-            raise NVFP4Error(
-                f"{self.shard.stored_name(part_id)}.bias holds NaN or infinity; expected finite "
-                f"numbers. {REMEDY}"
-            )
+        expect(tensor, self.tensor_name(part_id, "bias"), FLOATS, [self.shard.stored_rows(part_id)])
+        expect_finite(tensor, self.tensor_name(part_id, "bias"))
         _call(self._vllm_bias_loader, param, tensor, part_id)
 
 
@@ -126,11 +107,3 @@ def _call(loader: Callable[..., None], param: Parameter, tensor: Tensor, part_id
         loader(param, tensor)
     else:
         loader(param, tensor, part_id)
-
-
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def _describe(tensor: Tensor) -> str:
-    return f"{_dtype_name(tensor.dtype)} {list(tensor.shape)}"

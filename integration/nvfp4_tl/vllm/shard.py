@@ -42,7 +42,7 @@ class Shard:
     @classmethod
     def of(cls, layer: LinearBase, names: Sequence[str], widths: list[int], columns: int) -> Self:
         """`names` is the layer's `Layers.sources`, and `widths` each part's rows here."""
-        _refuse_cut_blocks(layer.prefix, layer.input_size, columns)
+        refuse_cut_blocks(layer.prefix, layer.input_size, columns)
         parts = _parts(layer, names, widths)
         return cls(layer.prefix, parts, sum(widths), columns, layer.input_size)
 
@@ -76,7 +76,8 @@ def _parts(layer: LinearBase, names: Sequence[str], widths: list[int]) -> list[P
     return parts
 
 
-def _refuse_cut_blocks(name: str, stored_columns: int, columns: int) -> None:
+def refuse_cut_blocks(name: str, stored_columns: int, columns: int) -> None:
+    """Refuse a tensor-parallel size that leaves a rank part of a block."""
     if columns == stored_columns or columns % BLOCK == 0:
         return
     sizes = [1] + [size for size in range(2, 65) if stored_columns % (size * BLOCK) == 0]

@@ -9,15 +9,22 @@ from vllm.model_executor.utils import move_parameter
 
 from nvfp4_linear.checkpoint.base import Format
 from nvfp4_linear.checkpoint.names import CONV1D_NAMES
-from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.format import BLOCK, unpack_scale_words
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
-from nvfp4_tl.vllm import REMEDY
-from nvfp4_tl.vllm.loader import FLOATS, Loader
+from nvfp4_tl.vllm.checks import (
+    FLOATS,
+    checked_global_scale,
+    expect,
+    expect_codes,
+    expect_scales,
+    scales_per_row,
+)
+from nvfp4_tl.vllm.loader import Loader
 from nvfp4_tl.vllm.shard import PartId
 
 # --load-format dummy draws random codes. Under these scales they span +-0.001, like its floats.
-DUMMY_SCALES = {torch.float8_e4m3fn: 1.0, torch.uint32: 0x38383838}  # a word is four times 1.0
+DUMMY_SCALE_BYTE = 0x38  # 1.0
+DUMMY_SCALES = {torch.float8_e4m3fn: 1.0, torch.uint32: DUMMY_SCALE_BYTE * 0x01010101}
 DUMMY_GLOBAL_SCALE = 0.001 / 6
 
 
@@ -37,7 +44,7 @@ class StoredLoader(Loader):
         codes = torch.zeros(rows, blocks * BLOCK // 2, dtype=torch.uint8)
         layer.register_parameter(names.codes, self.matrix_parameter(layer, codes))
 
-        shape = rows, self._scales_per_row(self.shard.columns)
+        shape = rows, scales_per_row(self.form, self.shard.columns)
         scales = self.matrix_parameter(layer, torch.zeros(shape, dtype=self.form.scales_dtype))
         scales.weight_loader_numel = rows * blocks  # a reload counts what is copied
         scales.dummy_weight_value = DUMMY_SCALES[self.form.scales_dtype]
@@ -51,26 +58,22 @@ class StoredLoader(Loader):
 
     def load(self, param: Parameter, kind: str, tensor: Tensor, part_id: PartId) -> None:
         rows, columns = self.shard.stored_rows(part_id), self.shard.stored_columns
+        name = self.tensor_name(part_id, kind)
         if kind == self.form.names.codes:
             tensor = self._as_stored(tensor)
-            shape = [rows, self.form.stored_columns(columns) // 2]
-            self.expect(tensor, kind, part_id, [torch.uint8], shape)
-            self._refuse_filled_padding(tensor, part_id)
+            expect_codes(tensor, name, self.form, rows, columns)
             self.load_share(param, tensor[:, : _blocks(columns) * BLOCK // 2], part_id)
         elif kind == self.form.names.scales:
-            shape = [rows, self._scales_per_row(columns)]
-            self.expect(tensor, kind, part_id, [self.form.scales_dtype], shape)
+            expect_scales(tensor, name, self.form, rows, columns)
             as_bytes = _byte_parameter(param, self.shard.columns)
             self.load_share(as_bytes, _scale_bytes(tensor, columns), part_id)
         else:
-            scale = tensor.squeeze()
             if kind == self.form.names.global_scale:
-                self.expect(scale, kind, part_id, [torch.float32], [])
-                scale = self.form.our_scale(scale, f"{self.shard.stored_name(part_id)}.{kind}")
-            else:  # the input scale, whose value has no use while activations are left alone
-                self.expect(scale, kind, part_id, FLOATS, [])
+                tensor = checked_global_scale(tensor, name, self.form)
+            else:  # the input scale, whose value has no use: each token gets a scale of its own
+                expect(tensor.squeeze(), name, FLOATS, [])
             for part in self.shard.parts_for(part_id):
-                param.data[part.index].copy_(scale)
+                param.data[part.index].copy_(tensor.squeeze())
 
     def assemble(self, layer: LinearBase) -> NVFP4Weight:
         for name, our_name in zip(self.required, STORED_NAMES, strict=True):
@@ -93,18 +96,6 @@ class StoredLoader(Loader):
         is_transposed = codes.ndim == 2 and not codes.is_contiguous() and codes.T.is_contiguous()
         is_conv1d = self.shard.name.rpartition(".")[2] in CONV1D_NAMES
         return codes.T if is_conv1d and is_transposed else codes
-
-    def _scales_per_row(self, columns: int) -> int:
-        return self.form.stored_columns(columns) // BLOCK // self.form.scales_dtype.itemsize
-
-    def _refuse_filled_padding(self, codes: Tensor, part_id: PartId) -> None:
-        """Weights in the padding mean that the checkpoint's layer is wider than the model's."""
-        columns = self.shard.stored_columns
-        if codes[:, (columns + 1) // 2 :].any():
-            raise NVFP4Error(
-                f"{self.shard.stored_name(part_id)}.{self.form.names.codes} has weights past the "
-                f"model's {columns} columns; expected zeros there. {REMEDY}"
-            )
 
 
 def _byte_parameter(words: ModelWeightParameter, columns: int) -> ModelWeightParameter:

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from vllm import _cpu_ops
+from vllm import _cpu_ops, _custom_ops
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
 from vllm.v1.attention.backends import cpu_attn
 
@@ -168,7 +168,7 @@ def cpu_attention_with_kv_cache(
     v_scale,
     **kw,
 ):
-    assert causal and alibi_slopes is None and not softcap and s_aux is None
+    assert causal and alibi_slopes is None and not softcap
     q, bs = query_start_loc.tolist(), key_cache.shape[2]
     for b, (s, e, n) in enumerate(zip(q, q[1:], seq_lens.tolist(), strict=False)):
         if s == e:
@@ -180,6 +180,11 @@ def cpu_attention_with_kv_cache(
         )
         dist = torch.arange(n - (e - s), n)[:, None] - torch.arange(n)
         mask = (dist >= 0) & (dist < (sliding_window if sliding_window > 0 else n))
+        if s_aux is not None:  # a head's sink is a key with that score, and a value of 0
+            sinks = s_aux.float().view(-1, 1, 1).expand(-1, e - s, 1)
+            scores = torch.where(mask, 0.0, -torch.inf).expand(len(sinks), -1, -1)
+            mask = torch.cat([scores, sinks], dim=2)
+            k, v = (F.pad(t, (0, 0, 0, 1)) for t in (k, v))
         o = F.scaled_dot_product_attention(
             query[s:e].transpose(0, 1)[None].float(), k, v, mask, scale=scale, enable_gqa=True
         )
@@ -202,3 +207,20 @@ def apply_logit_bias_cpu(
 @op
 def cpu_prepack_moe_weight(weight, isa):
     return weight  # enough to load unquantized experts, though not to run them
+
+
+@op
+def mla_decode_kvcache_cpu(out, query, cache, scale, block_table, seq_lens):
+    for b, n in enumerate(seq_lens.tolist()):
+        latent = cache[block_table[b].long()].flatten(0, -2)[:n].float()
+        out[b] = (query[b].float() @ latent.T * scale).softmax(-1) @ latent[:, : out.shape[-1]]
+
+
+def topk_softmax(weights, ids, _, logits, renormalize=False, bias=None, is_padding=None):
+    assert bias is None and is_padding is None
+    top = logits.float().softmax(-1).topk(ids.shape[1])
+    weights.copy_(top.values / top.values.sum(-1, keepdim=True) if renormalize else top.values)
+    ids.copy_(top.indices)
+
+
+_custom_ops.topk_softmax = topk_softmax

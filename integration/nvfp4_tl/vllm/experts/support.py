@@ -1,0 +1,68 @@
+"""vLLM's description of a layer's experts: what it means in our terms, and what cannot work."""
+
+import math
+
+from vllm.config import VllmConfig
+from vllm.lora.utils import is_in_target_modules
+from vllm.model_executor.layers.fused_moe import FusedMoEConfig, RoutedExperts
+
+from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.moe.activation import KINDS, Activation, silu_reaches
+
+_ALL_TO_ALL = "allgather_reducescatter"  # the others need vLLM's own expert kernels
+_DEFAULT_LIMIT = 7.0
+
+
+def activation_of(moe: FusedMoEConfig, layer: str) -> Activation:
+    """What vLLM's `apply_moe_activation` computes for these experts."""
+    name, gated = moe.activation.value.removesuffix("_no_mul"), moe.activation.is_gated
+    limit, alpha, offset = moe.swiglu_limit, moe.swiglu_alpha, moe.swiglu_beta
+    if name == "swigluoai":
+        return Activation("silu", True, _DEFAULT_LIMIT, _DEFAULT_LIMIT, 1.702, 1.0)
+    if name == "swigluoai_uninterleave" and limit:
+        return Activation("silu", True, limit, limit, alpha or 1.0, offset or 0.0)
+    if name == "swiglustep":
+        limit = limit or _DEFAULT_LIMIT
+        return Activation("silu", True, silu_reaches(limit), limit)
+    if name == "situ" and moe.activation_situ_beta:
+        up_limit = max(moe.activation_situ_linear_beta or 0, 0) or math.inf
+        return Activation("situ", True, moe.activation_situ_beta, up_limit)
+    if alpha in (None, 1) and not offset:
+        if name == "silu" and gated and limit:
+            return Activation("silu", True, limit, limit)
+        if name in KINDS and name != "situ" and not limit:
+            return Activation(name, gated)
+    raise NVFP4Error(
+        f"{layer} has the activation {moe.activation.value} with limit {limit}, alpha {alpha} and "
+        f"beta {offset}, which nvfp4_tl does not have. Quantize with --ignore experts."
+    )
+
+
+def refuse_unsupported(layer: RoutedExperts, config: VllmConfig) -> None:
+    """Stop the engine at start-up if these experts cannot run as it is set up."""
+    name, moe = layer.layer_name, layer.moe_config
+    parallel = moe.moe_parallel_config
+    if parallel.use_all2all_kernels and parallel.all2all_backend != _ALL_TO_ALL:
+        raise NVFP4Error(
+            f"{name}: --all2all-backend {parallel.all2all_backend} works only with vLLM's own "
+            f"expert kernels. Use --all2all-backend {_ALL_TO_ALL}."
+        )
+    if config.parallel_config.enable_elastic_ep:
+        raise NVFP4Error(
+            f"{name}: --enable-elastic-ep works only with vLLM's own expert kernels. Leave it out."
+        )
+    if layer.expert_map_manager.num_fused_shared_experts:
+        raise NVFP4Error(
+            f"{name}: shared experts cannot be fused with NVFP4 routed ones. "
+            "Unset VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS."
+        )
+    if layer.apply_router_weight_on_input and moe.experts_per_token != 1:
+        raise NVFP4Error(
+            f"{name} weights each expert's input, and gives a token {moe.experts_per_token} "
+            "experts; vLLM defines that only for one. Check num_experts_per_tok in config.json."
+        )
+    if config.lora_config and is_in_target_modules(name, config.lora_config.target_modules):
+        raise NVFP4Error(
+            f"{name}: LoRA cannot adapt NVFP4 experts. Name the other layers that your adapters "
+            "change, such as --lora-target-modules qkv_proj o_proj."
+        )
