@@ -56,7 +56,7 @@ def report_host_time() -> None:
     for rows, columns in LLAMA_8B[:2]:  # one with whole tiles, one with shared ones
         weight = quantize(torch.randn(rows, columns, device="cuda"), "rtn")
         x = torch.randn(1, columns, device="cuda", dtype=torch.bfloat16)
-        for name, make in contenders(columns).items():
+        for name, make in contenders(columns, "hopper", "auto").items():
             layer = make(weight)
             with torch.inference_mode():
                 inference = host_microseconds(layer, x)

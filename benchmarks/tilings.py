@@ -69,7 +69,7 @@ def measure(name: str, output: Path, shapes: str = SHAPES, tokens: str = TOKENS)
                 for plan in _hopeful_plans(family.costs, problem, chip):
                     launch = kernels.launch(problem, plan)
                     layers = [functools.partial(call, launch, c, scale, shape.rows) for c in copies]
-                    check(layers[0](x), expected, f"{plan} at {problem}")
+                    check(layers[0](x), [expected], f"{plan} at {problem}")
                     time = Replay(layers, x).microseconds()
                     row = [problem, chip, str(plan.tiling), plan.schedule, time]
                     print(json.dumps(row), file=log)

@@ -29,6 +29,8 @@ def bench(
     tokens: Annotated[
         str, typer.Option(metavar="M,...", help="Token counts.")
     ] = "1,16,32,64,128,256,512,2048,8192",
+    backend: Annotated[str, typer.Option(help="Ours to time, by name.")] = "auto",
+    activations: Annotated[str, typer.Option(help="auto, a16, fp8 or fp4.")] = "auto",
     plot_path: Annotated[
         Path | None, typer.Option("--plot", metavar="FILE", help="Also draw a .png, .svg or .pdf.")
     ] = None,
@@ -47,7 +49,7 @@ def bench(
         chosen += parse_shapes(_LLAMA_8B if shapes is None else shapes)
     if plot_path is not None:
         plot.check_plot_path(plot_path)
-    machine = measure.describe_machine()
+    machine = measure.describe_machine(backend, activations)
 
     def show(line: str) -> None:
         print(plain(line), file=sys.stderr if as_json else sys.stdout, flush=True)
@@ -57,7 +59,7 @@ def bench(
     measurements = []
     for shape in dict.fromkeys(chosen):
         try:
-            for measurement in measure.measure(shape, token_counts):
+            for measurement in measure.measure(shape, token_counts, backend, activations):
                 measurements.append(measurement)
                 for record in measurement.records():
                     show(_ROW.format(**record))

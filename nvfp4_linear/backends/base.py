@@ -57,10 +57,10 @@ class Backend(ABC):
         """
 
     def kernel_specs(self, arch: str, dtype: torch.dtype, activations: str) -> list["KernelSpec"]:
-        """Every kernel that `linear` can need on `arch`. Building them needs no GPU."""
+        """Every kernel that this backend can need on `arch`. Building them needs no GPU."""
         return []
 
     def warm_up(  # noqa: B027
         self, device: torch.device, dtype: torch.dtype, activations: str = "auto"
     ) -> None:
-        """Load those kernels and check each against the reference, or raise `KernelError`."""
+        """Load the kernels of `linear` and have each check itself, or raise `KernelError`."""

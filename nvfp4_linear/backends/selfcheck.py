@@ -1,5 +1,7 @@
 """The product that a kernel must get right on the user's own GPU before it is first used."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, Self
 
 import torch
@@ -10,6 +12,7 @@ from nvfp4_linear.errors import KernelError
 from nvfp4_linear.format import BLOCK, padded_columns
 from nvfp4_linear.weight import NVFP4Weight
 
+PLEASE_REPORT = "Please report it with `weight_tools doctor --json`."
 _SCALE_BYTES = (0x28, 0x48)  # 1/4 to 4: close enough that every product counts
 # A sum may be off by a last place of bfloat16, and by this share of a typical sum. Leaving out one
 # typical product of 4096 is four times as much.
@@ -44,14 +47,28 @@ class Trial(NamedTuple):
         return cls(x.to(device), weight.to(device), bias.to(device), expected.to(device))
 
     def judge(self, kernel: str, y: Tensor) -> None:
-        """Raise `KernelError` unless `y` is the product."""
-        size = self.expected.abs()
-        allowed = _RELATIVE * size + _ABSOLUTE * size.mean()
-        is_wrong = ~((y.float() - self.expected).abs() <= allowed)
-        if count := int(is_wrong.sum()):
-            token, row = is_wrong.nonzero()[0].tolist()
-            raise KernelError(
-                f"The kernel {kernel} failed its self-check: {count} of {y.numel()} outputs are "
-                f"wrong, such as {float(y[token, row]):g} for {float(self.expected[token, row]):g} "
-                f"at token {token}, row {row}. Please report it with `weight_tools doctor --json`."
-            )
+        judge(kernel, y, self.expected)
+
+
+def judge(kernel: str, y: Tensor, expected: Tensor) -> None:
+    """Raise `KernelError` unless `y` is as expected."""
+    size = expected.abs()
+    is_wrong = ~((y.float() - expected).abs() <= _RELATIVE * size + _ABSOLUTE * size.mean())
+    if count := int(is_wrong.sum()):
+        token, row = is_wrong.nonzero()[0].tolist()
+        raise KernelError(
+            f"The kernel {kernel} failed its self-check: {count} of {y.numel()} outputs are wrong, "
+            f"such as {float(y[token, row]):g} for {float(expected[token, row]):g} at token "
+            f"{token}, row {row}. {PLEASE_REPORT}"
+        )
+
+
+@contextmanager
+def launching(kernel: str) -> Iterator[None]:
+    """Turn the driver's refusal of a kernel into a `KernelError`."""
+    try:
+        yield
+    except (KernelError, torch.OutOfMemoryError):
+        raise
+    except RuntimeError as error:
+        raise KernelError(f"The kernel {kernel} could not run its self-check: {error}") from error

@@ -1,11 +1,22 @@
-"""Choose how a layer's experts run."""
+"""Choose how a layer's experts run: all in grouped kernels, or one at a time."""
+
+import functools
+import logging
 
 import torch
 from torch import Tensor
 
 from nvfp4_linear.backends import BACKENDS, Choice, choose_backend
+from nvfp4_linear.backends.cuda.backend import CudaBackend, device_index, kernel_dtype
+from nvfp4_linear.backends.cuda.experts import MAX_EXPERTS
+from nvfp4_linear.backends.cuda.tiling import ROW_ALIGNMENT
+from nvfp4_linear.errors import KernelError
+from nvfp4_linear.moe.grouped import fits_grouped_kernels, run_grouped
 from nvfp4_linear.moe.loop import loop_over_experts
 from nvfp4_linear.moe.stack import Experts
+from nvfp4_linear.moe.steps import proven_steps
+
+logger = logging.getLogger("nvfp4_linear")
 
 
 def choose_expert_backend(
@@ -16,7 +27,13 @@ def choose_expert_backend(
 ) -> Choice:
     """As `choose_backend`. The choice's reason also says how the experts run, for the log."""
     choice = choose_backend(device, backend, activations, dtype)
-    how = "it has no grouped kernel, so experts run one at a time"
+    how = "experts run in its grouped kernels"
+    if not isinstance(choice.backend, CudaBackend):
+        how = "it has no grouped kernel, so experts run one at a time"
+    elif dtype is not None and (cause := _failure(device_index(device), dtype)):
+        if backend != "auto":
+            raise KernelError(f"backend={backend!r} cannot run experts: {cause}")
+        choice, how = choice._replace(is_fallback=True), f"experts run one at a time. {cause}"
     return choice._replace(reason=f"{choice.reason}; {how}")
 
 
@@ -33,5 +50,28 @@ def run_experts(
 
     The op has checked shapes, types and devices, but not strides.
     """
-    settings = BACKENDS[backend], batch_invariant, activations
-    return loop_over_experts(x, ids, weights, experts, *settings)
+    chosen = BACKENDS[backend]
+    if isinstance(chosen, CudaBackend):
+        if not fits_grouped_kernels(experts):
+            _warn_of_sizes()
+        elif not _failure(x.get_device(), x.dtype):
+            return run_grouped(x, ids, weights, experts, chosen, batch_invariant, activations)
+    return loop_over_experts(x, ids, weights, experts, chosen, batch_invariant, activations)
+
+
+@functools.cache
+def _failure(device: int, dtype: torch.dtype) -> str | None:
+    try:
+        proven_steps(device, kernel_dtype(dtype))
+    except KernelError as error:
+        return str(error)
+    return None
+
+
+@functools.cache
+def _warn_of_sizes() -> None:
+    logger.warning(
+        "These experts run one at a time, which is slow: the grouped kernels need sizes that are "
+        "multiples of %d, and at most %d experts.",
+        *(ROW_ALIGNMENT, MAX_EXPERTS),
+    )

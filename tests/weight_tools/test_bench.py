@@ -73,7 +73,7 @@ def test_rates_and_means():
 @pytest.mark.parametrize("wrong", [1.01, torch.nan])
 def test_a_wrong_result_is_not_timed(wrong):
     with pytest.raises(NVFP4Error, match="the peer is wrong"):
-        check(torch.full((4,), wrong), torch.ones(4), "the peer")
+        check(torch.full((4,), wrong), [torch.ones(4)], "the peer")
 
 
 def test_the_plot_names_the_gpu_and_the_contenders(work):

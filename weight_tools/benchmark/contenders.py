@@ -1,6 +1,7 @@
 """The implementations that are compared, each built from the same weight."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 
 import torch
@@ -17,16 +18,23 @@ Maker = Callable[[NVFP4Weight], Layer]  # each layer gets its own copy of the we
 OURS, CUBLAS, HUMMING = "nvfp4_tl", "cuBLAS bf16", "Humming"
 
 
-def contenders(in_features: int) -> dict[str, Maker]:
-    makers: dict[str, Maker] = {OURS: _ours, CUBLAS: _cublas}
+def contenders(in_features: int, backend: str, activations: str) -> dict[str, Maker]:
+    makers: dict[str, Maker] = {OURS: partial(_ours, backend, activations), CUBLAS: _cublas}
     if find_spec("humming") and in_features % BLOCK == 0:
         makers[HUMMING] = _humming
     return makers
 
 
-def _ours(weight: NVFP4Weight) -> Layer:
+def _ours(backend: str, activations: str, weight: NVFP4Weight) -> Layer:
     codes, scales, global_scale = weight.to_stored().values()
-    return NVFP4Linear.from_packed(codes, scales, global_scale, in_features=weight.in_features)
+    return NVFP4Linear.from_packed(
+        codes,
+        scales,
+        global_scale,
+        in_features=weight.in_features,
+        backend=backend,
+        activations=activations,
+    )
 
 
 def _cublas(weight: NVFP4Weight) -> Layer:

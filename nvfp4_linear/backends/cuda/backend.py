@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from nvfp4_linear.backends.base import Backend, Prepared
 from nvfp4_linear.backends.cuda.cost import Chip
+from nvfp4_linear.backends.cuda.experts import step_specs
 from nvfp4_linear.backends.cuda.family import Family, allocate
 from nvfp4_linear.backends.cuda.launch import Launch
 from nvfp4_linear.backends.cuda.layout import Layout
@@ -33,6 +34,9 @@ class CudaBackend(Backend):
         self, problem: Problem, chip: Chip, batch_invariant: bool, activations: str
     ) -> Family:
         return self.families(activations)[0]
+
+    def expert_family(self, tokens: int, batch_invariant: bool, activations: str) -> Family:
+        return next(family for family in self.families(activations) if family.takes_experts)
 
     def prepare(self, weight: NVFP4Weight) -> Prepared:
         nothing = weight.scales.new_empty(0)
@@ -65,8 +69,8 @@ class CudaBackend(Backend):
         launch = _plan_call(self, device, dtype, *shapes, batch_invariant, activations)
         if in_features % ROW_ALIGNMENT:
             x = pad(x, (0, -in_features % ROW_ALIGNMENT)).contiguous()
-        elif x.stride() != (in_features, 1) or x.data_ptr() % 16:
-            x = x.new_empty(tokens, in_features).copy_(x)
+        else:
+            x = aligned(x)
         if bias is not None and (bias.dtype != dtype or bias.stride() != (1,)):
             bias = x.new_empty(out_features).copy_(bias)
         rows = out_features + -out_features % ROW_ALIGNMENT
@@ -77,13 +81,13 @@ class CudaBackend(Backend):
         return y
 
     def kernel_specs(self, arch: str, dtype: torch.dtype, activations: str) -> list[KernelSpec]:
-        families = self.families(activations)
-        return [spec for family in families for spec in family.specs(arch, kernel_dtype(dtype))]
+        build = arch, kernel_dtype(dtype)
+        products = [spec for family in self.families(activations) for spec in family.specs(*build)]
+        return products + step_specs(*build)
 
     def warm_up(self, device: torch.device, dtype: torch.dtype, activations: str = "auto") -> None:
-        index = torch.cuda.current_device() if device.index is None else device.index
         for family in self.families(activations):
-            proven_kernels(family, index, kernel_dtype(dtype))
+            proven_kernels(family, device_index(device), kernel_dtype(dtype))
 
     def check_shapes(
         self, packed_shape: torch.Size, scale_shape: torch.Size, rows: int, columns: int
@@ -95,6 +99,17 @@ class CudaBackend(Backend):
                 f"{list(scale_shape)}, but the {self.name} backend holds a {rows} x {columns} "
                 f"matrix as {list(expected)} and [1]. Load weights with load_state_dict."
             )
+
+
+def aligned(x: Tensor) -> Tensor:
+    """A matrix, or a copy of it, that is contiguous and starts on a 16-byte boundary."""
+    if x.stride() == (x.shape[1], 1) and x.data_ptr() % 16 == 0:
+        return x
+    return x.new_empty(x.shape).copy_(x)
+
+
+def device_index(device: torch.device) -> int:
+    return torch.cuda.current_device() if device.index is None else device.index
 
 
 def kernel_dtype(dtype: torch.dtype) -> torch.dtype:

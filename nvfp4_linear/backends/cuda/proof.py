@@ -11,7 +11,7 @@ from torch import Tensor
 from nvfp4_linear.backends.cuda.family import Family
 from nvfp4_linear.backends.cuda.launch import Kernels
 from nvfp4_linear.backends.cuda.schedule import Plan, Problem, Schedule
-from nvfp4_linear.backends.selfcheck import Trial
+from nvfp4_linear.backends.selfcheck import PLEASE_REPORT, Trial, launching
 from nvfp4_linear.errors import KernelError
 
 # Several tiles each way with ragged ends, and deep enough to go round any ring.
@@ -52,17 +52,9 @@ def _run(
     name = kernels.names[plan.tiling]
     y = trial.x.new_full((problem.tokens, problem.rows), torch.nan)
     stalled = y.new_zeros(2, dtype=torch.int32)
-    try:
+    with launching(name):
         launch = kernels.launch(problem, plan, stalled)
         launch(trial.x, packed, trial.weight.global_scale, trial.bias, y, *groups)
-        has_stalled = stalled[0].item()
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        raise KernelError(f"The kernel {name} could not run its self-check: {error}") from error
-    if has_stalled:
-        raise KernelError(
-            f"The kernel {name} deadlocked in its self-check. "
-            "Please report it with `weight_tools doctor --json`."
-        )
+        if stalled[0].item():
+            raise KernelError(f"The kernel {name} deadlocked in its self-check. {PLEASE_REPORT}")
     return y

@@ -10,9 +10,10 @@ VECTOR = ROW_ALIGNMENT  # columns
 
 @T.macro
 def load_vector(X: Buffer, row: PrimExpr, column: PrimExpr) -> Buffer:
-    """As float32; zeros beyond X."""
+    """As float32; zeros outside X."""
     bits, values = T.alloc_local((4,), T.uint32), T.alloc_local((VECTOR,), T.float32)
-    bits[T.Ramp(0, 1, 4)] = T.ldg128(X[row, column], pred=row < X.shape[0] and column < X.shape[1])
+    is_there = row >= 0 and row < X.shape[0] and column < X.shape[1]
+    bits[T.Ramp(0, 1, 4)] = T.ldg128(X[row, column], is_there)
     for i in T.unroll(VECTOR):
         values[i] = T.cast(T.view(bits, (VECTOR,), X.dtype)[i], T.float32)
     return values

@@ -2,12 +2,23 @@
 
 from nvfp4_linear.backends.chips import capability
 from nvfp4_linear.backends.cuda.backend import CudaBackend
-from nvfp4_linear.backends.cuda.cost import CostModel
+from nvfp4_linear.backends.cuda.cost import CostModel, Rates
 from nvfp4_linear.backends.cuda.family import Family
 from nvfp4_linear.backends.mma.layout import BRICKS
 from nvfp4_linear.backends.mma.tiling import TILINGS
 
-A16 = Family("mma.kernel", "a16", BRICKS, CostModel(TILINGS))
+# Fitted on an H200. What counts on other GPUs is how the plans compare, which should be alike.
+RATES = Rates(
+    launch=2260,
+    piece=740,
+    output=0.001,
+    signal=830,
+    send=0.034,
+    collect=0.064,
+    throttle=0.6,
+    reread=2e-8,
+)
+A16 = Family("mma.kernel", "a16", BRICKS, CostModel(TILINGS, RATES))
 
 
 class MMABackend(CudaBackend):

@@ -74,20 +74,15 @@ def first_sum(tiling: WarpTiling, strip: Any, octet: Any) -> Any:
     return (strip * tiling.octets + octet) * 4
 
 
-# With the nanoseconds that each takes for 64 x 64 weights on an H100. All fit in the 99 KB of
+# With the nanoseconds that each takes for 64 x 64 weights on an H200. All fit in the 99 KB of
 # shared memory that the smallest of these GPUs has.
 TILINGS: dict[Tiling, float] = {
     # tokens, k_groups, stages, token_warps, row_warps, strips, across
-    WarpTiling(8, 4, 7, 1, 2, 2, 1): 70,
-    WarpTiling(8, 4, 3, 1, 2, 2, 2): 70,
-    WarpTiling(8, 4, 4, 1, 4, 2, 1): 70,
-    WarpTiling(16, 4, 4, 1, 2, 2, 1): 80,
-    WarpTiling(16, 2, 6, 1, 4, 2, 1): 80,
-    WarpTiling(16, 2, 3, 1, 4, 2, 2): 80,
-    WarpTiling(32, 2, 4, 1, 4, 2, 1): 110,
-    WarpTiling(32, 2, 6, 1, 4, 1, 1): 120,
-    WarpTiling(32, 1, 3, 1, 8, 2, 2): 110,
-    WarpTiling(64, 1, 5, 1, 8, 2, 1): 170,
-    WarpTiling(64, 1, 3, 2, 4, 2, 2): 200,
-    WarpTiling(128, 1, 4, 2, 4, 2, 1): 330,
+    WarpTiling(8, 4, 3, 1, 2, 2, 2): 84,
+    WarpTiling(16, 4, 4, 1, 2, 2, 1): 111,
+    WarpTiling(16, 2, 3, 1, 4, 2, 2): 105,
+    WarpTiling(32, 2, 4, 1, 4, 2, 1): 138,
+    WarpTiling(32, 1, 3, 1, 8, 2, 2): 126,
+    WarpTiling(64, 1, 5, 1, 8, 2, 1): 193,
+    WarpTiling(128, 1, 4, 2, 4, 2, 1): 388,
 }

@@ -8,7 +8,7 @@ from torch import Tensor
 from nvfp4_linear.backends import mma
 from nvfp4_linear.backends.chips import capability
 from nvfp4_linear.backends.cuda.backend import CudaBackend
-from nvfp4_linear.backends.cuda.cost import Chip, CostModel, Rates
+from nvfp4_linear.backends.cuda.cost import Chip, CostModel
 from nvfp4_linear.backends.cuda.family import Converter, Family, Kernel, empty
 from nvfp4_linear.backends.cuda.schedule import Problem
 from nvfp4_linear.backends.mma.layout import BRICKS
@@ -18,6 +18,7 @@ from nvfp4_linear.backends.sm120.tiling import TILINGS
 # Up to this many tokens, 16-bit MMAs keep up with an RTX 5090's memory, by its published rates:
 # 209 TFLOP/s and 1.79 TB/s. The other chips of the family have more arithmetic for each byte.
 FEW_TOKENS = 32
+_RATES = mma.RATES._replace(byte=1 / 1790)
 
 
 def quantize_operands(quantizer: Kernel, x: Tensor, w: Tensor) -> tuple[Tensor, ...]:
@@ -31,11 +32,11 @@ FP4 = Family(
     "sm120.kernel",
     "fp4",
     BRICKS,
-    CostModel(TILINGS, Rates(byte=1 / 1790), token_bytes=9 / 16),
+    CostModel(TILINGS, _RATES, token_bytes=9 / 16),
     Converter("sm120.quantizer", quantize_operands),
 )
 _NARROW = {t: cost for t, cost in mma.A16.costs.tilings.items() if t.tokens <= FEW_TOKENS}
-A16_FOR_FEW = dataclasses.replace(mma.A16, costs=CostModel(_NARROW, FP4.costs.rates))
+A16_FOR_FEW = dataclasses.replace(mma.A16, costs=CostModel(_NARROW, _RATES))
 
 
 class SM120Backend(CudaBackend):
@@ -54,6 +55,9 @@ class SM120Backend(CudaBackend):
     def choose_family(
         self, problem: Problem, chip: Chip, batch_invariant: bool, activations: str
     ) -> Family:
-        if activations == "auto" and problem.tokens <= FEW_TOKENS and not batch_invariant:
+        return self.expert_family(problem.tokens, batch_invariant, activations)
+
+    def expert_family(self, tokens: int, batch_invariant: bool, activations: str) -> Family:
+        if activations == "auto" and tokens <= FEW_TOKENS and not batch_invariant:
             return A16_FOR_FEW
         return self.families(activations)[0]

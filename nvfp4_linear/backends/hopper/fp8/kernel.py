@@ -177,34 +177,46 @@ def multiply_piece(
     WScales: Buffer,
     sums: Buffer,
 ) -> None:
-    parts = tiling.group_tokens // PART
-    part, scales = T.alloc_local((_PART_SUMS,), T.float32), T.alloc_local((parts, 2), T.float32)
+    """A step is opened while the last one's WGMMAs run, so only promotion lies between parts."""
+    part, scales = T.alloc_local((_PART_SUMS,), T.float32), T.alloc_local((2,), T.float32)
     x, w, w_scale = T.alloc_var(T.uint64), T.alloc_var(T.uint64), T.alloc_var(T.float32)
+    last_stage = T.alloc_var(T.int32, init=-1)
     down = T.min(piece.row // FP8_BLOCK + place.rank, WScales.shape[0] - 1)
     for i in T.unroll(tiling.sums):
         sums[i] = 0
+    for i in T.unroll(_PART_SUMS):  # so that the first promotion adds nothing
+        part[i] = 0
+        scales[i % 2] = 0
 
     for step in T.unroll(piece.first_step, piece.end_step, unroll_factor=1):
         w_scale = WScales[down, step]
         x = describe_panels(stages.x, cursor.stage * tiling.tokens + place.group_token)
         w = describe_panels(stages.w, cursor.stage * FP8_BLOCK)
         await_full(ring, cursor)
-        for p in T.unroll(parts):
+        for p in T.unroll(tiling.parts):
+            promote(part, scales, sums, (p + tiling.parts - 1) % tiling.parts)
+            start_part(x, p * PART, w, part)
+            if p == 0 and last_stage >= 0:
+                release(ring, last_stage, place.lane)
             for r in T.unroll(2):
-                scales[p, r] = stages.x_scales[cursor.stage, place.token + p * PART + 8 * r]
-        for p in T.unroll(parts):
-            multiply_part(x, p * PART, w, part)
-            if p == parts - 1:
-                release(ring, cursor.stage, place.lane)
-            for r in T.unroll(2):
-                scales[p, r] *= w_scale
-            for i in T.unroll(_PART_SUMS):
-                sums[p * _PART_SUMS + i] += part[i] * scales[p, i // 2 % 2]
+                scales[r] = stages.x_scales[cursor.stage, place.token + p * PART + 8 * r] * w_scale
+        last_stage = cursor.stage
         advance(ring, cursor)
+    promote(part, scales, sums, tiling.parts - 1)
+    release(ring, last_stage, place.lane)
 
 
 @T.macro
-def multiply_part(x: PrimExpr, token: PrimExpr, w: PrimExpr, part: Buffer) -> None:
+def promote(part: Buffer, scales: Buffer, sums: Buffer, index: PrimExpr) -> None:
+    """Wait for the part's WGMMAs, and add it to the `index`th part of the sums."""
+    T.warpgroup_wait(0)
+    T.warpgroup_fence_operand(part, num_regs=_PART_SUMS)
+    for i in T.unroll(_PART_SUMS):
+        sums[index * _PART_SUMS + i] += part[i] * scales[i // 2 % 2]
+
+
+@T.macro
+def start_part(x: PrimExpr, token: PrimExpr, w: PrimExpr, part: Buffer) -> None:
     """64 tokens of the panel `x` from `token` on, by the block `w`."""
     T.warpgroup_fence_operand(part, num_regs=_PART_SUMS)
     T.warpgroup_arrive()
@@ -217,8 +229,6 @@ def multiply_part(x: PrimExpr, token: PrimExpr, w: PrimExpr, part: Buffer) -> No
             s > 0, 1, 1,  # the first overwrites the part, and none negates an operand
         )  # fmt: skip
     T.warpgroup_commit_batch()
-    T.warpgroup_wait(0)
-    T.warpgroup_fence_operand(part, num_regs=_PART_SUMS)
 
 
 @T.macro
@@ -241,7 +251,7 @@ def store_tile(
     first_row = place.rank * FP8_BLOCK + place.lane % 4 * 8
     for i in T.unroll(FP8_BLOCK // 4):
         scales[i], biases[i] = row_terms(walk, piece, first_row + i // 8 * 32 + i % 8, Scale, Bias)
-    for p in T.unroll(tiling.group_tokens // PART):
+    for p in T.unroll(tiling.parts):
         for r in T.unroll(2):
             for c in T.unroll(FP8_BLOCK // 32):
                 for e in T.unroll(8):

@@ -45,6 +45,11 @@ class FP8Tiling(Tiling):
         return self.tokens // GROUPS
 
     @property
+    def parts(self) -> int:
+        """That a warpgroup takes in a step."""
+        return self.group_tokens // PART
+
+    @property
     def stage_bytes(self) -> int:
         return (self.tokens + FP8_BLOCK) * FP8_BLOCK + self.tokens * 4
 
@@ -57,5 +62,4 @@ class FP8Tiling(Tiling):
 TILINGS: dict[Tiling, float] = {
     FP8Tiling(tokens=256, k_groups=1, stages=4, cluster=1): 155,
     FP8Tiling(tokens=256, k_groups=1, stages=4, cluster=2): 150,
-    FP8Tiling(tokens=128, k_groups=1, stages=6, cluster=2): 85,
 }

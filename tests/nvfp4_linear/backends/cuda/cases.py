@@ -1,5 +1,6 @@
 """Products that every kernel holds exactly in any order, so that it must match every bit."""
 
+import math
 from typing import NamedTuple
 
 import pytest
@@ -26,6 +27,13 @@ KERNELS = [
     pytest.param(family, tiling, marks=mark, id=f"{name}-{tiling}")
     for name, (family, mark) in FAMILIES.items()
     for tiling in family.costs.tilings
+]
+# Backends are called directly here, so Hopper runs SM120's too.
+SETTINGS = [
+    pytest.param(HOPPER, "a16", marks=pytest.mark.nvidia(9), id="hopper-a16"),
+    pytest.param(HOPPER, "fp8", marks=pytest.mark.nvidia(9), id="hopper-fp8"),
+    pytest.param(MMA, "a16", marks=pytest.mark.nvidia, id="mma-a16"),
+    pytest.param(SM120, "fp4", marks=pytest.mark.nvidia(9, 12), id="sm120-fp4"),
 ]
 
 
@@ -92,3 +100,17 @@ class Case(NamedTuple):
             kernels.launch(self.problem, plan)(*operands, self.bias, y)
         assert fenced[:, 0].isnan().all() and fenced[:, -1].isnan().all()
         return fenced[:, 1:-1]
+
+
+def awkward_tokens(columns: int, dtype: torch.dtype) -> Tensor:
+    """On the CPU: every size, outliers, ties, zeros, infinities, NaN, and any finite bits."""
+    least, most = math.log2(torch.finfo(dtype).tiny) - 6, math.log2(torch.finfo(dtype).max) - 3
+    sized = torch.randn(300, columns) * torch.logspace(least, most, 300, base=2)[:, None]
+    with_outliers = torch.randn(100, columns) * 10 ** torch.randn(100, columns).clamp(max=3)
+    ties = torch.randint(-24, 25, (100, columns)) / 4
+    ties[:, ::BLOCK], ties[:, 0] = 6, 6 * 448
+    special = torch.randn(6, columns)
+    special[0], special[1], special[2, 8:] = 0.0, -0.0, 0.0
+    special[3:, 5] = torch.tensor([torch.inf, -torch.inf, torch.nan])
+    any_bits = torch.randint(-(2**15), 2**15, (20, columns), dtype=torch.int16).view(dtype)
+    return torch.cat([sized, with_outliers, ties, special, any_bits.nan_to_num().float()]).to(dtype)

@@ -5,16 +5,20 @@ from collections import defaultdict
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nvfp4_linear.backends.hopper.cost import TILINGS, choose_plan
-from nvfp4_linear.backends.hopper.schedule import MAX_PIECES, Problem, schedules
+from nvfp4_linear.backends.cuda.cost import Chip
+from nvfp4_linear.backends.cuda.schedule import MAX_PIECES, Problem, schedules
+from nvfp4_linear.backends.hopper import A16
+from tests.nvfp4_linear.backends.cuda.cases import FAMILIES
 
 problems = st.builds(Problem, st.integers(1, 3000), st.integers(1, 9000), st.integers(1, 30000))
 sm_counts = st.sampled_from([1, 7, 16, 78, 114, 132])
+MODELS = [family.costs for family, _ in FAMILIES.values()]
+TILINGS = [tiling for model in MODELS for tiling in model.tilings]
 L2_BYTES = 50 << 20
 
 
 @settings(max_examples=200)
-@given(problems, st.sampled_from(list(TILINGS)), sm_counts)
+@given(problems, st.sampled_from(TILINGS), sm_counts)
 def test_every_step_of_every_tile_has_one_worker(problem, tiling, sms):
     tiles, steps = problem.tiles(tiling), problem.steps(tiling)
     for workers, shared_tiles, span, share in schedules(problem, tiling, sms):
@@ -26,31 +30,37 @@ def test_every_step_of_every_tile_has_one_worker(problem, tiling, sms):
         assert all(len(group) <= MAX_PIECES for group in sharers.values())
 
 
-@given(problems, st.sampled_from(list(TILINGS)))
+@given(problems, st.sampled_from(TILINGS))
 def test_evened_tiles_are_as_many_and_no_wider(problem, tiling):
     tokens = problem.tile_tokens(tiling)
-    assert 1 <= tokens <= min(tiling.tokens, problem.tokens)
+    assert 1 <= tokens <= tiling.tokens and tokens < problem.tokens + tiling.token_unit
+    assert tokens % tiling.token_unit == 0
     assert -(-problem.tokens // tokens) == problem.token_tiles(tiling)
 
 
-@given(problems, sm_counts)
-def test_a_chosen_plan_is_one_of_the_problems_own(problem, sms):
-    tiling, schedule = choose_plan(problem, sms, L2_BYTES, False)
+@given(problems, sm_counts, st.sampled_from(MODELS))
+def test_a_chosen_plan_is_one_of_the_problems_own(problem, sms, model):
+    tiling, schedule = model.choose_plan(problem, Chip(sms, L2_BYTES), False)
     assert schedule in schedules(problem, tiling, sms)
 
 
-@given(problems, sm_counts)
-def test_a_batch_invariant_plan_never_splits_a_sum(problem, sms):
-    tiling, schedule = choose_plan(problem, sms, L2_BYTES, True)
+@given(problems, sm_counts, st.sampled_from(MODELS))
+def test_a_batch_invariant_plan_never_splits_a_sum(problem, sms, model):
+    tiling, schedule = model.choose_plan(problem, Chip(sms, L2_BYTES), True)
     assert (tiling.k_groups, schedule.shared_tiles) == (1, 0)
 
 
 def test_a_narrow_layer_is_spread_over_the_gpu():
-    assert choose_plan(Problem(1, 1024, 16384), 132, L2_BYTES, False).schedule.workers > 60
+    assert (
+        A16.costs.choose_plan(Problem(1, 1024, 16384), Chip(132, L2_BYTES), False).schedule.workers
+        > 60
+    )
 
 
 def test_the_tiles_of_a_long_prefill_pass_the_same_columns_together():
     """Out of step, each would read its own copy of an X that is far larger than L2."""
     for tokens in range(2048, 16384, 1000):
-        _, schedule = choose_plan(Problem(tokens, 4096, 14336), 132, L2_BYTES, False)
+        _, schedule = A16.costs.choose_plan(
+            Problem(tokens, 4096, 14336), Chip(132, L2_BYTES), False
+        )
         assert schedule.span % schedule.share == 0, tokens

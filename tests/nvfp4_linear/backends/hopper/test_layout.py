@@ -1,36 +1,17 @@
 """The packed layout, checked against its drawing."""
 
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from nvfp4_linear.backends.hopper import layout
 from nvfp4_linear.format import unpack_codes
-from tests.nvfp4_linear.backends.hopper.cases import HOPPER, random_weight
+from tests.nvfp4_linear.backends.cuda.cases import random_weight
 from tests.nvfp4_linear.support import scale_value
-
-
-@given(rows=st.integers(0, 200), columns=st.integers(0, 300))
-def test_restore_undoes_prepare(rows, columns):
-    weight = random_weight(rows, columns, "cpu")
-    restored = HOPPER.restore(HOPPER.prepare(weight), rows, columns)
-    assert torch.equal(restored.codes, weight.codes)
-    assert torch.equal(restored.scales, weight.scales)
-    assert torch.equal(restored.dequantize(), weight.dequantize())
-
-
-def test_packing_in_chunks_changes_nothing(monkeypatch):
-    weight = random_weight(300, 128, "cpu")
-    whole = layout.pack(weight)
-    monkeypatch.setattr(layout, "_CHUNK_WEIGHTS", 1)
-    assert torch.equal(layout.pack(weight), whole)
-    assert torch.equal(layout.unpack(whole, 300)[0], weight.codes)
 
 
 def test_a_brick_is_as_drawn():
     drawing = next(line for line in layout.__doc__.splitlines() if " s0 " in line).split()[:16]
     weight = random_weight(128, 128, "cpu")
-    codes, brick = unpack_codes(weight.codes)[64:, :64].tolist(), layout.pack(weight)[1, 0]
+    codes, brick = unpack_codes(weight.codes)[64:, :64].tolist(), layout.BRICKS.pack(weight)[1, 0]
     scales = weight.scales[64:, :4].tolist()
     words, scale_bytes = brick[:512].tolist(), brick[512:].view(torch.uint8).tolist()
 

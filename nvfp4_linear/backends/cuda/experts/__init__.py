@@ -1,0 +1,24 @@
+"""The small kernels around the two grouped products of a layer of experts.
+
+A slot is one token's choice of one expert. Each gets a row in a buffer that is sorted by expert and
+padded so that a tile of rows never spans two. The dense kernels then multiply such buffers, told of
+the tiles by `Groups` (see walk.py). Padding holds whatever it held, and no result is read from it.
+
+    route      ids            ->  Rows (each slot's row, or -1) and Groups
+    scatter    x              ->  sorted rows                  ->  first product
+    activate   gate and up    ->  sorted rows                  ->  second product
+    combine    sorted rows    ->  y, each token's weighted sum
+"""
+
+import torch
+
+from nvfp4_linear.backends.cuda.family import kernel_spec
+from nvfp4_linear.backends.kernel_cache import KernelSpec
+
+STEPS = ("route", "scatter", "activate", "combine")
+MAX_EXPERTS = 1024  # `route` gives each a thread
+KINDS = ("silu", "gelu", "gelu_tanh", "relu2", "situ")  # as `activate` numbers them
+
+
+def step_specs(arch: str, dtype: torch.dtype) -> list[KernelSpec]:
+    return [kernel_spec(f"cuda.experts.{step}", arch, dtype) for step in STEPS]
