@@ -1,5 +1,6 @@
 """A `vllm serve` process on the loopback address."""
 
+import contextlib
 import http.client
 import json
 import os
@@ -8,8 +9,11 @@ import subprocess
 import sys
 import time
 
-from tests.integration.processes import PATIENCE, kill_tree
+from tests.integration.processes import HERE, PATIENCE, kill_tree
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EAGER = ["--enforce-eager"]
+REFERENCE = [*EAGER, "--additional-config", '{"nvfp4_tl": {"backend": "reference"}}']
 # Small enough that several servers share one GPU.
 OPTIONS = (
     "--quantization nvfp4_tl --host 127.0.0.1 --max-model-len 512 --max-num-seqs 8 "
@@ -27,7 +31,10 @@ class Server:
         self._log = log
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
         command += [*OPTIONS.split(), "--port", str(self.port), *options]
+        paths = [os.environ.get("PYTHONPATH"), str(HERE.parents[1])]
         environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+            "VLLM_SERVER_DEV_MODE": "1",  # for pausing, sleeping and calling the worker
             "VLLM_CACHE_ROOT": str(cache),
             "VLLM_HOST_IP": "127.0.0.1",
             "VLLM_NO_USAGE_STATS": "1",
@@ -43,20 +50,48 @@ class Server:
         kill_tree(self._process.pid)
         self._process.wait()
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
     def post(self, path, **body):
+        with self._request(path, body) as response:
+            return json.loads(response.read() or "null")
+
+    def post_and_hang_up(self, path, **body):
+        """Cancel a streamed request once its first token has come."""
+        with self._request(path, body) as response:
+            assert "choices" in json.loads(response.readline().removeprefix(b"data: "))
+
+    def call(self, method):
+        """Call a method of the worker."""
+        reply = self.post("/collective_rpc", method=method)
+        return reply and reply["results"][0]
+
+    def wait_until_idle(self):
+        """Until the engine has no request left, cancelled ones included."""
+        assert self.post("/pause?mode=wait&clear_cache=false")["status"] == "paused"
+        self.post("/resume")
+
+    @contextlib.contextmanager
+    def _request(self, path, body):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+        with contextlib.closing(connection):
+            self._connect(connection)
+            connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+            with connection.getresponse() as response:
+                assert response.status == 200, f"{response.read()}\n{self.log[-4000:]}"
+                yield response
+
+    def _connect(self, connection):
         deadline = time.monotonic() + PATIENCE
         while self._process.poll() is None and time.monotonic() < deadline:
-            connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
             try:
-                headers = {"Content-Type": "application/json"}
-                connection.request("POST", path, json.dumps(body), headers)
-                response = connection.getresponse()
-                assert response.status == 200, response.read()
-                return json.load(response)
-            except ConnectionError:
+                return connection.connect()
+            except ConnectionRefusedError:
                 time.sleep(0.5)
-            finally:
-                connection.close()
         raise AssertionError(f"the server ended or never listened\n{self.log}")
 
     def answer(self, question):
@@ -68,6 +103,7 @@ class Server:
         """The prompt's tokens and the new ones, and the log-probability of all but the first."""
         settings = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
         settings |= {"max_tokens": new_tokens, "logprobs": 0, "prompt_logprobs": 0}
+        settings |= {"return_tokens_as_token_ids": True}  # which needs no tokenizer
         [choice] = self.post("/v1/completions", prompt=prompt, **settings)["choices"]
         tokens = choice["prompt_token_ids"]
         steps = zip(tokens[1:], choice["prompt_logprobs"][1:], strict=True)

@@ -1,24 +1,15 @@
 """The README's commands on a Hopper GPU, with a real model from the hub."""
 
-import importlib.util
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
 
-from tests.gpu_serving.server import Server
+from tests.gpu_serving.server import EAGER, MODEL, REFERENCE, Server
 from tests.integration.checkpoints import expected_logprobs
 
-pytestmark = [
-    pytest.mark.hopper,
-    pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="needs vLLM"),
-]
+pytestmark = pytest.mark.hopper
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EAGER = ["--enforce-eager"]
-REFERENCE = [*EAGER, "--additional-config", '{"nvfp4_tl": {"backend": "reference"}}']
 PROMPT = (
     "A lighthouse keeper had three duties: to light the lamp at dusk, to keep the lens clean, and "
     "to write down every ship that passed. On stormy nights he stayed awake until morning, winding "
@@ -26,17 +17,6 @@ PROMPT = (
     "left, and their cottages were sold. Today a visitor who climbs the stairs will find"
 )
 NEW_TOKENS = 100
-
-
-@pytest.fixture(scope="module")
-def work(tmp_path_factory):
-    return tmp_path_factory.mktemp("serving")
-
-
-@pytest.fixture(scope="module")
-def quantized(work):
-    subprocess.run([sys.executable, "-m", "weight_tools", "quantize", MODEL], cwd=work, check=True)
-    return work / "SmolLM2-135M-Instruct-nvfp4"
 
 
 @pytest.fixture(scope="module")

@@ -85,7 +85,8 @@ MODELS = {
     "deepseek_v3": _MIXTURE
     | {"n_routed_experts": 8, "moe_intermediate_size": 32, "n_group": 2, "topk_group": 1}
     | {"first_k_dense_replace": 1, "num_key_value_heads": 4, "q_lora_rank": 48, "head_dim": 64}
-    | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32},
+    | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32}
+    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
 }
 
 

@@ -1,8 +1,11 @@
 """Plain-PyTorch stand-ins for the native ops that vLLM's standalone CPU runner calls."""
 
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
 from vllm import _cpu_ops, _custom_ops
+from vllm.model_executor.layers.fused_moe import config as moe_config
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
 from vllm.v1.attention.backends import cpu_attn
 
@@ -20,6 +23,8 @@ cpu_attn.CPUAttentionBackend.supports_kv_cache_dtype = classmethod(  # so FP8 ne
         dtype in (None, "auto", "bfloat16", "float16", *cls.supported_kv_cache_dtypes)
     )
 )
+# vLLM allows experts without a gate only on GPUs, for want of a CPU kernel of its own.
+moe_config.current_platform = mock.Mock(wraps=moe_config.current_platform, is_xpu=lambda: True)
 
 
 def op(fn):
