@@ -88,6 +88,7 @@ MODELS = {
     | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32}
     | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
 }
+MIXTURES = [name for name, sizes in MODELS.items() if "num_experts_per_tok" in sizes]
 
 
 def write_original(folder, model_type, **changes):

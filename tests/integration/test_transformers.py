@@ -4,14 +4,17 @@ import functools
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import nvfp4_tl.transformers  # noqa: F401
-from nvfp4_linear import NVFP4Error, NVFP4Linear
+from nvfp4_linear import NVFP4Error, NVFP4Experts, NVFP4Linear
 from tests.integration import engine
 from tests.integration.checkpoints import (
+    MIXTURES,
     PROMPT,
     TOLERANCE,
+    dequantized_model,
     edited,
     expected_logprobs,
     read,
@@ -29,6 +32,7 @@ def load(folder, auto=AutoModelForCausalLM, **options):
     options = {"dtype": torch.float32, "output_loading_info": True} | options
     model, report = auto.from_pretrained(folder, **options)
     assert not report["missing_keys"]
+    assert not [key for key in report["unexpected_keys"] if "experts" in key]
     return model
 
 
@@ -130,9 +134,62 @@ def test_a_newer_format_is_refused(quantized, tmp_path):
         load(tmp_path)
 
 
-def test_quantized_experts_are_refused(quantized):
-    with pytest.raises(NVFP4Error, match=r"experts\.0\.\w+ is quantized"):
-        load(quantized("qwen3_moe"))
+@pytest.mark.parametrize("family", MIXTURES)
+def test_a_mixture_matches_its_dequantized_weights_and_saves_as_it_was(quantized, family, tmp_path):
+    model, expected = load(quantized(family)), dequantized_model(quantized(family))
+    assert any(isinstance(module, NVFP4Experts) for module in model.modules())
+    torch.testing.assert_close(logprobs(model), logprobs(expected), atol=1e-4, rtol=0)
+    greedy = {"min_new_tokens": 3, "max_new_tokens": 3, "do_sample": False}
+    assert torch.equal(model.generate(TOKENS, **greedy), expected.generate(TOKENS, **greedy))
+    load(quantized(family), dtype="auto").save_pretrained(tmp_path)
+    assert_same_checkpoint(tmp_path, quantized(family))
+
+
+def test_a_mixture_is_never_held_in_floats(quantized):
+    class LargestFloats(TorchDispatchMode):
+        numel = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if torch.is_tensor(result) and result.is_floating_point() and not result.is_meta:
+                self.numel = max(self.numel, result.numel() * (result.ndim == 3))
+            return result
+
+    folder = quantized("qwen3_moe")
+    with LargestFloats() as largest:
+        model = load(folder, dtype="auto")
+    assert largest.numel == 0
+    held = model.model.layers[0].mlp.experts
+    assert {buffer.dtype for buffer in held.buffers() if buffer.ndim == 3} == {torch.uint8}
+
+
+def test_experts_left_alone_beside_quantized_ones_in_a_model_without_its_head(original, tmp_path):
+    folder = write_quantized(original("mixtral"), tmp_path / "nvfp4", ["layers.0.*.experts"])
+    whole, base = load(folder), load(folder, AutoModel)
+    assert [isinstance(layer.mlp.experts, NVFP4Experts) for layer in base.layers] == [False, True]
+    assert torch.equal(base(TOKENS).last_hidden_state, whole.model(TOKENS).last_hidden_state)
+    expected = logprobs(dequantized_model(folder))
+    torch.testing.assert_close(logprobs(whole), expected, atol=1e-4, rtol=0)
+    load(folder, dtype="auto").save_pretrained(tmp_path / "saved")
+    assert_same_checkpoint(tmp_path / "saved", folder)
+
+
+@pytest.mark.parametrize(
+    ("kind", "damage"),
+    [("weight_scale", None), ("weight", torch.Tensor.float), ("weight_scale_2", torch.neg)],
+)
+def test_a_missing_or_damaged_expert_is_refused_by_name(quantized, kind, damage, tmp_path):
+    name = f"model.layers.1.block_sparse_moe.experts.3.w3.{kind}"
+    with edited(quantized("mixtral"), tmp_path) as (tensors, _):
+        tensor = tensors.pop(name)
+        tensors |= {name: damage(tensor)} if damage else {}
+    with pytest.raises(NVFP4Error, match=f"{name} is "):
+        load(tmp_path)
+
+
+def test_experts_with_an_unknown_activation_are_refused(quantized):
+    with pytest.raises(NVFP4Error, match=r"0\.mlp\.experts is quantized, but Qwen3MoeExperts"):
+        load(quantized("qwen3_moe"), hidden_act="mish")
 
 
 def test_offloading_is_refused(quantized, tmp_path):
@@ -142,19 +199,22 @@ def test_offloading_is_refused(quantized, tmp_path):
         load(quantized("qwen3"), device_map=placement, offload_folder=tmp_path)
 
 
-def serve_with_adapter(folder, adapter):
+def serve_with_adapter(folder, adapter, targets):
     from vllm.lora.request import LoRARequest
 
-    llm = engine.start(folder, enable_lora=True, max_lora_rank=8)
+    llm = engine.start(folder, enable_lora=True, max_lora_rank=8, lora_target_modules=targets)
     llm.generate = functools.partial(llm.generate, lora_request=LoRARequest("a", 1, str(adapter)))
     return engine.answer(llm)
 
 
-@pytest.mark.parametrize("model_type", ["qwen3", "llama"])
+@pytest.mark.parametrize("model_type", ["qwen3", "llama", "qwen3_moe"])
 def test_a_lora_adapter_trains_and_vllm_serves_it(run, quantized, model_type, tmp_path):
     peft = pytest.importorskip("peft")
     folder = quantized(model_type)
-    model = peft.get_peft_model(load(folder), peft.LoraConfig(target_modules="all-linear"))
+    targets = ["q_proj", "k_proj", "v_proj", "o_proj"] if model_type in MIXTURES else None
+    model = peft.get_peft_model(
+        load(folder), peft.LoraConfig(target_modules=targets or "all-linear")
+    )
     optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=3e-3)
     losses = []
     for _ in range(20):
@@ -166,7 +226,7 @@ def test_a_lora_adapter_trains_and_vllm_serves_it(run, quantized, model_type, tm
     assert losses[-1] < losses[0] / 2
     model.save_pretrained(tmp_path)
 
-    tokens, served = run(serve_with_adapter, folder, tmp_path).value
+    tokens, served = run(serve_with_adapter, folder, tmp_path, targets).value
     again = peft.PeftModel.from_pretrained(load(folder), tmp_path)
     expected = again(torch.tensor([tokens])).logits[0].log_softmax(dim=-1)
     torch.testing.assert_close(served, expected, atol=TOLERANCE, rtol=0)

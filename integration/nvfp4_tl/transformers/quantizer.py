@@ -10,7 +10,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from nvfp4_linear import NVFP4Error
 from nvfp4_linear.checkpoint.config import CheckpointConfig
-from nvfp4_tl.transformers.contents import OPTIONAL_SCALES, Contents
+from nvfp4_tl.transformers.contents import OPTIONAL_SCALES, SINGLE_EXPERT, Contents
+from nvfp4_tl.transformers.experts import LoadingExperts
 from nvfp4_tl.transformers.layers import Loading
 
 
@@ -50,18 +51,34 @@ class NVFP4Quantizer(HfQuantizer):
                 "An nvfp4_tl checkpoint loads only from its safetensors files. Give its folder or "
                 "its hub name, and no state_dict."
             )
-        contents = Contents(model, checkpoint_files)
-        self._optional_scales: dict[str, Tensor] = {}
+        self._contents = contents = Contents(model, checkpoint_files)
+        unused = {re.escape(f".{kind}") + "$" for kind in OPTIONAL_SCALES}
+        fused: dict[str, str] = {}
+        for mixture, leaves in contents.mixtures().items():
+            if name := contents.fused_name(mixture):
+                experts = LoadingExperts(mixture, leaves, model.get_submodule(name))
+                contents.check(mixture, experts.expected)
+                model.set_submodule(name, experts)
+                fused[mixture] = name
+                unused |= {re.escape(f"{spelling}.") for spelling in (mixture, name)}
+
+        def module_name(layer: str) -> str | None:
+            match = SINGLE_EXPERT.fullmatch(layer)
+            if match and match["mixture"] in fused:
+                return fused[match["mixture"]] + layer.removeprefix(match["mixture"])
+            return contents.module_name(layer)
+
+        within_experts = tuple(f"{mixture}." for mixture in fused)
         for layer in contents.quantized_layers():
-            if name := contents.module_name(layer):
+            if not layer.startswith(within_experts) and (name := module_name(layer)):
                 loading = Loading(layer, model.get_submodule(name))
                 contents.check(layer, loading.state_dict())
                 model.set_submodule(name, loading)
+        self._optional_scales: dict[str, Tensor] = {}
         for tensor, scale in contents.optional_scales.items():
             layer, _dot, kind = tensor.rpartition(".")
-            if name := contents.module_name(layer):
+            if name := module_name(layer):
                 self._optional_scales[f"{name}.{kind}"] = scale
-        unused = {re.escape(f".{kind}") + "$" for kind in OPTIONAL_SCALES}
         model._keys_to_ignore_on_load_unexpected = unused.union(
             model._keys_to_ignore_on_load_unexpected or ()
         )
@@ -70,9 +87,14 @@ class NVFP4Quantizer(HfQuantizer):
         self, model: PreTrainedModel, **_: Any
     ) -> PreTrainedModel:
         activations = getattr(self.quantization_config, "activations", "auto")
-        names = [name for name, module in model.named_modules() if isinstance(module, Loading)]
+        contents = vars(self).pop("_contents")
+        names = [n for n, m in model.named_modules() if isinstance(m, Loading | LoadingExperts)]
         for name in names:  # by name, so that each layer's stored tensors are freed in turn
-            model.set_submodule(name, model.get_submodule(name).finish(activations))
+            loading = model.get_submodule(name)
+            if isinstance(loading, LoadingExperts):
+                model.set_submodule(name, loading.finish(contents, activations))
+            else:
+                model.set_submodule(name, loading.finish(activations))
         return model
 
     def get_state_dict_and_metadata(

@@ -38,7 +38,10 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
     from vllm.model_executor.layers.fused_moe import RoutedExperts
     from vllm.model_executor.layers.linear import LinearBase
+    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
     from vllm.model_executor.models.utils import WeightsMapper
+
+_DRAFT = "draft_model."  # comes before the names of a speculative draft's layers
 
 
 class NVFP4Config(QuantizationConfig):
@@ -52,6 +55,7 @@ class NVFP4Config(QuantizationConfig):
     damage: str | None
     missing: list[str] | None
     model_type: str
+    ties_head: bool
 
     def __init__(self, quantization: dict[str, Any] | None = None) -> None:
         super().__init__()
@@ -101,6 +105,8 @@ class NVFP4Config(QuantizationConfig):
         self.layers = Layers(self.form, headers.tensors)
         self.damage = headers.damage
         self.model_type = hf_config.model_type
+        configs = hf_config, hf_config.get_text_config()
+        self.ties_head = any(getattr(config, "tie_word_embeddings", False) for config in configs)
         self.missing = missing_tensors(headers.tensors, hf_config)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: WeightsMapper) -> None:
@@ -144,15 +150,21 @@ class NVFP4Config(QuantizationConfig):
     def get_quant_method(self, layer: nn.Module, prefix: str) -> QuantizeMethodBase | None:
         from vllm.model_executor.layers.fused_moe import RoutedExperts
         from vllm.model_executor.layers.linear import LinearBase
-        from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+        from vllm.model_executor.layers.vocab_parallel_embedding import (
+            ParallelLMHead,
+            VocabParallelEmbedding,
+        )
 
         from nvfp4_tl.vllm.kv_cache import NVFP4KVCacheMethod, uses_kv_scales
 
+        prefix = prefix.removeprefix(_DRAFT)
         if isinstance(layer, LinearBase):
             self._refuse_incomplete(get_current_vllm_config())
             return self._linear_method(layer, prefix)
         if isinstance(layer, RoutedExperts):
             return self._experts_method(layer, prefix)
+        if isinstance(layer, ParallelLMHead):
+            return self._head_method(layer, prefix)
         if isinstance(layer, VocabParallelEmbedding):
             self._refuse_quantized_embedding(prefix)
         return NVFP4KVCacheMethod(self) if uses_kv_scales(layer) else None
@@ -200,12 +212,27 @@ class NVFP4Config(QuantizationConfig):
         loader = StoredExpertLoader(self.form, mixture.is_fused)
         return NVFP4ExpertsMethod(layer, loader, mixture, self.settings)
 
+    def _head_method(self, layer: ParallelLMHead, prefix: str) -> QuantizeMethodBase | None:
+        from nvfp4_tl.vllm.at_load import QuantizingLoader
+        from nvfp4_tl.vllm.linear import NVFP4LinearMethod
+        from nvfp4_tl.vllm.tied_head import TiedHeadMethod
+
+        names = self.layers.sources(prefix, {})
+        if names[0] in self.layers.quantized:
+            return self._linear_method(layer, prefix)
+        if not self.settings.quantize_lm_head:
+            return None
+        logger.info_once("nvfp4_tl quantizes %s as it loads", names[0])
+        if self.ties_head:
+            return TiedHeadMethod(self.settings)
+        return NVFP4LinearMethod(QuantizingLoader(), names, self.settings)
+
     def _refuse_quantized_embedding(self, prefix: str) -> None:
         (name,) = self.layers.sources(prefix, {})
         if name in self.layers.quantized:
             raise NVFP4Error(
-                f"{name} is stored quantized, but {QUANT_METHOD} serves embeddings and output "
-                "heads only in 16 or 32 bits. Quantize the model again, leaving it alone."
+                f"{name} is stored quantized, but {QUANT_METHOD} serves embeddings only in 16 or "
+                "32 bits. Quantize the model again, leaving it alone."
             )
 
     def _refuse_incomplete(self, vllm_config: VllmConfig) -> None:

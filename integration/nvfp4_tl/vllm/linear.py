@@ -1,7 +1,8 @@
-"""The method that vLLM calls to set up and run one NVFP4 linear."""
+"""The method that vLLM calls to set up and run one NVFP4 linear or output head."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -16,7 +17,8 @@ from vllm.model_executor.utils import replace_parameter
 
 from nvfp4_linear import ops
 from nvfp4_linear.backends import choose_backend
-from nvfp4_linear.weight import STORED_NAMES
+from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
 from nvfp4_tl.vllm import PROCESSED, announce
 from nvfp4_tl.vllm.compile_cache import add_to_cache_key
 from nvfp4_tl.vllm.loader import Loader
@@ -37,6 +39,7 @@ class NVFP4LinearMethod(LinearMethodBase):
         self.compilation_config = vllm_config.compilation_config
         self.is_dummy = vllm_config.load_config.load_format == "dummy"
         self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
+        self.scale_shape: torch.Size | None = None  # of the global scale, once loaded
 
     def create_weights(
         self,
@@ -56,7 +59,7 @@ class NVFP4LinearMethod(LinearMethodBase):
     def process_weights_after_loading(self, layer: LinearBase) -> None:
         if getattr(layer, PROCESSED, False):
             return
-        weight = self.loader.finish(layer, self.is_dummy)
+        weight = self._shaped_as_before(self.loader.finish(layer, self.is_dummy), layer.prefix)
         requested, activations = self.settings.backend, self.settings.activations
         choice = choose_backend(weight.codes.device, requested, activations, layer.params_dtype)
         announce("nvfp4_tl uses the %s", choice)
@@ -67,6 +70,12 @@ class NVFP4LinearMethod(LinearMethodBase):
         method = f"{self.backend_name} {activations}"
         add_to_cache_key(self.compilation_config, layer.prefix, method, prepared)
         setattr(layer, PROCESSED, True)
+
+    def tie_weights(self, layer: LinearBase, embed_tokens: object) -> NoReturn:
+        raise NVFP4Error(
+            f"{layer.prefix} is quantized, but the model ties it to the embeddings. Quantize the "
+            "model again leaving it alone, or set tie_word_embeddings to false in config.json."
+        )
 
     def apply(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return ops.linear(
@@ -80,3 +89,15 @@ class NVFP4LinearMethod(LinearMethodBase):
             self.batch_invariant,
             self.settings.activations,
         )
+
+    def _shaped_as_before(self, weight: NVFP4Weight, name: str) -> NVFP4Weight:
+        """A reload must fit the tensors that compiled and captured graphs already read."""
+        scale = weight.global_scale
+        if self.scale_shape is None:
+            self.scale_shape = scale.shape
+        if scale.ndim > len(self.scale_shape):
+            raise NVFP4Error(
+                f"The parts of {name} have unequal global scales, but the engine started with "
+                "equal ones, and has room for only one. Start it on this checkpoint."
+            )
+        return replace(weight, global_scale=scale.expand(self.scale_shape).contiguous())

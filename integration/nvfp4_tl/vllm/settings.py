@@ -1,4 +1,4 @@
-"""The user's settings: --additional-config '{"nvfp4_tl": {"activations": A, "backend": B}}'."""
+"""The user's settings, as in --additional-config '{"nvfp4_tl": {"activations": "a16"}}'."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -13,6 +13,7 @@ from nvfp4_linear.errors import NVFP4Error
 class Settings:
     activations: str = "auto"
     backend: str = "auto"
+    quantize_lm_head: bool = False
 
     @classmethod
     def read(cls, additional_config: object, default_activations: str | None) -> Self:
@@ -24,11 +25,13 @@ class Settings:
         if not isinstance(given, Mapping) or not set(given) <= set(known):
             raise NVFP4Error(
                 f"--additional-config: {QUANT_METHOD} is {given!r}; expected an object with no "
-                f"keys but {' and '.join(known)}. Correct it, or leave it out."
+                f"keys but {', '.join(known)}. Correct it, or leave it out."
             )
         settings = cls(**{"activations": default_activations or "auto", **given})
         try:
             check_settings(settings.backend, settings.activations)
+            if not isinstance(value := settings.quantize_lm_head, bool):
+                raise NVFP4Error(f"quantize_lm_head={value!r} is neither true nor false.")
         except NVFP4Error as error:
             raise NVFP4Error(
                 f"{error} Set it under {QUANT_METHOD} in --additional-config."

@@ -62,7 +62,8 @@ class Shard:
 def _parts(layer: LinearBase, names: Sequence[str], widths: list[int]) -> list[Part]:
     whole = names[0] if len(names) == 1 else layer.prefix
     if not isinstance(layer, StackedColumnParallelLinear):
-        return [Part(0, None, whole, layer.output_size, slice(0, sum(widths)))]
+        stored_rows = getattr(layer, "org_vocab_size", layer.output_size)  # vLLM pads a head
+        return [Part(0, None, whole, stored_rows, slice(0, sum(widths)))]
     if len(names) != len(layer.shard_ids):  # fused in the checkpoint too
         names = [whole] * len(layer.shard_ids)
     edges = [0, *accumulate(widths)]
