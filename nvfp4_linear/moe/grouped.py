@@ -10,7 +10,7 @@ from nvfp4_linear.backends import Prepared
 from nvfp4_linear.backends.cuda.backend import CudaBackend, aligned, kernel_dtype
 from nvfp4_linear.backends.cuda.cost import Chip
 from nvfp4_linear.backends.cuda.experts import MAX_EXPERTS
-from nvfp4_linear.backends.cuda.experts.plan import Load, choose_tilings
+from nvfp4_linear.backends.cuda.experts.plan import Load, choose_tiles
 from nvfp4_linear.backends.cuda.family import empty
 from nvfp4_linear.backends.cuda.launch import Launch
 from nvfp4_linear.backends.cuda.proof import proven_kernels
@@ -89,11 +89,10 @@ def _plan_call(
         backend.check_shapes(held[1:] if held[0] == count else held, torch.Size([1]), *shape)
     family = backend.expert_family(ids_shape[0], batch_invariant, activations)
     kernels, load = proven_kernels(family, device, dtype), Load(ids_shape.numel(), count)
-    tilings = choose_tilings(family.costs, chip, load, shapes, batch_invariant)
-    tile_tokens, launches = tilings[0].tokens, []
+    tile_tokens, tilings = choose_tiles(family.costs, chip, load, shapes, batch_invariant)
+    launches = []
     for tiling, shape in zip(tilings, shapes, strict=True):
-        problem = Problem(load.most_tiles(tile_tokens) * tile_tokens, *shape)
-        launches.append(
-            kernels.launch(problem, Plan(tiling, whole_tiles(problem, tiling, chip.sms)))
-        )
+        fullest = Problem(load.most_tiles(tile_tokens) * tiling.tokens, *shape)
+        plan = Plan(tiling, whole_tiles(fullest, tiling, chip.sms))
+        launches.append(kernels.launch(fullest, plan, tile_tokens=tile_tokens))
     return _Plan(tile_tokens, *launches)

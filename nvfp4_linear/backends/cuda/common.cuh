@@ -26,11 +26,14 @@ __device__ __forceinline__ unsigned scale_pair(unsigned pair, unsigned scales, b
 // has, and says so in `stalled`: the kernel then runs to its end, with a result that is not used.
 template <typename Test>
 __device__ __forceinline__ void spin(Test is_ready, volatile int *stalled, bool is_watched) {
-  if (__builtin_expect(is_ready(), true)) return;
+  if (__builtin_expect(!is_watched, true)) {
+    while (!is_ready()) {
+    }
+    return;
+  }
   unsigned start, now;  // in units of 2^32 ns
   asm volatile("mov.u32 %0, %%globaltimer_hi;" : "=r"(start));
   while (!is_ready()) {
-    if (!is_watched) continue;
     asm volatile("mov.u32 %0, %%globaltimer_hi;" : "=r"(now));
     if (*stalled || now - start > 1) {
       *stalled = 1;

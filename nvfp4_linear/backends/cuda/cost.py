@@ -67,7 +67,7 @@ class CostModel:
             for schedule in schedules(problem, tiling, sms)
         ]
 
-    def nanoseconds(self, problem: Problem, plan: Plan, chip: Chip, matrices: float = 1) -> float:
+    def nanoseconds(self, problem: Problem, plan: Plan, chip: Chip, more_bytes: float = 0) -> float:
         """The slowest of the busiest worker, memory and the power limit, and what none hides."""
         tiling, (workers, shared_tiles, span, share), rates = *plan, self.rates
         tiles, steps = problem.tiles(tiling), problem.steps(tiling)
@@ -78,7 +78,7 @@ class CostModel:
 
         busiest = ceildiv(tiles - shared_tiles, workers) * (steps * step + piece)
         exchange = reread = 0.0
-        read = matrices * problem.rows * problem.columns * self.weight_bytes
+        read = problem.rows * problem.columns * self.weight_bytes + more_bytes
         if shared_tiles:
             in_step, lead = span % share == 0, (steps - span) * step
             pieces = share // span + (1 if in_step else 2)

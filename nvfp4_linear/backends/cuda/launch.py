@@ -29,16 +29,26 @@ class Kernels:
         self._no_bias, self._no_ints = self._nothing(dtype), self._nothing(torch.int32)
         self._no_slots = {t: self._nothing(torch.float32, *t.slot_shape) for t in tilings}
 
-    def launch(self, problem: Problem, plan: Plan, stalled: Tensor | None = None) -> Launch:
+    def launch(
+        self, problem: Problem, plan: Plan, stalled: Tensor | None = None, tile_tokens: int = 0
+    ) -> Launch:
         """All that can be worked out before a call is, since a small kernel runs in 3 µs.
 
         With `stalled`, two int32s, a wait that would never end sets the first and gives up.
+        Experts say how many `tile_tokens` their rows are padded to.
         """
         tiling, (workers, shared_tiles, span, share) = plan
         kernel, convert = self._kernels[tiling], self.convert
         no_bias, no_groups, no_slots = self._no_bias, self._no_ints, self._no_slots[tiling]
         watchdog = self._no_ints if stalled is None else stalled
-        last = watchdog, problem.tile_tokens(tiling), workers, shared_tiles, span, share
+        last = (
+            watchdog,
+            tile_tokens or problem.tile_tokens(tiling),
+            workers,
+            shared_tiles,
+            span,
+            share,
+        )
         warps, words = tiling.slot_shape
         slots_layout = (workers, warps, words), (warps * words, words, 1), torch.float32
 

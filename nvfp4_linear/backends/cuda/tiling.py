@@ -44,6 +44,15 @@ class Tiling(ABC):
         return 1
 
     @property
+    def band_tokens(self) -> int:
+        """Tiles are numbered token tile first, within bands of this many tokens.
+
+        So a band's activations stay in L2 while the weights stream past, and tiles that run
+        together read the same weights.
+        """
+        return 1024
+
+    @property
     def group_warps(self) -> int:
         """The warps of one K group, in all of a worker's blocks."""
         return self.blocks * self.consumers // self.k_groups // WARP

@@ -16,10 +16,6 @@ from nvfp4_linear.backends.cuda.compiler import await_inputs, is_given
 from nvfp4_linear.backends.cuda.schedule import Schedule
 from nvfp4_linear.backends.cuda.tiling import Tiling
 
-# Tiles are numbered token tile first, within bands of this many tokens. So a band's activations
-# stay in L2 while the weights stream past, and tiles that run together read the same weights.
-BAND_TOKENS = 1024
-
 
 @dataclass(frozen=True)
 class Walk:
@@ -48,6 +44,11 @@ class Piece:
     first_step: PrimExpr
     end_step: PrimExpr
     later_pieces: PrimExpr  # of this tile, held by the next workers
+
+
+def reads_weights_once(walk: Walk) -> PrimExpr:
+    """Whether one tile has all of a matrix's tokens, as most of the small tiles of experts do."""
+    return T.Or(walk.token_tiles == 1, T.And(is_given(walk.Groups), walk.tile_tokens <= 32))
 
 
 def first_strip(walk: Walk, piece: Piece, height: int) -> PrimExpr:
@@ -118,7 +119,7 @@ def find_piece(tiling: Tiling, walk: Walk, index: PrimExpr) -> Piece:
     end_step = once(T.Select(wave < 0, end, walk.steps))
     later_pieces = once(_ceildiv(walk.steps - end_step, schedule.share))
 
-    band_tiles = BAND_TOKENS // tiling.tokens
+    band_tiles = tiling.band_tokens // tiling.tokens
     band_start = once(T.truncdiv(tile, band_tiles * walk.row_tiles) * band_tiles)
     band_width = T.min(band_tiles, walk.token_tiles - band_start)
     in_band = tile - band_start * walk.row_tiles

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 from tilelang.layout import make_full_bank_swizzled_layout
-from tvm.tirx import Buffer
+from tvm.tirx import Buffer, PrimExpr
 
 from nvfp4_linear.backends.cuda import tma
 from nvfp4_linear.backends.cuda.exchange import CONSUMERS_BARRIER
@@ -56,7 +56,7 @@ def store_tile(
     staging = T.alloc_shared((tiling.row_groups, tiling.tokens, BRICK), Y.dtype)
     T.annotate_layout({staging: make_full_bank_swizzled_layout(staging)})
     pair = T.alloc_local((2,), T.float32)
-    await_store(place)
+    await_store(place.thread)
     T.sync_threads(_FIRST_GROUP_BARRIER + place.row_group, WARPGROUP)
     for i in T.unroll(tiling.tokens // 8):
         for j in T.unroll(2):
@@ -75,7 +75,7 @@ def store_tile(
 
 
 @T.macro
-def await_store(place: HopperPlace) -> None:
+def await_store(thread: PrimExpr) -> None:
     """Hold the thread that began the last store until TMA has read it out of shared memory."""
-    if place.thread == 0:
+    if thread == 0:
         T.tma_store_wait(0)

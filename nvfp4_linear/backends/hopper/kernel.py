@@ -94,4 +94,4 @@ def consume(
         gather_sums(tiling, stages.ring, walk, piece, place, sums, Slots)
         if holds_total(piece, place):
             epilogue.store_tile(tiling, walk, piece, place, sums, terms, Y)
-    epilogue.await_store(place)
+    epilogue.await_store(place.thread)

@@ -19,7 +19,7 @@ from nvfp4_linear.backends.cuda.ring import (
     start_cursor,
 )
 from nvfp4_linear.backends.cuda.tiling import WARP
-from nvfp4_linear.backends.cuda.walk import Piece, Walk, find_piece, first_strip
+from nvfp4_linear.backends.cuda.walk import Piece, Walk, find_piece, first_strip, reads_weights_once
 from nvfp4_linear.backends.hopper.decode import decode_slice
 from nvfp4_linear.backends.hopper.layout import BRICK, BRICK_BYTES, BRICK_WORDS, CODE_WORDS
 from nvfp4_linear.backends.hopper.tiling import SLICE, SLICES, HopperPlace, HopperTiling
@@ -103,7 +103,7 @@ def load_stage(
         stages.ring,
         stage,
     )
-    if walk.token_tiles == 1:  # no other tile needs these weights, so L2 should let them go first
+    if reads_weights_once(walk):
         tma.load(*route, evict_first=True)
     else:
         tma.load(*route)

@@ -20,6 +20,10 @@ class FP4Tiling(WarpTiling):
         return STRIP
 
     @property
+    def band_tokens(self) -> int:
+        return 2048
+
+    @property
     def lends_registers(self) -> bool:
         return self.sums > 64
 

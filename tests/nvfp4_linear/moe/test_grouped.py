@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nvfp4_linear.backends.cuda.cost import Chip
-from nvfp4_linear.backends.cuda.experts.plan import Load, choose_tilings
+from nvfp4_linear.backends.cuda.experts.plan import Load, Tiles, choose_tiles
 from nvfp4_linear.backends.hopper import A16
 from nvfp4_linear.moe import Activation, dispatch, grouped
 from nvfp4_linear.moe.loop import loop_over_experts
@@ -73,11 +73,12 @@ def test_every_tiling_serves_experts(backend, activations, monkeypatch):
     arguments = torch.randn(300, 328).bfloat16().cuda(), *(t.cuda() for t in routing)
     arguments += (case.held(backend.name, "cuda"), backend, False, activations)
     expected = loop_over_experts(*arguments).float()
-    for tiling in backend.expert_family(300, False, activations).costs.tilings:
-        monkeypatch.setattr(grouped, "choose_tilings", lambda *_, tiling=tiling: [tiling] * 2)
+    tilings = backend.expert_family(300, False, activations).costs.tilings
+    for tiles in (Tiles(n, [t, t]) for t in tilings for n in (t.tokens, min(t.tokens, 16))):
+        monkeypatch.setattr(grouped, "choose_tiles", lambda *_, tiles=tiles: tiles)
         grouped._plan_call.cache_clear()
         error = (grouped.run_grouped(*arguments) - expected).norm()
-        assert error <= 2**-7 * expected.norm(), tiling
+        assert error <= 2**-7 * expected.norm(), tiles
     grouped._plan_call.cache_clear()
 
 
@@ -104,8 +105,10 @@ def test_there_is_room_for_the_tiles_of_any_routing(counts, tile_tokens):
     assert tiles <= Load(sum(counts), len(counts)).most_tiles(tile_tokens)
 
 
-@pytest.mark.parametrize("slots, least, most", [(8, 8, 32), (4096, 32, 96), (131072, 128, 256)])
+@pytest.mark.parametrize("slots, least, most", [(8, 8, 16), (4096, 32, 96), (131072, 128, 256)])
 def test_tiles_grow_with_the_load(slots, least, most):
     shapes = [(1536, 2048), (2048, 768)]
-    up, down = choose_tilings(A16.costs, Chip(132, 50 << 20), Load(slots, 128), shapes, False)
-    assert least <= up.tokens == down.tokens <= most
+    tokens, (up, down) = choose_tiles(
+        A16.costs, Chip(132, 50 << 20), Load(slots, 128), shapes, False
+    )
+    assert least <= tokens <= min(most, up.tokens, down.tokens)

@@ -1,6 +1,7 @@
 """Choose how many rows a tile of an expert has, without looking at the routing."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 from nvfp4_linear.backends.cuda.cost import Chip, CostModel
@@ -26,19 +27,29 @@ class Load(NamedTuple):
         return math.ceil(max(self.likely_busy, self.slots / tile_tokens + self.likely_busy / 2))
 
 
-def choose_tilings(
+class Tiles(NamedTuple):
+    tokens: int  # a tiling may have room for more, for the sake of its many rows
+    tilings: list[Tiling]  # of each projection
+
+
+def choose_tiles(
     model: CostModel, chip: Chip, load: Load, shapes: list[tuple[int, int]], batch_invariant: bool
-) -> list[Tiling]:
-    """A tiling for each [N, K] of `shapes`. All have the same `tokens`."""
+) -> Tiles:
+    """For projections whose matrices are the [N, K] of `shapes`."""
 
-    def nanoseconds(tiling: Tiling, shape: tuple[int, int]) -> float:
-        problem = Problem(load.likely_tiles(tiling.tokens) * tiling.tokens, *shape)
+    def nanoseconds(tokens: int, shape: tuple[int, int], tiling: Tiling) -> float:
+        (rows, columns), tiles = shape, load.likely_tiles(tokens)
+        problem = Problem(tiles * tiling.tokens, rows, columns)
+        other_matrices = (load.likely_busy - 1) * rows * columns * model.weight_bytes
+        padded_rows = tiles * tokens * (columns * model.token_bytes + rows * 2)
         plan = Plan(tiling, whole_tiles(problem, tiling, chip.sms))
-        return model.nanoseconds(problem, plan, chip, matrices=load.likely_busy)
-
-    def best(tokens: int, shape: tuple[int, int]) -> Tiling:
-        return min((t for t in usable if t.tokens == tokens), key=lambda t: nanoseconds(t, shape))
+        return model.nanoseconds(problem, plan, chip, other_matrices + padded_rows)
 
     usable = [tiling for tiling in model.tilings if tiling.k_groups == 1 or not batch_invariant]
-    choices = [[best(t.tokens, shape) for shape in shapes] for t in usable]
-    return min(choices, key=lambda tilings: sum(map(nanoseconds, tilings, shapes)))
+    options = []
+    for tokens in sorted({tiling.tokens for tiling in model.tilings}):
+        roomy = [tiling for tiling in usable if tiling.tokens >= tokens]
+        tilings = [min(roomy, key=partial(nanoseconds, tokens, shape)) for shape in shapes]
+        time = sum(map(partial(nanoseconds, tokens), shapes, tilings))
+        options.append((time, Tiles(tokens, tilings)))
+    return min(options)[1]

@@ -1,9 +1,8 @@
 """X and W to FP8, as nvfp4_linear/fp8.py states, in one launch: first X's blocks, then W's.
 
-Both come out in the order that is cheapest for bricks to leave and for the multiply to store:
+Both come out with each 64 columns in the order that a brick's threads hold them:
 
-    columns    within each 64, byte 16t + 4s + i holds column 16s + (2t, 2t + 1, 2t + 8, 2t + 9)[i]
-    W's rows   within each 32, row 8i + 2t + j holds row 8t + 2i + j
+    byte 16t + 4s + i    holds column    16s + (2t, 2t + 1, 2t + 8, 2t + 9)[i]
 """
 
 from collections.abc import Sequence
@@ -125,13 +124,8 @@ def convert_weights(
                 quartet = (*_floats(pairs[r]), *_floats(pairs[r + 2]))
                 words[r * SLICES + s] = _to_e4m3(quartet, factor)
         for r in T.unroll(2):
-            held_row = _held_row(group * BRICK + thread // 4 * 2 + r)
-            byte = b * BRICK + thread % 4 * 16
-            T.stg128(W8[down, across, held_row, byte], words[T.Ramp(r * SLICES, 1, SLICES)])
-
-
-def _held_row(row: PrimExpr) -> PrimExpr:
-    return row // 32 * 32 + row // 2 % 4 * 8 + row // 8 % 4 * 2 + row % 2
+            block_row, byte = group * BRICK + thread // 4 * 2 + r, b * BRICK + thread % 4 * 16
+            T.stg128(W8[down, across, block_row, byte], words[T.Ramp(r * SLICES, 1, SLICES)])
 
 
 def _floats(pair: PrimExpr) -> tuple[PrimExpr, PrimExpr]:

@@ -1,11 +1,13 @@
 """How the FP8 kernel divides its work."""
 
 from dataclasses import dataclass
+from typing import Any, Self
 
-from nvfp4_linear.backends.cuda.tiling import WARPGROUP, Tiling
+from nvfp4_linear.backends.cuda.tiling import WARP, WARPGROUP, Place, Tiling
 from nvfp4_linear.fp8 import FP8_BLOCK
 
 PART = 64  # WGMMA's M: the tokens whose products are promoted together
+PART_SUMS = PART * FP8_BLOCK // WARPGROUP  # a thread's
 GROUPS = 2  # consumer warpgroups, which take different tokens
 PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
 
@@ -41,6 +43,10 @@ class FP8Tiling(Tiling):
         return self.tokens
 
     @property
+    def band_tokens(self) -> int:
+        return 2048
+
+    @property
     def group_tokens(self) -> int:
         return self.tokens // GROUPS
 
@@ -55,11 +61,27 @@ class FP8Tiling(Tiling):
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * self.stage_bytes
+        staging_and_terms = (self.tokens * 2 + GROUPS * 8) * FP8_BLOCK
+        return self.stages * self.stage_bytes + staging_and_terms
+
+
+@dataclass(frozen=True)
+class FP8Place(Place):
+    rank: Any  # of the block in its cluster
+    group: Any
+    thread: Any  # within its warpgroup
+    token: Any  # its first, in the tile
+
+    @classmethod
+    def of(cls, tiling: FP8Tiling, rank: Any, warp: Any, thread: Any) -> Self:
+        group, thread = warp >> 2, thread % WARPGROUP
+        token = group * tiling.group_tokens + thread // WARP * 16 + thread % WARP // 4
+        worker_warp = rank * (tiling.consumers // WARP) + warp
+        return cls(0, worker_warp, thread % WARP, rank, group, thread, token)
 
 
 # With the nanoseconds that each takes for 64 x 64 weights.
 TILINGS: dict[Tiling, float] = {
-    FP8Tiling(tokens=256, k_groups=1, stages=4, cluster=1): 155,
-    FP8Tiling(tokens=256, k_groups=1, stages=4, cluster=2): 150,
+    FP8Tiling(tokens=256, k_groups=1, stages=3, cluster=1): 155,
+    FP8Tiling(tokens=256, k_groups=1, stages=3, cluster=2): 150,
 }

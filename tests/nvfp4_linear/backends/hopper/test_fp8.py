@@ -45,7 +45,7 @@ def test_the_operands_are_the_references(rows, columns, dtype):
     assert torch.equal(tokens[is_finite], expected[is_finite])
     assert tokens[~is_finite].isnan().any(dim=1).all()
 
-    held = w8.transpose(1, 2).reshape(-1, 4, 4, 2, x8.shape[1]).transpose(1, 2).flatten(0, 3)
+    held = w8.transpose(1, 2).reshape(-1, x8.shape[1])
     scales = w_scales.cpu().repeat_interleave(fp8.FP8_BLOCK, dim=0)
     matrix = fp8.FP8Matrix(in_column_order(held), scales).dequantize(columns)
     assert torch.equal(matrix[:rows], fp8.round_weight(weight).dequantize(columns))
