@@ -53,13 +53,6 @@ __device__ __forceinline__ void arrive(unsigned barrier) {
   asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-// Arrive at the barrier that lies where `barrier` does, in one `block` of the cluster.
-__device__ __forceinline__ void arrive_in(unsigned barrier, int block) {
-  asm volatile("{ .reg .b32 there;  mapa.shared::cluster.u32 there, %0, %1;"
-               "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(barrier), "r"(block)
-               : "memory");
-}
-
 // Arrive, and let the phase last until TMA has brought `bytes`.
 __device__ __forceinline__ void expect_bytes(unsigned barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)

@@ -71,9 +71,8 @@ class CostModel:
         """The slowest of the busiest worker, memory and the power limit, and what none hides."""
         tiling, (workers, shared_tiles, span, share), rates = *plan, self.rates
         tiles, steps = problem.tiles(tiling), problem.steps(tiling)
-        block_rows = tiling.rows // tiling.blocks
-        step = self.tilings[tiling] * block_rows * tiling.depth / BRICK_WEIGHTS
-        sums = tiling.tokens * block_rows
+        step = self.tilings[tiling] * tiling.rows * tiling.depth / BRICK_WEIGHTS
+        sums = tiling.tokens * tiling.rows
         piece = rates.piece + rates.output * sums
 
         busiest = ceildiv(tiles - shared_tiles, workers) * (steps * step + piece)
@@ -87,7 +86,7 @@ class CostModel:
             exchange = max(on_the_way - lead, 0) + (ceildiv(span, share) - 1) * rates.collect * sums
             if not in_step:
                 reread = shared_tiles * steps * self._bytes_missed(problem, tiling, chip)
-        mean_load = tiles * steps * step * tiling.blocks / chip.sms
+        mean_load = tiles * steps * step / chip.sms
         throttled = rates.throttle * mean_load + reread * rates.reread
         slowest = _smooth_max(busiest, (read + reread) * rates.byte, throttled)
         return rates.launch + exchange + slowest

@@ -1,5 +1,7 @@
 """Add up the parts of a tile's sums: within a block, then between workers, in one fixed order."""
 
+from collections.abc import Callable
+
 import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr
 
@@ -11,15 +13,18 @@ from nvfp4_linear.backends.cuda.walk import Piece, Walk
 CONSUMERS_BARRIER = 1
 
 
-def holds_total(piece: Piece, place: Place) -> PrimExpr:
-    """Whether `gather_sums` leaves the whole tile's sums with this warp."""
-    return T.And(place.k_group == 0, piece.first_step == 0)
-
-
 @T.macro
-def gather_sums(
-    tiling: Tiling, ring: Ring, walk: Walk, piece: Piece, place: Place, sums: Buffer, Slots: Buffer
+def finish_piece(
+    tiling: Tiling,
+    ring: Ring,
+    walk: Walk,
+    piece: Piece,
+    place: Place,
+    sums: Buffer,
+    Slots: Buffer,
+    store_tile: Callable[[], None],
 ) -> None:
+    """Pass `sums` on, or, in the warps that own the tile, complete and store them."""
     if tiling.k_groups > 1:
         sum_k_groups(tiling, place, sums)
     if place.k_group == 0:
@@ -27,6 +32,7 @@ def gather_sums(
             send_sums(tiling, place, sums, Slots, walk.worker)
         else:
             collect_sums(tiling, ring, place, sums, Slots, walk.worker + 1, piece.later_pieces)
+            store_tile()
 
 
 @T.macro

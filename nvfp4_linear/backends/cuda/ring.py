@@ -20,7 +20,6 @@ class Ring:
     """A stage is full when it has landed, and empty when every consumer warp is done with it."""
 
     stages: int
-    blocks: int  # of a cluster, whose producers fill each other's stages
     barriers: Buffer  # each stage's "full", then each stage's "empty"
     address: PrimExpr  # of the barriers
     Stalled: Buffer
@@ -49,19 +48,18 @@ class Cursor:
 
 @T.macro
 def alloc_ring(tiling: Tiling, producers: int, Stalled: Buffer) -> Ring:
-    """A stage is full once `producers` threads have arrived, and their copies have."""
+    """A stage is full once `producers` threads and their copies have arrived.
+
+    The block must be synchronised before it uses the ring.
+    """
     barriers = T.alloc_shared((2 * tiling.stages,), T.uint64, scope="shared")
     address = T.alloc_var(T.int32)
     address = T.call_extern("int32", "nvfp4::kept_address", T.access_ptr(barriers, "r"))
-    ring = Ring(tiling.stages, tiling.blocks, barriers, address, Stalled)
+    ring = Ring(tiling.stages, barriers, address, Stalled)
     thread = T.get_thread_binding()
-    if thread < tiling.stages:
-        call("init_barrier", ring.full(thread), producers)
-        call("init_barrier", ring.empty(thread), tiling.blocks * tiling.consumers // WARP)
-    if tiling.blocks == 1:
-        T.sync_threads()
-    else:
-        T.cluster_sync()
+    if thread < 2 * tiling.stages:
+        arrivals = T.Select(thread < tiling.stages, producers, tiling.consumers // WARP)
+        call("init_barrier", ring.full(thread), arrivals)
     return ring
 
 
@@ -97,11 +95,8 @@ def expect_bytes(ring: Ring, stage: PrimExpr, size: PrimExpr) -> PrimExpr:
 @T.macro
 def release(ring: Ring, stage: PrimExpr, lane: PrimExpr) -> None:
     """This warp is done with `stage`."""
-    if lane < ring.blocks:
-        if ring.blocks == 1:
-            call("arrive", ring.empty(stage))
-        else:
-            call("arrive_in", ring.empty(stage), lane)
+    if lane == 0:
+        call("arrive", ring.empty(stage))
 
 
 def watchdog(ring: Ring) -> tuple[PrimExpr, PrimExpr]:

@@ -1,4 +1,4 @@
-"""Which worker computes what. Every SM gets work, whatever the number of tiles.
+"""Which block computes what. Every SM gets work, whatever the number of tiles.
 
 The first `shared_tiles` tiles lie end to end on a line, `span` steps each, and each worker takes
 `share` steps of it (stream-K). The other tiles are dealt out whole, in waves.
@@ -52,33 +52,28 @@ class Plan(NamedTuple):
 
 
 def whole_tiles(problem: Problem, tiling: Tiling, sms: int) -> Schedule:
-    return Schedule(min(problem.tiles(tiling), _wave(tiling, sms)))
+    return Schedule(min(problem.tiles(tiling), sms))
 
 
 def schedules(problem: Problem, tiling: Tiling, sms: int) -> Iterator[Schedule]:
     """The schedules worth weighing. They differ in what becomes of the last, partial wave."""
     yield whole_tiles(problem, tiling, sms)
-    tiles, steps, wave = problem.tiles(tiling), problem.steps(tiling), _wave(tiling, sms)
-    if not (left := tiles % wave):
+    tiles, steps = problem.tiles(tiling), problem.steps(tiling)
+    if not (left := tiles % sms):
         return
 
     # Cut each tile in the same places, so that tiles that run together read the same columns.
-    most = min(wave // left, steps, MAX_PIECES)
+    most = min(sms // left, steps, MAX_PIECES)
     for pieces in sorted({most, most * 3 // 4, most // 2} - {0, 1}):
         for share in range(max(1, steps // pieces - 2), steps // pieces + 1):
-            yield Schedule(wave if tiles > wave else left * pieces, left, share * pieces, share)
+            yield Schedule(sms if tiles > sms else left * pieces, left, share * pieces, share)
 
     # Or spread them evenly over every SM, alone or with a full wave.
-    for shared in (left, left + wave) if tiles > wave else (left,):
-        share = max(ceildiv(shared * steps, wave), ceildiv(steps, MAX_PIECES - 1))
+    for shared in (left, left + sms) if tiles > sms else (left,):
+        share = max(ceildiv(shared * steps, sms), ceildiv(steps, MAX_PIECES - 1))
         if share % steps and steps % share:
-            workers = wave if tiles > wave else ceildiv(shared * steps, share)
+            workers = sms if tiles > sms else ceildiv(shared * steps, share)
             yield Schedule(workers, shared, steps, share)
-
-
-def _wave(tiling: Tiling, sms: int) -> int:
-    """The workers that can run at once."""
-    return max(1, sms // tiling.blocks)
 
 
 def ceildiv(a: int, b: int) -> int:

@@ -1,4 +1,4 @@
-"""How a worker divides its work, as far as all kernels agree. Each has its own subclass."""
+"""How a thread block divides its work, as far as all kernels agree. Each has its own subclass."""
 
 from abc import ABC, abstractmethod
 from dataclasses import astuple, dataclass
@@ -11,7 +11,7 @@ ROW_ALIGNMENT = 8  # the rows of X and Y lie a multiple of 16 bytes apart
 
 @dataclass(frozen=True)
 class Tiling(ABC):
-    """A worker computes tiles of `tokens` x `rows`, a step of `depth` columns at a time."""
+    """A block computes tiles of `tokens` x `rows`, a step of `depth` columns at a time."""
 
     tokens: int
     k_groups: int  # groups of consumers that take different columns of the same tile
@@ -34,11 +34,6 @@ class Tiling(ABC):
         """The threads of a block that multiply."""
 
     @property
-    def blocks(self) -> int:
-        """The thread blocks of a worker."""
-        return 1
-
-    @property
     def token_unit(self) -> int:
         """A tile's first token is a multiple of this."""
         return 1
@@ -54,8 +49,8 @@ class Tiling(ABC):
 
     @property
     def group_warps(self) -> int:
-        """The warps of one K group, in all of a worker's blocks."""
-        return self.blocks * self.consumers // self.k_groups // WARP
+        """The warps of one K group."""
+        return self.consumers // self.k_groups // WARP
 
     @property
     def sums(self) -> int:
@@ -75,7 +70,7 @@ class Tiling(ABC):
 
 @dataclass(frozen=True)
 class Place:
-    """Where a consumer thread stands in its worker. The fields are TileLang expressions."""
+    """Where a consumer thread stands in its block. The fields are TileLang expressions."""
 
     k_group: Any
     warp: Any  # among the warps of its K group

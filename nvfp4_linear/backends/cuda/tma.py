@@ -50,15 +50,11 @@ def load(
     ring: Ring,
     stage: PrimExpr,
     evict_first: bool = False,
-    blocks: int = 1,
 ) -> PrimExpr:
-    """Start copying a box of the map `source` to a `stage`, in each of a cluster's `blocks`."""
+    """Start copying a box of the map `source` to a `stage`. What lies beyond it is zeros."""
     route = source, ring.barriers[stage], T.access_ptr(target, "w")
     policy = _EVICT_FIRST if evict_first else _EVICT_NORMAL
-    if blocks == 1:
-        return T.tma_load(*route, *corner[::-1], policy)
-    multicast, mask = Op.get("tl.tma_load_multicast"), (1 << blocks) - 1
-    return T.call_intrin("handle", multicast, *route, mask, *corner[::-1], policy)
+    return T.tma_load(*route, *corner[::-1], policy)
 
 
 def store(source: BufferLoad, target: PrimExpr, corner: Sequence[PrimExpr]) -> PrimExpr:

@@ -70,6 +70,14 @@ def once(value: PrimExpr) -> PrimExpr:
     return T.alloc_var(T.int32, init=value)
 
 
+@T.macro
+def divide(a: PrimExpr, b: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
+    """The quotient and the remainder, worked out once and in 32 bits."""
+    quotient = once(T.truncdiv(a, b))
+    remainder = once(a - quotient * b)
+    return quotient, remainder
+
+
 def _ceildiv(a: PrimExpr, b: PrimExpr) -> PrimExpr:
     return T.truncdiv(a + b - 1, b)  # nothing here is negative, and truncating is cheaper
 
@@ -87,7 +95,7 @@ def start_walk(
 ) -> Walk:
     # A tile's owner waits for the workers after it. Counting down makes those the blocks that
     # started before it, so it never waits for one that has no SM.
-    worker = schedule.workers - 1 - block // tiling.blocks
+    worker = schedule.workers - 1 - block
     tokens, rows = Y.shape
     row_tiles, steps = _ceildiv(rows, tiling.rows), _ceildiv(columns, tiling.depth)
     token_tiles = once(_ceildiv(tokens, tile_tokens))

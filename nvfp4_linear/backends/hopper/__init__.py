@@ -34,4 +34,4 @@ class HopperBackend(CudaBackend):
         if batch_invariant:
             return FP8
         fp8, a16 = (family.costs.least_nanoseconds(problem, chip) for family in (FP8, A16))
-        return FP8 if (fp8 + conversion_nanoseconds(problem)) * _FP8_MARGIN < a16 else A16
+        return FP8 if (fp8 + conversion_nanoseconds(problem, chip)) * _FP8_MARGIN < a16 else A16

@@ -11,13 +11,14 @@ persistent. In each, one warp loads and the others multiply:
 A piece is a tile, or a run of its steps; cuda/schedule.py says which a block takes.
 """
 
+from functools import partial
 from pathlib import Path
 
 import tilelang.language as T
 from tvm.tirx import Buffer, PrimFunc
 
 from nvfp4_linear.backends.cuda.compiler import prelude
-from nvfp4_linear.backends.cuda.exchange import gather_sums, holds_total
+from nvfp4_linear.backends.cuda.exchange import finish_piece
 from nvfp4_linear.backends.cuda.ring import alloc_ring, start_cursor
 from nvfp4_linear.backends.cuda.schedule import Schedule
 from nvfp4_linear.backends.cuda.tiling import WARP
@@ -57,6 +58,7 @@ def program(tiling: HopperTiling, dtype: str, arch: str) -> PrimFunc:
             walk = start_walk(tiling, arch, schedule, block, tile_tokens, columns, Y, Groups)
             thread = T.get_thread_binding()
             warp = T.alloc_var(T.int32, init=T.shfl_sync(thread // WARP, 0))
+            T.sync_threads()
 
             if warp >= tiling.consumers // WARP:
                 if tiling.lends_registers:
@@ -91,7 +93,6 @@ def consume(
             T.pdl_sync()
         terms = epilogue.load_row_terms(walk, piece, place, Scale, Bias)
         multiply_piece(tiling, stages, cursor, piece, place, sums)
-        gather_sums(tiling, stages.ring, walk, piece, place, sums, Slots)
-        if holds_total(piece, place):
-            epilogue.store_tile(tiling, walk, piece, place, sums, terms, Y)
+        store = partial(epilogue.store_tile, tiling, walk, piece, place, sums, terms, Y)
+        finish_piece(tiling, stages.ring, walk, piece, place, sums, Slots, store)
     epilogue.await_store(place.thread)

@@ -52,6 +52,7 @@ def program(tiling: WarpTiling, dtype: str, arch: str) -> PrimFunc:
             stages = alloc_stages(tiling, ring, dtype)
             schedule = Schedule(workers, shared_tiles, span, share)
             walk = start_walk(tiling, arch, schedule, block, tile_tokens, columns, Y, Groups)
+            T.sync_threads()
             if T.get_thread_binding() >= tiling.consumers:
                 produce(tiling, arch, ring, walk, partial(load_stage, tiling, stages, walk, X, W))
             else:

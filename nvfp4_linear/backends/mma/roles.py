@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr
 
 from nvfp4_linear.backends.cuda.compiler import admit_next_kernel, await_inputs
-from nvfp4_linear.backends.cuda.exchange import gather_sums, holds_total
+from nvfp4_linear.backends.cuda.exchange import finish_piece
 from nvfp4_linear.backends.cuda.ring import (
     Ring,
     advance,
@@ -75,9 +76,8 @@ def consume(
             T.sync_warp()
             release(ring, cursor.stage, place.lane)
             advance(ring, cursor)
-        gather_sums(tiling, ring, walk, piece, place, sums, Slots)
-        if holds_total(piece, place):
-            store_tile(tiling, walk, piece, place, sums, scales, biases, output)
+        store = partial(store_tile, tiling, walk, piece, place, sums, scales, biases, output)
+        finish_piece(tiling, ring, walk, piece, place, sums, Slots, store)
 
 
 def _first_row(place: WarpPlace, strip: PrimExpr) -> PrimExpr:

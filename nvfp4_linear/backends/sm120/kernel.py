@@ -59,6 +59,7 @@ def program(tiling: FP4Tiling, dtype: str, arch: str) -> PrimFunc:
             stages = alloc_stages(tiling, ring)
             schedule = Schedule(workers, shared_tiles, span, share)
             walk = start_walk(tiling, arch, schedule, block, tile_tokens, across * BRICK, Y, Groups)
+            T.sync_threads()
             with T.ws(producer_group):
                 if tiling.lends_registers:
                     T.dec_max_nreg(PRODUCER_REGISTERS)

@@ -1,18 +1,32 @@
-"""`activations="fp8"` on Hopper: one kernel turns X and W into FP8, and a second multiplies them.
+"""`activations="fp8"` on Hopper: X and W become FP8 in scratch memory, and FP8 WGMMA multiplies.
 
-W's copy is scratch memory of the call. Decoding in the main loop, as the 16-bit kernel does, would
-take twice the instructions in half the time.
+Decoding W in the main loop, as the 16-bit kernel does, would take twice the instructions in half
+the time, and again for every tile of tokens.
 """
+
+import functools
 
 import torch
 from torch import Tensor
 
-from nvfp4_linear.backends.cuda.cost import CostModel
+from nvfp4_linear.backends.cuda.cost import Chip, CostModel
 from nvfp4_linear.backends.cuda.family import Converter, Family, Kernel, empty
 from nvfp4_linear.backends.cuda.schedule import Problem, ceildiv
-from nvfp4_linear.backends.hopper.fp8.tiling import TILINGS
+from nvfp4_linear.backends.hopper.fp8.tiling import BRICK_NANOSECONDS, TILING
 from nvfp4_linear.backends.hopper.layout import BRICK, BRICKS
 from nvfp4_linear.fp8 import FP8_BLOCK
+
+# With fewer tiles of tokens than this, W is used faster than the idle warps can supply it.
+_LEAST_TILES_TO_SUPPLY = 3
+_BYTES_PER_NANOSECOND = 2700
+
+
+def rows_converted_first(tokens: int, down: int, chip: Chip) -> int:
+    """Of W's `down` rows of blocks, those that are ready before the multiply begins."""
+    token_tiles = ceildiv(min(tokens, TILING.band_tokens), TILING.tokens)
+    if token_tiles < _LEAST_TILES_TO_SUPPLY:
+        return down
+    return min(down, ceildiv(chip.sms, token_tiles))
 
 
 def convert_operands(converter: Kernel, x: Tensor, w: Tensor) -> tuple[Tensor, ...]:
@@ -20,23 +34,29 @@ def convert_operands(converter: Kernel, x: Tensor, w: Tensor) -> tuple[Tensor, .
     operands = (
         empty((tokens, across * FP8_BLOCK), torch.uint8),
         empty((across, ceildiv(tokens, 4) * 4), torch.float32),  # TMA's rows are of 16 bytes
+        w,
         empty((down, across, FP8_BLOCK, FP8_BLOCK), torch.uint8),
         empty((down, across), torch.float32),
+        empty((1 + down,), torch.int32),
     )
-    converter(x, w, *operands)
+    converter(x, *operands, rows_converted_first(tokens, down, _chip(x.get_device())))
     return operands
 
 
-def conversion_nanoseconds(problem: Problem) -> float:
-    """A launch, and the bytes that it reads and writes at 2.6 TB/s."""
-    return 2500 + (problem.tokens * 3 + problem.rows * 25 / 16) * problem.columns / 2600
+def conversion_nanoseconds(problem: Problem, chip: Chip) -> float:
+    """What the converter's launch takes, by the bytes that it reads and writes."""
+    rows = FP8_BLOCK * rows_converted_first(problem.tokens, ceildiv(problem.rows, FP8_BLOCK), chip)
+    column_bytes = problem.tokens * (2 + 1) + rows * (9 / 16 + 1)
+    return 2500 + column_bytes * problem.columns / _BYTES_PER_NANOSECOND
 
+
+_chip = functools.cache(Chip.of)
 
 FP8 = Family(
     "hopper.fp8.kernel",
     "fp8",
     BRICKS,
-    CostModel(TILINGS, weight_bytes=1, token_bytes=1),
+    CostModel({TILING: BRICK_NANOSECONDS}, weight_bytes=1, token_bytes=1),
     Converter("hopper.fp8.converter", convert_operands),
     takes_experts=False,
 )

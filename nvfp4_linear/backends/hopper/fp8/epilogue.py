@@ -26,7 +26,7 @@ def load_row_terms(
 ) -> RowTerms:
     """Of one row a thread. There are no registers for the 32 rows that it has sums of."""
     scale, bias = T.alloc_local((1,), T.float32), T.alloc_local((1,), Bias.dtype)
-    scale[0], bias[0] = row_terms(walk, piece, place.rank * FP8_BLOCK + place.thread, Scale, Bias)
+    scale[0], bias[0] = row_terms(walk, piece, place.thread, Scale, Bias)
     return RowTerms(scale, bias)
 
 
@@ -60,6 +60,6 @@ def store_tile(
         target = tma.tensor_map(Y, (tiling.group_tokens, _PANEL), swizzled=True)
         first = place.group * tiling.group_tokens
         for panel in T.unroll(_PANELS):
-            corner = piece.token + first, piece.row + place.rank * FP8_BLOCK + panel * _PANEL
+            corner = piece.token + first, piece.row + panel * _PANEL
             tma.store(staging[panel, first, 0], target, corner)
         T.tma_store_arrive()

@@ -24,12 +24,14 @@ from nvfp4_linear.backends.cuda.ring import (
 )
 from nvfp4_linear.backends.cuda.tiling import WARP
 from nvfp4_linear.backends.cuda.walk import Piece, Walk, find_piece
+from nvfp4_linear.backends.hopper.fp8.supply import await_row
 from nvfp4_linear.backends.hopper.fp8.tiling import (
     PART,
     PART_SUMS,
     FP8Place,
     FP8Tiling,
 )
+from nvfp4_linear.backends.hopper.fp8.weights import Weights
 from nvfp4_linear.backends.hopper.pipeline import describe_panels
 from nvfp4_linear.fp8 import FP8_BLOCK
 
@@ -38,60 +40,54 @@ _FIRST_TURN_BARRIER = CONSUMERS_BARRIER + 1
 
 
 @dataclass(frozen=True)
-class Operands:
-    """In global memory, or a ring's stages of them."""
-
+class Stages:
+    ring: Ring
     x: Buffer
     x_scales: Buffer
     w: Buffer
 
 
 @T.macro
-def alloc_stages(tiling: FP8Tiling) -> Operands:
+def alloc_stages(tiling: FP8Tiling, ring: Ring) -> Stages:
     x = T.alloc_shared((tiling.stages, tiling.tokens, FP8_BLOCK), T.uint8)
-    w = T.alloc_shared((tiling.stages, FP8_BLOCK, FP8_BLOCK), T.uint8)
     x_scales = T.alloc_shared((tiling.stages, tiling.tokens), T.float32)
-    return Operands(x, x_scales, w)
+    w = T.alloc_shared((tiling.stages, FP8_BLOCK, FP8_BLOCK), T.uint8)
+    return Stages(ring, x, x_scales, w)
 
 
 @T.macro
 def produce(
-    tiling: FP8Tiling, ring: Ring, stages: Operands, walk: Walk, rank: PrimExpr, source: Operands
+    tiling: FP8Tiling,
+    stages: Stages,
+    walk: Walk,
+    X8: Buffer,
+    XScales: Buffer,
+    w: Weights,
+    Progress: Buffer,
 ) -> None:
-    x = tma.tensor_map(source.x, (tiling.tokens // tiling.cluster, FP8_BLOCK), swizzled=True)
-    x_scales = tma.tensor_map(source.x_scales, (1, tiling.tokens))
-    w = tma.tensor_map(source.w, (1, 1, FP8_BLOCK, FP8_BLOCK), swizzled=True)
-    token = rank * (tiling.tokens // tiling.cluster)  # each block loads its share of X for all
-    cursor = start_cursor(is_producer=True)
+    x_map = tma.tensor_map(X8, (tiling.tokens, FP8_BLOCK), swizzled=True)
+    scales_map = tma.tensor_map(XScales, (1, tiling.tokens))
+    w_map = tma.tensor_map(w.values, (1, 1, FP8_BLOCK, FP8_BLOCK), swizzled=True)
+    ring, cursor = stages.ring, start_cursor(is_producer=True)
     for index in T.serial(walk.pieces):
         piece = find_piece(tiling, walk, index)
+        down = piece.row // FP8_BLOCK
+        await_row(ring, Progress, w, down)
         for step in T.unroll(piece.first_step, piece.end_step, unroll_factor=1):
             await_empty(ring, cursor)
             if T.shuffle_elect(WARP):
                 stage = cursor.stage
                 expect_bytes(ring, stage, tiling.stage_bytes)
-                corner = piece.token + token, step * FP8_BLOCK
-                tma.load(x, corner, stages.x[stage, token, 0], ring, stage, blocks=tiling.cluster)
-                tma.load(
-                    w,
-                    (piece.row // FP8_BLOCK + rank, step, 0, 0),
-                    stages.w[stage, 0, 0],
-                    ring,
-                    stage,
-                )
-                tma.load(x_scales, (step, piece.token), stages.x_scales[stage, 0], ring, stage)
-            advance(ring, cursor)
-    if tiling.cluster > 1:  # a block must outlive the other's last arrival at its barriers
-        for _ in T.serial(tiling.stages):
-            await_empty(ring, cursor)
+                tma.load(x_map, (piece.token, step * FP8_BLOCK), stages.x[stage, 0, 0], ring, stage)
+                tma.load(w_map, (down, step, 0, 0), stages.w[stage, 0, 0], ring, stage)
+                tma.load(scales_map, (step, piece.token), stages.x_scales[stage, 0], ring, stage)
             advance(ring, cursor)
 
 
 @T.macro
 def multiply_piece(
     tiling: FP8Tiling,
-    ring: Ring,
-    stages: Operands,
+    stages: Stages,
     cursor: Cursor,
     piece: Piece,
     place: FP8Place,
@@ -102,7 +98,7 @@ def multiply_piece(
     part, scales = T.alloc_local((PART_SUMS,), T.float32), T.alloc_local((2,), T.float32)
     x, w, w_scale = T.alloc_var(T.uint64), T.alloc_var(T.uint64), T.alloc_var(T.float32)
     last_stage = T.alloc_var(T.int32, init=-1)
-    down = T.min(piece.row // FP8_BLOCK + place.rank, WScales.shape[0] - 1)
+    ring = stages.ring
     for i in T.unroll(tiling.sums):
         sums[i] = 0
     for i in T.unroll(PART_SUMS):  # so that the first promotion adds nothing
@@ -110,12 +106,12 @@ def multiply_piece(
         scales[i % 2] = 0
 
     for step in T.unroll(piece.first_step, piece.end_step, unroll_factor=1):
-        w_scale = WScales[down, step]
         x = describe_panels(
             stages.x, cursor.stage * tiling.tokens + place.group * tiling.group_tokens
         )
         w = describe_panels(stages.w, cursor.stage * FP8_BLOCK)
         await_full(ring, cursor)
+        w_scale = WScales[piece.row // FP8_BLOCK, step]  # which is there once its block is
         for p in T.unroll(tiling.parts):
             promote(part, scales, sums, (p + tiling.parts - 1) % tiling.parts)
             if p == 0:

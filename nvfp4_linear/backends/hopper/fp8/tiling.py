@@ -16,15 +16,9 @@ PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
 class FP8Tiling(Tiling):
     """A thread block takes one block of weights a step."""
 
-    cluster: int  # blocks that take different rows, and share each load of X
-
-    @property
-    def blocks(self) -> int:
-        return self.cluster
-
     @property
     def rows(self) -> int:
-        return self.cluster * FP8_BLOCK
+        return FP8_BLOCK
 
     @property
     def depth(self) -> int:
@@ -67,21 +61,16 @@ class FP8Tiling(Tiling):
 
 @dataclass(frozen=True)
 class FP8Place(Place):
-    rank: Any  # of the block in its cluster
     group: Any
     thread: Any  # within its warpgroup
     token: Any  # its first, in the tile
 
     @classmethod
-    def of(cls, tiling: FP8Tiling, rank: Any, warp: Any, thread: Any) -> Self:
+    def of(cls, tiling: FP8Tiling, warp: Any, thread: Any) -> Self:
         group, thread = warp >> 2, thread % WARPGROUP
         token = group * tiling.group_tokens + thread // WARP * 16 + thread % WARP // 4
-        worker_warp = rank * (tiling.consumers // WARP) + warp
-        return cls(0, worker_warp, thread % WARP, rank, group, thread, token)
+        return cls(0, warp, thread % WARP, group, thread, token)
 
 
-# With the nanoseconds that each takes for 64 x 64 weights.
-TILINGS: dict[Tiling, float] = {
-    FP8Tiling(tokens=256, k_groups=1, stages=3, cluster=1): 155,
-    FP8Tiling(tokens=256, k_groups=1, stages=3, cluster=2): 150,
-}
+TILING = FP8Tiling(tokens=256, k_groups=1, stages=3)
+BRICK_NANOSECONDS = 175  # for 64 x 64 weights

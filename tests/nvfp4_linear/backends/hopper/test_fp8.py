@@ -6,8 +6,9 @@ import torch
 from nvfp4_linear import fp8
 from nvfp4_linear.backends.cuda.cost import Chip
 from nvfp4_linear.backends.cuda.proof import proven_kernels
-from nvfp4_linear.backends.cuda.schedule import Problem
+from nvfp4_linear.backends.cuda.schedule import Plan, Problem, Schedule
 from nvfp4_linear.backends.hopper import A16, FP8
+from nvfp4_linear.backends.hopper.fp8 import rows_converted_first
 from nvfp4_linear.backends.hopper.layout import BRICKS
 from tests.nvfp4_linear.backends.cuda.cases import (
     DTYPES,
@@ -37,7 +38,7 @@ def test_the_operands_are_the_references(rows, columns, dtype):
         for down, part in enumerate(scales.split(fp8.FP8_BLOCK)):
             part %= (11 * block + down) % 127 + 1
     convert = proven_kernels(FP8, 0, dtype).convert
-    x8, x_scales, w8, w_scales = convert(x.cuda(), BRICKS.pack(weight).cuda())
+    x8, x_scales, _, w8, w_scales, _ = convert(x.cuda(), BRICKS.pack(weight).cuda())
 
     tokens = fp8.FP8Matrix(in_column_order(x8), x_scales.T[: len(x)].cpu()).dequantize(columns)
     expected = fp8.round_tokens(x).dequantize(columns)
@@ -49,6 +50,21 @@ def test_the_operands_are_the_references(rows, columns, dtype):
     scales = w_scales.cpu().repeat_interleave(fp8.FP8_BLOCK, dim=0)
     matrix = fp8.FP8Matrix(in_column_order(held), scales).dequantize(columns)
     assert torch.equal(matrix[:rows], fp8.round_weight(weight).dequantize(columns))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    "tokens, rows, columns", [(2048, 9000, 1160), (4100, 2312, 72), (520, 30000, 520)]
+)
+def test_rows_that_the_multiply_converts_itself(tokens, rows, columns):
+    """Scratch memory is reused at once, so a block that is read too soon is the last weight's."""
+    down = -(-rows // fp8.FP8_BLOCK)
+    assert rows_converted_first(tokens, down, Chip.of(0)) < down
+    for _ in range(5):
+        case = Case.exact(tokens, rows, columns, torch.bfloat16, "fp8")
+        expected, plans = case.through(REFERENCE), FP8.costs.candidate_plans(case.problem, 132)
+        plans.append(Plan(plans[0].tiling, Schedule(workers=3)))
+        assert (case.by_plans(FP8, plans) == expected).all()
 
 
 @pytest.mark.hopper

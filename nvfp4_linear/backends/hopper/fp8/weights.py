@@ -1,0 +1,98 @@
+"""W's bricks to FP8, as nvfp4_linear/fp8.py states. One warp converts one 128 x 128 block.
+
+The result is [down, across, 128, 128], each 64 columns in the order that a brick's threads hold:
+
+    byte 16t + 4s + i    holds column    16s + (2t, 2t + 1, 2t + 8, 2t + 9)[i]
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import tilelang.language as T
+from tvm.tirx import Buffer, PrimExpr
+
+from nvfp4_linear.backends.cuda.compiler import call
+from nvfp4_linear.backends.cuda.reduce import lanes_max
+from nvfp4_linear.backends.cuda.tiling import WARP, WARPGROUP
+from nvfp4_linear.backends.cuda.walk import divide
+from nvfp4_linear.backends.hopper.decode import OPERAND_SCALE, decode_slice
+from nvfp4_linear.backends.hopper.layout import BRICK, BRICK_BYTES, CODE_WORDS
+from nvfp4_linear.backends.hopper.tiling import SLICES
+from nvfp4_linear.format import E2M1_MAX
+from nvfp4_linear.fp8 import FP8_BLOCK
+
+_SIDE = FP8_BLOCK // BRICK  # bricks each way, in a block
+_QUARTERS = WARPGROUP // WARP  # of a brick: a warp takes one at a time
+
+
+@dataclass(frozen=True)
+class Weights:
+    bricks: Buffer
+    values: Buffer
+    scales: Buffer
+
+
+@T.macro
+def convert_block(w: Weights, block: PrimExpr) -> PrimExpr:
+    """Give the block's `down`. Blocks are numbered along their rows."""
+    down, across = divide(block, w.scales.shape[1])
+    lane = T.get_thread_binding() % WARP
+    if lane < _SIDE and down * _SIDE + lane < w.bricks.shape[0]:
+        size = T.min(_SIDE, w.bricks.shape[1] - across * _SIDE) * BRICK_BYTES
+        call("prefetch", T.access_ptr(w.bricks[down * _SIDE + lane, across * _SIDE, 0], "r"), size)
+    lift = find_lift(w.bricks, down, across, lane)
+    if lane == 0:
+        w.scales[down, across] = E2M1_MAX / lift
+    for part in T.unroll(_SIDE * _SIDE * _QUARTERS, unroll_factor=1):
+        row, thread, column = (
+            part // (_SIDE * _QUARTERS),
+            part // _SIDE % _QUARTERS * WARP + lane,
+            part % _SIDE,
+        )
+        words = convert_words(w.bricks, down * _SIDE + row, across * _SIDE + column, thread, lift)
+        for r in T.unroll(2):
+            block_row, byte = row * BRICK + thread // 4 * 2 + r, column * BRICK + thread % 4 * 16
+            T.stg128(w.values[down, across, block_row, byte], words[T.Ramp(r * SLICES, 1, SLICES)])
+    return down
+
+
+@T.macro
+def find_lift(bricks: Buffer, down: PrimExpr, across: PrimExpr, lane: PrimExpr) -> PrimExpr:
+    """The block's power of two, from its largest scale."""
+    words = T.alloc_local((_SIDE * _SIDE * 2,), T.uint32)
+    for i in T.unroll(_SIDE * _SIDE):
+        row, column = down * _SIDE + i // _SIDE, across * _SIDE + i % _SIDE
+        is_there = row < bricks.shape[0] and column < bricks.shape[1]
+        words[T.Ramp(2 * i, 1, 2)] = T.ldg64(bricks[row, column, CODE_WORDS + lane * 2], is_there)
+    largest = T.alloc_var(T.int32, init=0)
+    for i in T.unroll(_SIDE * _SIDE * 2 * 4):
+        largest = T.max(largest, T.reinterpret(words[i // 4], T.int32) >> i % 4 * 8 & 0xFF)
+    # A held scale is 2^(byte / 8 - 22) times its mantissa, and 448 has the last mantissa but one.
+    return T.reinterpret(127 + 30 - (lanes_max(largest, WARP) + 1 >> 3) << 23, T.float32)
+
+
+@T.macro
+def convert_words(
+    bricks: Buffer, row: PrimExpr, column: PrimExpr, thread: PrimExpr, lift: PrimExpr
+) -> Buffer:
+    """What one `thread` of the 16-bit kernel has of a brick, as 16 bytes of each of its rows."""
+    codes, scales = T.alloc_local((SLICES,), T.uint32), T.alloc_local((2,), T.uint32)
+    is_there = row < bricks.shape[0] and column < bricks.shape[1]
+    codes[T.Ramp(0, 1, SLICES)] = T.ldg128(bricks[row, column, thread * SLICES], is_there)
+    scales[T.Ramp(0, 1, 2)] = T.ldg64(bricks[row, column, CODE_WORDS + thread // 4 * 2], is_there)
+    pairs, words = T.alloc_local((4,), T.uint32), T.alloc_local((2 * SLICES,), T.uint32)
+    for s in T.unroll(SLICES):
+        decode_slice(codes[s], scales[s // 2], s % 2, pairs, 0, "bfloat16")
+        for r in T.unroll(2):
+            quartet = (*_floats(pairs[r]), *_floats(pairs[r + 2]))
+            words[r * SLICES + s] = to_e4m3(quartet, lift * (OPERAND_SCALE / E2M1_MAX))
+    return words
+
+
+def _floats(pair: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
+    """Two bfloat16s, the low one first."""
+    return T.reinterpret(pair << 16, T.float32), T.reinterpret(pair >> 16 << 16, T.float32)
+
+
+def to_e4m3(quartet: Sequence[PrimExpr], factor: PrimExpr) -> PrimExpr:
+    return T.call_pure_extern("uint32", "nvfp4::to_e4m3", *(value * factor for value in quartet))
