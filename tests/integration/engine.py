@@ -63,21 +63,23 @@ def serve(folder, **options):
     return answer(llm), held_tensors(llm)
 
 
-def serve_as_rank(folder, rank, ranks, port, **options):
-    """One rank of a tensor-parallel engine, started as torchrun would."""
+def as_rank(rank, ranks, port):
+    """The options of one rank of an engine, started as torchrun would."""
     environment = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "MASTER_PORT": port}
-    return serve(
-        folder,
-        environment={"MASTER_ADDR": "127.0.0.1"} | {k: str(v) for k, v in environment.items()},
-        tensor_parallel_size=ranks,
-        distributed_executor_backend="external_launcher",
-        seed=0,
-        **options,
-    )
+    return {
+        "environment": {"MASTER_ADDR": "127.0.0.1"} | {k: str(v) for k, v in environment.items()},
+        "distributed_executor_backend": "external_launcher",
+        "seed": 0,
+    }
 
 
-def serve_after_reloading(first, second):
-    llm = start(first, **FLAG)
+def serve_as_rank(folder, rank, ranks, port, **options):
+    """One rank of a tensor-parallel engine."""
+    return serve(folder, tensor_parallel_size=ranks, **as_rank(rank, ranks, port), **options)
+
+
+def serve_after_reloading(first, second, **options):
+    llm = start(first, **FLAG, **options)
     llm.collective_rpc("reload_weights", kwargs={"weights_path": str(second)})
     return answer(llm)
 

@@ -7,11 +7,13 @@ import pytest
 import torch
 
 from tests.integration import engine
-from tests.integration.checkpoints import edited, read
+from tests.integration.checkpoints import edited, read, write_quantized, write_with_unequal_scales
 from tests.integration.engine import FLAG
 
 ATTENTION = "model.layers.1.self_attn"
 MLP = "model.layers.1.mlp"
+EXPERT = f"{MLP}.experts.3"
+NUMBERED = "model.layers.1.block_sparse_moe.experts.2"
 
 
 def with_byte(value):
@@ -53,6 +55,10 @@ def doubled(tensor):
         ("phi3", f"{ATTENTION}.qkv_proj.weight_scale_2", lambda t: t.repeat(3), "is float32 [3]"),
         ("llama", f"{ATTENTION}.k_proj.bias", doubled, "is bfloat16 [128]"),
         ("llama", f"{MLP}.down_proj.bias", with_nan, "holds NaN"),
+        ("qwen3_moe", f"{EXPERT}.up_proj.weight", doubled, "is uint8 [192, 64]; expected"),
+        ("qwen3_moe", f"{EXPERT}.up_proj.weight_scale", with_byte(0x7F), "holds the byte 0x7f"),
+        ("mixtral", f"{NUMBERED}.w3.weight_scale_2", torch.neg, "is -"),
+        ("gpt_oss", f"{EXPERT}.gate_proj.bias", with_nan, "holds NaN"),
     ],
 )
 def test_a_damaged_tensor(run, quantized, tmp_path, model, name, damage, finding):
@@ -84,6 +90,9 @@ def test_a_damaged_weight_to_quantize_at_load(run, original, tmp_path, damage, f
         ("phi3", f"{ATTENTION}.qkv_proj.weight_scale"),
         ("qwen3", f"{ATTENTION}.q_norm.weight"),
         ("qwen3", "lm_head.weight"),
+        ("qwen3_moe", f"{EXPERT}.gate_proj.weight_scale_2"),
+        ("qwen3_moe", f"{MLP}.gate.weight"),
+        ("gpt_oss", f"{EXPERT}.down_proj.bias"),
         ("llama", "model.embed_tokens.weight"),
     ],
 )
@@ -180,6 +189,28 @@ def test_a_shard_that_cuts_a_block(run, quantized, tmp_path, port):
     for outcome in run.together(*ranks):
         assert "down_proj: 240 columns over 2 ranks leave 120 on each" in outcome.refusal
         assert "--tensor-parallel-size can be 1, 3, 5, 15." in outcome.refusal
+
+
+@pytest.mark.parametrize("ignore", [None, ["layers.1.mlp.experts"]])
+def test_a_missing_expert_that_is_not_quantized_in_the_checkpoint(run, original, tmp_path, ignore):
+    folder = original("qwen3_moe")
+    folder = write_quantized(folder, tmp_path / "nvfp4", ignore) if ignore else folder
+    with edited(folder, tmp_path / "edited") as (tensors, _):
+        del tensors[f"{EXPERT}.up_proj.weight"]
+    refusal = run(engine.load, tmp_path / "edited", **FLAG).refusal
+    assert f"The checkpoint lacks {EXPERT}.up_proj.weight. " in refusal
+
+
+def test_lora_on_experts(run, quantized):
+    refusal = run(engine.load, quantized("qwen3_moe"), enable_lora=True).refusal
+    assert "mlp.experts: LoRA cannot adapt NVFP4 experts" in refusal
+    assert "--lora-target-modules" in refusal
+
+
+def test_a_reload_with_global_scales_that_do_not_fit(run, quantized, tmp_path):
+    write_with_unequal_scales(quantized("qwen3"), tmp_path)
+    refusal = run(engine.serve_after_reloading, quantized("qwen3"), tmp_path).refusal
+    assert "have unequal global scales, but the engine started with equal ones" in refusal
 
 
 def test_vllms_own_check_for_missing_tensors_can_be_turned_on(run, quantized, tmp_path):

@@ -19,14 +19,12 @@ from weight_tools.folder.reader import Listing, Reader
 from weight_tools.folder.source import Source
 from weight_tools.model.export import cannot_hold, ignore_list, json_files, obstacle
 from weight_tools.model.original import Original, OriginalConfig
-from weight_tools.model.roles import Role, by_reason, layer_name
-from weight_tools.model.views import moe_of
+from weight_tools.model.roles import by_reason, layer_name
 from weight_tools.quantizer.budget import Budget
 from weight_tools.quantizer.plan import Plan, make_plan, most_sensitive
 from weight_tools.quantizer.steps import Quantizer
 
 GPTQ = "gptq"
-EXPERTS_WARNING = "This is a mixture of experts, whose checkpoints this release cannot serve yet."
 NOTHING_KEPT_WARNING = "No layer fits the budget of --keep-sensitive, so none was kept."
 GPU_WORKERS = 4  # a GPU outruns one thread's reading and writing
 
@@ -86,7 +84,8 @@ def quantize_checkpoint(
     contents = _contents(original, plan, target)
     device, tied = best_device(), _tied_heads(original, listing)
     quantizer = Quantizer(original, target, method, device)
-    label, warnings, tokens = f"Quantizing by {method} on {device}", _warnings(original), 0
+    label, tokens = f"Quantizing by {method} on {device}", 0
+    warnings: list[str] = []
     if budget or (method == GPTQ and not dry_run):
         from weight_tools.quantizer.calibration import Calibration  # only this needs transformers
 
@@ -126,11 +125,6 @@ def quantize_checkpoint(
         calibration=str(text.path) if text.path else None,
         calibration_tokens=tokens,
     )
-
-
-def _warnings(model: Original) -> list[str]:
-    has_experts = any(map(moe_of, model.roles)) or Role.FUSED_EXPERTS in model.roles.values()
-    return [EXPERTS_WARNING] if has_experts else []
 
 
 def _contents(model: Original, plan: Plan, target: type[Format]) -> Contents:

@@ -202,7 +202,8 @@ class NVFP4Config(QuantizationConfig):
         from nvfp4_tl.vllm.experts.stored import StoredExpertLoader
         from nvfp4_tl.vllm.fp8 import fp8_experts_method
 
-        mixture = self.layers.mixture(prefix, layer.ckpt_gate_proj_name)
+        count = layer.moe_config.num_logical_experts
+        mixture = self.layers.mixture(prefix, layer.ckpt_gate_proj_name, count)
         if mixture.scheme == UNQUANTIZED:
             return None
         if self.form is None:

@@ -97,8 +97,8 @@ class Layers:
     def has_tensor(self, sources: Sequence[str], kind: str) -> bool:
         return any(f"{layer}.{kind}" in self.tensors for layer in sources)
 
-    def mixture(self, prefix: str, first_leaf: str) -> Mixture:
-        """The experts that vLLM calls `prefix`, and whose first part it calls `first_leaf`."""
+    def mixture(self, prefix: str, first_leaf: str, count: int) -> Mixture:
+        """The `count` experts that vLLM calls `prefix`. `first_leaf` is its name for a gate."""
         layers = self._experts.get(prefix.removesuffix(".experts"))
         if layers is None:  # the headers are unread, or the model renames them on its own
             has_none = self.form and self.tensors and not any(map(_EXPERT.match, self.quantized))
@@ -108,7 +108,16 @@ class Layers:
         name = f"{first['parent']}.experts" if first else prefix
         is_numbered = any(layer.endswith(".w2") for layer in layers)
         is_fused = first is not None and first["number"] is None
-        return Mixture(name, self.scheme(layers), is_numbered, is_fused)
+        if (scheme := self.scheme(layers)) == UNQUANTIZED and not is_fused:
+            self._check_singles(name, layers, count)
+        return Mixture(name, scheme, is_numbered, is_fused)
+
+    def _check_singles(self, mixture: str, layers: Sequence[str], count: int) -> None:
+        """vLLM would leave a missing expert's weights unset."""
+        leaves = sorted({layer.rpartition(".")[2] for layer in layers if layer in self.stored})
+        expected = (f"{mixture}.{expert}.{leaf}" for expert in range(count) for leaf in leaves)
+        if missing := [f"{layer}.weight" for layer in expected if layer not in self.stored]:
+            raise lacking(missing)
 
     @cached_property
     def _experts(self) -> dict[str, list[str]]:

@@ -5,6 +5,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from vllm import _cpu_ops, _custom_ops
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers.fused_moe import config as moe_config
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
 from vllm.v1.attention.backends import cpu_attn
@@ -229,3 +230,16 @@ def topk_softmax(weights, ids, _, logits, renormalize=False, bias=None, is_paddi
 
 
 _custom_ops.topk_softmax = topk_softmax
+
+
+def all_gatherv(self, tensors, dim=0, sizes=None):
+    by_rank = [None] * self.world_size
+    torch.distributed.all_gather_object(by_rank, tensors, self.cpu_group)
+    return [torch.cat(parts, dim) for parts in zip(*by_rank, strict=True)]
+
+
+def reduce_scatterv(self, tensor, dim, sizes):
+    return self.all_reduce(tensor.clone()).split(sizes, dim)[self.rank_in_group]
+
+
+CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = all_gatherv, reduce_scatterv

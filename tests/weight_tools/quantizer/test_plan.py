@@ -38,10 +38,10 @@ def test_other_matrices_are_left_alone_and_reported(quantize, work, layer, shape
     assert layer in read_settings(work / "tiny-nvfp4")["ignore"]
 
 
-def test_experts_stored_singly_are_quantized_with_a_warning_about_serving(quantize, work):
+def test_experts_stored_singly_are_quantized(quantize, work):
     expert = "model.layers.0.block_sparse_moe.experts.0"
     tensors = {f"{expert}.w{n}.weight": torch.full((64, 64), n * 6.0 * 448) for n in (1, 2, 3)}
-    assert "cannot serve" in quantize(write_model(work / "tiny", tensors))
+    quantize(write_model(work / "tiny", tensors))
     written = read_tensors(work / "tiny-nvfp4")
     assert [written[f"{expert}.w{n}.weight_scale_2"].item() for n in (1, 2, 3)] == [3, 2, 3]
 

@@ -1,0 +1,78 @@
+"""Quantized output heads, and the draft model of speculative decoding."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from nvfp4_linear.checkpoint.modelopt import ModelOpt
+from nvfp4_linear.quantize import quantize
+from tests.integration import engine
+from tests.integration.checkpoints import (
+    assert_matches_model,
+    dequantized_model,
+    edited,
+    write_original,
+    write_quantized,
+)
+from tests.integration.engine import FLAG
+from tests.integration.other_tools import assert_matches_its_tool
+from tests.nvfp4_linear.checkpoint.samples import OTHER_TOOLS
+
+HEAD = {"additional_config": {"nvfp4_tl": {"quantize_lm_head": True}}}
+
+
+def with_quantized_head(model):
+    model.lm_head.weight = torch.nn.Parameter(quantize(model.lm_head.weight).dequantize())
+    return model
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama"])
+def test_a_head_is_quantized_on_request_and_alike_on_two_ranks(run, tmp_path, port, family):
+    """Llama's is tied to the embeddings. vLLM pads both with rows of zeros."""
+    floats = write_original(tmp_path / "floats", family, vocab_size=150, intermediate_size=160)
+    folder = write_quantized(floats, tmp_path / "nvfp4")
+    expected = with_quantized_head(dequantized_model(folder))
+    ranks = (partial(engine.serve_as_rank, folder, rank, 2, port, **HEAD) for rank in (0, 1))
+    for outcome in run.together(*ranks):
+        answer, held = outcome.value
+        assert_matches_model(answer, expected)
+        assert held["lm_head.weight"].is_floating_point() == (family == "llama")
+
+
+@pytest.mark.parametrize(
+    ("family", "name"), [("qwen3", "lm_head.weight"), ("llama", "model.embed_tokens.weight")]
+)
+def test_a_quantized_head_follows_a_reload(run, quantized, tmp_path, family, name):
+    with edited(quantized(family), tmp_path) as (tensors, _):
+        tensors[name] = tensors[name].flip(0)
+    answer = run(engine.serve_after_reloading, tmp_path, quantized(family), **HEAD).value
+    assert_matches_model(answer, with_quantized_head(dequantized_model(quantized(family))))
+
+
+def test_another_tools_quantized_head(run, tmp_path):
+    with edited(OTHER_TOOLS / "modelopt_w4a16", tmp_path) as (tensors, config):
+        stored = ModelOpt.stored_weight(quantize(tensors["lm_head.weight"]))
+        tensors |= {f"lm_head.{kind}": tensor for kind, tensor in stored.items()}
+        config["quantization_config"]["ignore"].remove("lm_head")
+    (tmp_path / "hf_quant_config.json").unlink()
+    assert_matches_its_tool(run(engine.serve, tmp_path, **FLAG).value[0], tmp_path)
+
+
+def load_as_a_draft(target, draft):
+    """As vLLM's speculator loads it. The runner for CPUs without Triton cannot speculate."""
+    from vllm.config import ModelConfig, replace
+    from vllm.model_executor.model_loader import get_model
+
+    llm = engine.start(target)
+    settings = {name: engine.SMALL[name] for name in ("dtype", "enforce_eager", "max_model_len")}
+    model_config = ModelConfig(str(draft), skip_tokenizer_init=True, **settings)
+    config = replace(llm.llm_engine.vllm_config, model_config=model_config, quant_config=None)
+    model = get_model(vllm_config=config, prefix="draft_model")
+    return {name: tensor.data.clone() for name, tensor in model.state_dict().items()}
+
+
+def test_a_draft_loads_beside_its_target_as_it_does_alone(run, original, quantized, tmp_path):
+    draft = write_quantized(original("qwen3_moe"), tmp_path / "draft", ["layers.0.self_attn"])
+    held = run(load_as_a_draft, quantized("qwen3_moe"), draft).value
+    torch.testing.assert_close(held, run(engine.load, draft).value, atol=0, rtol=0)
