@@ -61,14 +61,15 @@ def test_another_tools_quantized_head(run, tmp_path):
 
 def load_as_a_draft(target, draft):
     """As vLLM's speculator loads it. The runner for CPUs without Triton cannot speculate."""
-    from vllm.config import ModelConfig, replace
+    from vllm.config import ModelConfig, replace, set_current_vllm_config
     from vllm.model_executor.model_loader import get_model
 
     llm = engine.start(target)
     settings = {name: engine.SMALL[name] for name in ("dtype", "enforce_eager", "max_model_len")}
     model_config = ModelConfig(str(draft), skip_tokenizer_init=True, **settings)
     config = replace(llm.llm_engine.vllm_config, model_config=model_config, quant_config=None)
-    model = get_model(vllm_config=config, prefix="draft_model")
+    with set_current_vllm_config(llm.llm_engine.vllm_config):
+        model = get_model(vllm_config=config, prefix="draft_model")
     return {name: tensor.data.clone() for name, tensor in model.state_dict().items()}
 
 
