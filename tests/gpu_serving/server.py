@@ -57,12 +57,12 @@ class Server:
         self.stop()
 
     def post(self, path, **body):
-        with self._request(path, body) as response:
+        with self._request("POST", path, body) as response:
             return json.loads(response.read() or "null")
 
     def post_and_hang_up(self, path, **body):
         """Cancel a streamed request once its first token has come."""
-        with self._request(path, body) as response:
+        with self._request("POST", path, body) as response:
             assert "choices" in json.loads(response.readline().removeprefix(b"data: "))
 
     def call(self, method):
@@ -70,17 +70,22 @@ class Server:
         reply = self.post("/collective_rpc", method=method)
         return reply and reply["results"][0]
 
+    def metric(self, name):
+        with self._request("GET", "/metrics", {}) as response:
+            lines = response.read().decode().splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(name + "{"))
+
     def wait_until_idle(self):
         """Until the engine has no request left, cancelled ones included."""
         assert self.post("/pause?mode=wait&clear_cache=false")["status"] == "paused"
         self.post("/resume")
 
     @contextlib.contextmanager
-    def _request(self, path, body):
+    def _request(self, verb, path, body):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
         with contextlib.closing(connection):
             self._connect(connection)
-            connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+            connection.request(verb, path, json.dumps(body), {"Content-Type": "application/json"})
             with connection.getresponse() as response:
                 assert response.status == 200, f"{response.read()}\n{self.log[-4000:]}"
                 yield response

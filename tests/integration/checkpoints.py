@@ -19,7 +19,7 @@ VOCABULARY = 128
 PROMPT = [5, 17, 99, 3, 64, 64, 120, 7, 41]
 TOLERANCE = 2e-3
 
-_COMMON = {
+COMMON = {
     "vocab_size": VOCABULARY,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
@@ -95,15 +95,19 @@ def write_original(folder, model_type, **changes):
     """A bfloat16 model in which every tensor, and each part of a fused layer, matters."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model(model_type, **_COMMON | MODELS[model_type] | changes)
+    config = AutoConfig.for_model(model_type, **COMMON | MODELS[model_type] | changes)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    randomize(model).save_pretrained(folder)
+    return folder
+
+
+def randomize(model):
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         mean = 1.0 if "norm" in name else 0.0
         spread = 4.0 if name.endswith("gate_up_proj_bias") else 0.1  # to reach gpt-oss's clamps
         parameter.data.normal_(mean, spread, generator=generator)
-    model.save_pretrained(folder)
-    return folder
+    return model
 
 
 def write_with_tower(folder):
@@ -113,7 +117,7 @@ def write_with_tower(folder):
     text = {
         "model_type": "qwen3",
         "architectures": ["Qwen3ForCausalLM"],
-        **_COMMON,
+        **COMMON,
         **MODELS["qwen3"],
     }
     vision = {"model_type": "clip_vision_model", "image_size": 28, "patch_size": 14}

@@ -13,7 +13,12 @@ from nvfp4_linear.backends.reference import ReferenceBackend
 from nvfp4_linear.format import padded_columns
 from nvfp4_linear.weight import NVFP4Weight
 from tests.integration import engine
-from tests.integration.checkpoints import assert_matches_transformers, write_with_unequal_scales
+from tests.integration.checkpoints import (
+    assert_matches_model,
+    assert_matches_transformers,
+    dequantized_model,
+    write_with_unequal_scales,
+)
 from tests.integration.engine import FLAG
 
 
@@ -42,11 +47,15 @@ class PackedBackend(ReferenceBackend):
         self.events.append(("warm_up", device.type, dtype))
 
 
-def serve_with_packed_backend(folder, **options):
-    """Serve with PackedBackend as the fastest backend."""
+def put_packed_backend_first():
     backend, others = PackedBackend(), BACKENDS.copy()
     BACKENDS.clear()
     BACKENDS.update({backend.name: backend, **others})
+    return backend
+
+
+def serve_with_packed_backend(folder, **options):
+    backend = put_packed_backend_first()
     llm = engine.start(folder, **FLAG, **options)
     answer = engine.answer(llm)
     held = {
@@ -65,6 +74,26 @@ def test_a_layer_holds_only_the_backends_tensors_and_warms_it_up_first(
     assert_matches_transformers(answer, quantized("qwen3"))
     assert held == {"weight": 128 * 192 * 9 // 16, "weight_scale": 0, "weight_scale_2": 4}
     assert events == [("warm_up", "cpu", torch.float32), ("linear", False)]
+
+
+def serve_a_mixture_with_packed_backend(folder):
+    put_packed_backend_first()
+    llm = engine.start(folder)
+    llm.collective_rpc("reload_weights")
+    experts = engine.model_of(llm).model.layers[0].mlp.experts.routed_experts
+    held = {name: p.untyped_storage().nbytes() for name, p in experts.named_parameters()}
+    return engine.answer(llm), {name: size for name, size in held.items() if size}
+
+
+def test_experts_hold_only_the_backends_tensors_also_after_a_reload(run, quantized):
+    answer, held = run(serve_a_mixture_with_packed_backend, quantized("qwen3_moe")).value
+    assert_matches_model(answer, dequantized_model(quantized("qwen3_moe")))
+    sizes = {"w13": (5 * 192, 128), "w2": (5 * 72, 128)}  # rows, and padded columns
+    assert held == {
+        f"{projection}_{kind}": size
+        for projection, (rows, columns) in sizes.items()
+        for kind, size in [("weight", rows * columns * 9 // 16), ("weight_scale_2", rows * 4)]
+    }
 
 
 def serve_batch_invariant(folder):

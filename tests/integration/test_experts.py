@@ -6,13 +6,18 @@ from functools import partial
 import pytest
 import torch
 
+from nvfp4_linear.checkpoint.modelopt import ModelOpt
+from nvfp4_linear.quantize import quantize
 from nvfp4_linear.weight import NVFP4Weight
 from tests.integration import engine
 from tests.integration.checkpoints import (
+    COMMON,
     MIXTURES,
+    MODELS,
     assert_matches_model,
     dequantized_model,
     edited,
+    randomize,
     read,
     write_original,
     write_quantized,
@@ -67,6 +72,40 @@ def test_another_tools_checkpoint_with_unequal_scales(run, calibrated, tmp_path,
         assert any(f"{EXPERTS}.2.up_proj.input_" in name for name in tensors)
     answer, _ = run(engine.serve, tmp_path / "out", **FLAG).value
     assert_matches_model(answer, dequantized_model(tmp_path / "out"))
+
+
+def write_fused_llama4(folder):
+    """As ModelOpt writes it: 3-D and transposed, with one global scale for all experts.
+
+    Gives the model in floats that it stands for.
+    """
+    from transformers import Llama4Config, Llama4ForConditionalGeneration
+
+    text = COMMON | MODELS["llama4_text"]
+    vision = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 28, "vision_output_dim": 32}
+    vision |= {"projector_input_dim": 32, "projector_output_dim": 32}
+    model = Llama4ForConditionalGeneration(Llama4Config(text_config=text, vision_config=vision))
+    randomize(model).save_pretrained(folder)
+    with edited(folder, folder) as (tensors, config):
+        for name in [name for name in tensors if ".experts." in name]:
+            experts = model.get_parameter(name).data.mT
+            weight = quantize(experts.flatten(0, 1))
+            experts.copy_(weight.dequantize().view(experts.shape))
+            stored = ModelOpt.stored_weight(weight)
+            for suffix, kind in ("", "weight"), ("_weight_scale", "weight_scale"):
+                tensors[name + suffix] = stored[kind].unflatten(0, experts.shape[:2]).mT
+            tensors[f"{name}_weight_scale_2"] = weight.global_scale
+            tensors[f"{name}_input_scale"] = torch.tensor(0.01)
+        config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    return model.eval()
+
+
+def test_modelopts_fused_llama4(run, tmp_path):
+    model = write_fused_llama4(tmp_path)
+    assert_matches_model(
+        run(engine.serve, tmp_path, language_model_only=True, **FLAG).value[0], model
+    )
 
 
 def test_experts_that_are_left_alone_stay_with_vllm(run, original, tmp_path):

@@ -50,11 +50,17 @@ def test_a_quantized_head_follows_a_reload(run, quantized, tmp_path, family, nam
     assert_matches_model(answer, with_quantized_head(dequantized_model(quantized(family))))
 
 
-def test_another_tools_quantized_head(run, tmp_path):
+def test_a_model_that_offers_no_head_is_refused(run, quantized):
+    refusal = run(engine.load, quantized("gpt_oss"), **HEAD).refusal
+    assert "quantize_lm_head is set, but vLLM's gpt_oss model has no output head" in refusal
+
+
+def test_another_tools_quantized_head_and_embeddings(run, tmp_path):
     with edited(OTHER_TOOLS / "modelopt_w4a16", tmp_path) as (tensors, config):
-        stored = ModelOpt.stored_weight(quantize(tensors["lm_head.weight"]))
-        tensors |= {f"lm_head.{kind}": tensor for kind, tensor in stored.items()}
-        config["quantization_config"]["ignore"].remove("lm_head")
+        for layer in "lm_head", "model.embed_tokens":
+            stored = ModelOpt.stored_weight(quantize(tensors[f"{layer}.weight"]))
+            tensors |= {f"{layer}.{kind}": tensor for kind, tensor in stored.items()}
+        config["quantization_config"]["ignore"] = []
     (tmp_path / "hf_quant_config.json").unlink()
     assert_matches_its_tool(run(engine.serve, tmp_path, **FLAG).value[0], tmp_path)
 

@@ -13,6 +13,7 @@ at_load.py        ... from one that is quantized as it loads
 checks.py         what every loader demands of a tensor
 experts/          all of that for the routed experts of a mixture
 tied_head.py      a quantized copy of the embeddings, for a head that is tied to them
+embedding.py      embeddings that are stored in NVFP4
 fp8.py            hands a mixed checkpoint's FP8 layers to vLLM
 kv_cache.py       a checkpoint's FP8 KV-cache scales
 completeness.py   tensors that are missing outside our layers

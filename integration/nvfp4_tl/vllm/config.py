@@ -22,7 +22,7 @@ from nvfp4_linear.checkpoint.base import FP8_KV_CACHE, Format
 from nvfp4_linear.checkpoint.config import QUANT_METHOD
 from nvfp4_linear.checkpoint.names import is_head_or_router
 from nvfp4_linear.checkpoint.native import Native
-from nvfp4_linear.checkpoint.scheme import UNQUANTIZED, W4A4, WHOLE, Storage
+from nvfp4_linear.checkpoint.scheme import UNQUANTIZED, W4A4, W4A16, WHOLE, Storage
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.ops import INPUT_DTYPES
 from nvfp4_tl.vllm import REMEDY, logger
@@ -60,6 +60,7 @@ class NVFP4Config(QuantizationConfig):
     def __init__(self, quantization: dict[str, Any] | None = None) -> None:
         super().__init__()
         self.quantization = quantization
+        self._has_head = self._needs_head = False
 
     @classmethod
     def get_name(cls) -> str:
@@ -160,13 +161,14 @@ class NVFP4Config(QuantizationConfig):
         prefix = prefix.removeprefix(_DRAFT)
         if isinstance(layer, LinearBase):
             self._refuse_incomplete(get_current_vllm_config())
+            self._needs_head = self.settings.quantize_lm_head and _must_have_head()
             return self._linear_method(layer, prefix)
         if isinstance(layer, RoutedExperts):
             return self._experts_method(layer, prefix)
         if isinstance(layer, ParallelLMHead):
             return self._head_method(layer, prefix)
         if isinstance(layer, VocabParallelEmbedding):
-            self._refuse_quantized_embedding(prefix)
+            return self._embedding_method(prefix)
         return NVFP4KVCacheMethod(self) if uses_kv_scales(layer) else None
 
     def _linear_method(self, layer: LinearBase, prefix: str) -> QuantizeMethodBase:
@@ -204,6 +206,8 @@ class NVFP4Config(QuantizationConfig):
 
         count = layer.moe_config.num_logical_experts
         mixture = self.layers.mixture(prefix, layer.ckpt_gate_proj_name, count)
+        if self.model_type == gpt_oss.MODEL_TYPE and mixture.scheme.storage != Storage.NVFP4:
+            gpt_oss.refuse_singles(mixture.name, self.layers.stored)
         if mixture.scheme == UNQUANTIZED:
             return None
         if self.form is None:
@@ -218,6 +222,7 @@ class NVFP4Config(QuantizationConfig):
         from nvfp4_tl.vllm.linear import NVFP4LinearMethod
         from nvfp4_tl.vllm.tied_head import TiedHeadMethod
 
+        self._has_head = True
         names = self.layers.sources(prefix, {})
         if names[0] in self.layers.quantized:
             return self._linear_method(layer, prefix)
@@ -228,12 +233,26 @@ class NVFP4Config(QuantizationConfig):
             return TiedHeadMethod(self.settings)
         return NVFP4LinearMethod(QuantizingLoader(), names, self.settings)
 
-    def _refuse_quantized_embedding(self, prefix: str) -> None:
+    def _embedding_method(self, prefix: str) -> QuantizeMethodBase | None:
+        from nvfp4_tl.vllm.embedding import DequantizedEmbeddingMethod
+        from nvfp4_tl.vllm.stored import StoredLoader
+
         (name,) = self.layers.sources(prefix, {})
-        if name in self.layers.quantized:
+        if name not in self.layers.quantized:
+            return None
+        if self.form is None or self.layers.scheme([name]) != W4A16:
             raise NVFP4Error(
-                f"{name} is stored quantized, but {QUANT_METHOD} serves embeddings only in 16 or "
-                "32 bits. Quantize the model again, leaving it alone."
+                f"{name} is stored quantized, but not as {W4A16}, the only way in which "
+                f"{QUANT_METHOD} reads embeddings. Quantize the model again, leaving it alone."
+            )
+        return DequantizedEmbeddingMethod(StoredLoader(self.form, False), name)
+
+    def check_built_model(self) -> None:
+        """Refuse what shows only once every layer has asked for its method."""
+        if self._needs_head and not self._has_head:
+            raise NVFP4Error(
+                f"quantize_lm_head is set, but vLLM's {self.model_type} model has no output head "
+                "that a plugin can quantize. Take it out of --additional-config."
             )
 
     def _refuse_incomplete(self, vllm_config: VllmConfig) -> None:
@@ -250,3 +269,10 @@ class NVFP4Config(QuantizationConfig):
         uses_head = vllm_config.model_config.runner_type == "generate"
         if missing := [name for name in self.missing if uses_head or not is_head_or_router(name)]:
             raise lacking(missing)
+
+
+def _must_have_head() -> bool:
+    """Only the last stage of a pipeline has one, and a draft may borrow its target's."""
+    from vllm.distributed import get_pp_group
+
+    return get_pp_group().is_last_rank and get_current_vllm_config().speculative_config is None

@@ -59,6 +59,7 @@ class NVFP4LinearMethod(LinearMethodBase):
     def process_weights_after_loading(self, layer: LinearBase) -> None:
         if getattr(layer, PROCESSED, False):
             return
+        layer.quant_config.check_built_model()
         weight = self._shaped_as_before(self.loader.finish(layer, self.is_dummy), layer.prefix)
         requested, activations = self.settings.backend, self.settings.activations
         choice = choose_backend(weight.codes.device, requested, activations, layer.params_dtype)

@@ -6,9 +6,11 @@ experts travels under such a name, and carries its true address as an attribute.
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from torch import Tensor
+
+from nvfp4_linear.errors import NVFP4Error
 
 MODEL_TYPE = "gpt_oss"
 _SINGLE = re.compile(r"(.*\.experts)\.(\d+)\.(gate_proj|up_proj|down_proj)\.(\w+)")
@@ -22,6 +24,15 @@ Weights = Iterable[tuple[str, Tensor]]
 def true_address(tensor: Tensor) -> tuple[str, str] | None:
     """The shard id and the kind of a tensor that `address_singles` has renamed."""
     return getattr(tensor, _ADDRESS, None)
+
+
+def refuse_singles(mixture: str, stored_layers: Collection[str]) -> None:
+    """For experts that are left to vLLM, whose loader would not know their true addresses."""
+    if f"{mixture}.0.up_proj" in stored_layers:
+        raise NVFP4Error(
+            f"{mixture} is stored as single experts, which vLLM's gpt-oss loads only in NVFP4. "
+            "Quantize the model again, with these experts."
+        )
 
 
 def address_singles(weights: Weights) -> Iterator[tuple[str, Tensor]]:
