@@ -87,14 +87,14 @@ class NVFP4Quantizer(HfQuantizer):
         self, model: PreTrainedModel, **_: Any
     ) -> PreTrainedModel:
         activations = getattr(self.quantization_config, "activations", "auto")
-        contents = vars(self).pop("_contents")
         names = [n for n, m in model.named_modules() if isinstance(m, Loading | LoadingExperts)]
         for name in names:  # by name, so that each layer's stored tensors are freed in turn
             loading = model.get_submodule(name)
             if isinstance(loading, LoadingExperts):
-                model.set_submodule(name, loading.finish(contents, activations))
+                model.set_submodule(name, loading.finish(self._contents, activations))
             else:
                 model.set_submodule(name, loading.finish(activations))
+        del self._contents
         return model
 
     def get_state_dict_and_metadata(
