@@ -37,22 +37,19 @@ def program(dtype: str, arch: str) -> PrimFunc:
         Progress: T.Tensor((counters,), T.int32),
         ready_rows: T.int32,
     ) -> None:
-        for_w = T.ceildiv(ready_rows * across, THREADS // WARP)
+        for_w = ready_rows * across
         for_x = T.ceildiv(tokens * across, THREADS // _BLOCK_SLICES)
         with T.Kernel(for_w + for_x, threads=THREADS, prelude=PRELUDE) as block:
             T.annotate_min_blocks_per_sm(12)  # to keep enough loads in flight
             T.pdl_sync()
             T.pdl_trigger()
-            w, index = (
-                Weights(W, W8, WScales),
-                block * (THREADS // WARP) + T.get_thread_binding() // WARP,
-            )
+            w = Weights(W, W8, WScales)
             if block == 0:
                 start_progress(Progress, w, ready_rows, THREADS)
-            if block >= for_w:
+            if block < for_w:
+                convert_block(w, block, warps=THREADS // WARP)
+            else:
                 convert_tokens(block - for_w, X, X8, XScales)
-            elif index < ready_rows * across:
-                convert_block(w, index)
 
     return nvfp4_to_fp8
 

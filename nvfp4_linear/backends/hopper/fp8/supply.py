@@ -34,7 +34,7 @@ def supply_weights(Progress: Buffer, w: Weights) -> None:
     block = T.alloc_var(T.int32)
     block = claim_block(Progress)
     while block < w.scales.shape[0] * w.scales.shape[1]:
-        down = convert_block(w, block)
+        down = convert_block(w, block, warps=1)
         T.sync_warp()
         if T.get_thread_binding() % WARP == 0:
             call("count_up", T.access_ptr(Progress[1 + down], "rw"))

@@ -1,4 +1,4 @@
-"""W's bricks to FP8, as nvfp4_linear/fp8.py states. One warp converts one 128 x 128 block.
+"""W's bricks to FP8, as nvfp4_linear/fp8.py states. The unit is a 128 x 128 block.
 
 The result is [down, across, 128, 128], each 64 columns in the order that a brick's threads hold:
 
@@ -33,22 +33,20 @@ class Weights:
 
 
 @T.macro
-def convert_block(w: Weights, block: PrimExpr) -> PrimExpr:
-    """Give the block's `down`. Blocks are numbered along their rows."""
+def convert_block(w: Weights, block: PrimExpr, warps: int) -> PrimExpr:
+    """Called by one warp or by four. Blocks are numbered along their rows; gives this one's row."""
     down, across = divide(block, w.scales.shape[1])
     lane = T.get_thread_binding() % WARP
-    if lane < _SIDE and down * _SIDE + lane < w.bricks.shape[0]:
+    is_first = T.get_thread_binding() // WARP % warps == 0
+    if is_first and lane < _SIDE and down * _SIDE + lane < w.bricks.shape[0]:
         size = T.min(_SIDE, w.bricks.shape[1] - across * _SIDE) * BRICK_BYTES
         call("prefetch", T.access_ptr(w.bricks[down * _SIDE + lane, across * _SIDE, 0], "r"), size)
     lift = find_lift(w.bricks, down, across, lane)
-    if lane == 0:
+    if is_first and lane == 0:
         w.scales[down, across] = E2M1_MAX / lift
-    for part in T.unroll(_SIDE * _SIDE * _QUARTERS, unroll_factor=1):
-        row, thread, column = (
-            part // (_SIDE * _QUARTERS),
-            part // _SIDE % _QUARTERS * WARP + lane,
-            part % _SIDE,
-        )
+    for part in T.unroll(_SIDE * _SIDE * _QUARTERS // warps, unroll_factor=1):
+        quarter = part // (_SIDE * _SIDE) * warps + T.get_thread_binding() // WARP % warps
+        row, column, thread = part // _SIDE % _SIDE, part % _SIDE, quarter * WARP + lane
         words = convert_words(w.bricks, down * _SIDE + row, across * _SIDE + column, thread, lift)
         for r in T.unroll(2):
             block_row, byte = row * BRICK + thread // 4 * 2 + r, column * BRICK + thread % 4 * 16
