@@ -5,7 +5,9 @@ import json
 import pytest
 import torch
 from torch.nn.functional import cross_entropy, kl_div
+from transformers import AutoModelForCausalLM
 
+from nvfp4_linear import NVFP4Linear
 from nvfp4_linear.checkpoint.formats import FORMATS
 from tests.nvfp4_linear.checkpoint.samples import OTHER_TOOLS
 from tests.weight_tools.support import read_tensors, write_model
@@ -104,3 +106,22 @@ def test_the_wrong_models_are_refused(refusal, quantize, work):
     assert "is not quantized" in refusal("tiny", "tiny", command="eval")
     assert "is shaped [64, 96] in one" in refusal("wide", "tiny-nvfp4", command="eval")
     assert "3 blocks and the other 2" in refusal("deep", "tiny-nvfp4", command="eval")
+
+
+@pytest.mark.parametrize("activations", ["fp8", "fp4"])
+def test_a_setting_scores_as_our_layers_do_in_transformers(evaluate, quantize, work, activations):
+    original = write_tiny(work / "tiny")
+    quantize("tiny")
+    found = evaluate("tiny", "tiny-nvfp4")["activations"][activations]["kl"]
+
+    checkpoint = Checkpoint.open(Source.find("tiny-nvfp4"))
+    model = AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
+    for name in checkpoint.layers:
+        weight, bias = checkpoint.nvfp4(name), model.get_submodule(name).bias
+        model.set_submodule(name, NVFP4Linear.from_weight(weight, bias, activations=activations))
+    tokens = text_windows(open_model(original), work / "test.txt", 160, 0, "")
+    p, q = (
+        logits[:, :-1].flatten(0, 1).log_softmax(-1).detach()
+        for logits in (reference_logits(original, tokens), model(tokens).logits)
+    )
+    assert found == pytest.approx(float(kl_div(q, p, reduction="batchmean", log_target=True)), 1e-3)

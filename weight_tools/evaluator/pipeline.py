@@ -1,25 +1,22 @@
 """Run an original and a quantized model on the same text, a block at a time, and compare them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from nvfp4_linear.checkpoint.scheme import Storage
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools.device import best_device, explaining_gpu_failures
-from weight_tools.evaluator.activations import ROUNDINGS
+from weight_tools.evaluator.precision import at_precision
 from weight_tools.evaluator.scores import Scores, compare, predictions, surprise
 from weight_tools.folder.source import Source
 from weight_tools.model.checkpoint import Checkpoint
 from weight_tools.model.original import Original, OriginalConfig
 from weight_tools.model.settings import setting as config_setting
-from weight_tools.runner.hooks import on_input
 from weight_tools.runner.model import Model
-from weight_tools.runner.stream import Batch, Streamer
+from weight_tools.runner.stream import Streamer
 from weight_tools.runner.weights import Weights
 from weight_tools.terminal import progress
 from weight_tools.text.windows import text_windows
@@ -49,13 +46,12 @@ def evaluate_checkpoint(
     checkpoint.check()
     quantized_weights = Weights.of_checkpoint(checkpoint)
     _check_kinship(original_weights, quantized_weights)
-    nvfp4 = {n for n, scheme in checkpoint.layers.items() if scheme.storage == Storage.NVFP4}
     device = best_device()
     with explaining_gpu_failures("evaluate"):
         model = Model(original_weights, device)
         windows = text_windows(model, text, tokens, TEXT_SEED, "--text")
         streamers = Streamer(model), Streamer(Model(quantized_weights, device))
-        perplexity, scores = _measure(*streamers, windows, settings, nvfp4)
+        perplexity, scores = _measure(*streamers, windows, settings, checkpoint)
     return Report(
         original=original,
         quantized=quantized,
@@ -104,7 +100,7 @@ def _measure(
     quantized: Streamer,
     windows: Tensor,
     settings: Sequence[str],
-    nvfp4: set[str],
+    checkpoint: Checkpoint,
 ) -> tuple[float, dict[str, Scores]]:
     """The original's perplexity, and each setting's scores."""
     expected = original.start(windows)
@@ -112,8 +108,16 @@ def _measure(
     surprises, rows = [], {setting: list[Tensor]() for setting in settings}
     steps = len(original.model.blocks) + len(quantized.model.blocks) + len(expected)
     with progress(f"Evaluating on {original.model.device}", steps) as advance:
-        _run_blocks(original, {"a16": expected}, set(), advance)
-        _run_blocks(quantized, found, nvfp4, advance)
+        for block in range(len(original.model.blocks)):
+            with original.model.loaded(block):
+                original.advance(block, expected)
+            advance(1)
+        for block in range(len(quantized.model.blocks)):
+            with quantized.model.loaded(block):
+                for setting, batches in found.items():
+                    with at_precision(quantized.model.linears(block), checkpoint, setting):
+                        quantized.advance(block, batches)
+            advance(1)
         for at, batch in enumerate(expected):
             truth = predictions(original.logits(batch))
             surprises.append(surprise(truth, batch.tokens))
@@ -123,24 +127,3 @@ def _measure(
             advance(1)
     perplexity = float(torch.cat(surprises).double().mean().exp())
     return perplexity, {setting: Scores.of(torch.cat(parts)) for setting, parts in rows.items()}
-
-
-def _run_blocks(
-    streamer: Streamer,
-    streams: Mapping[str, list[Batch]],
-    nvfp4: set[str],
-    advance: Callable[[int], None],
-) -> None:
-    """Take each setting's batches through the model, which is read once."""
-    model = streamer.model
-    for block in range(len(model.blocks)):
-        linears = {name: layer for name, layer in model.linears(block).items() if name in nvfp4}
-        with model.loaded(block):
-            for setting, batches in streams.items():
-                with on_input(linears, partial(_rounded, setting)):
-                    streamer.advance(block, batches)
-        advance(1)
-
-
-def _rounded(setting: str, _layer: str, x: Tensor) -> Tensor:
-    return ROUNDINGS[setting](x)
