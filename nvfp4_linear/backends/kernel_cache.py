@@ -3,7 +3,7 @@
     <cache>/<hash of the source and of TileLang's version>/<kernel>.so, .sha256, .lock and .cu
 
 An entry counts only if its checksum matches, so a damaged one is simply built again. The
-.cu file is the generated source, for people to read.
+.cu file is the generated source. An AMD kernel is a bare code object, .hsaco, in place of the .so.
 """
 
 import hashlib
@@ -14,14 +14,14 @@ import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from importlib import import_module
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
 import psutil
 from filelock import FileLock
 
-from nvfp4_linear.errors import CompileError
+from nvfp4_linear.errors import CompileError, KernelError
 
 logger = logging.getLogger("nvfp4_linear")
 
@@ -31,30 +31,43 @@ _BYTES_PER_JOB = 1 << 30  # about twice what nvcc takes for one kernel
 
 @dataclass(frozen=True)
 class KernelSpec:
-    """A kernel that can be built. `compile` gives a `tilelang.JITKernel`."""
+    """A kernel that can be built. `compile` gives a `tilelang.JITKernel`, or its like."""
 
     name: str  # unique among the kernels of `sources`, and safe as a file name
     sources: Path  # the folder under which the files that define it lie
-    compile: Callable[[], Any]
+    compile: Callable[[], Any]  # what it gives has `export_library` and `get_kernel_source`
+    suffix: str = ".so"
 
 
 def load_kernels(specs: Sequence[KernelSpec]) -> list[Callable[..., None]]:
     """A launcher for each kernel, compiling those that the cache lacks."""
-    import_module("tilelang")  # it registers the loader for CUDA modules
-    from tvm_ffi import load_module
+    libraries = build_kernels(specs)
+    try:
+        import_module("tilelang")  # it registers the loader for CUDA modules
+        from tvm_ffi import load_module
 
-    return [load_module(str(library)).main for library in build_kernels(specs)]
+        return [load_module(str(library)).main for library in libraries]
+    except Exception as error:
+        raise KernelError(
+            "TileLang could not load its kernels. `weight_tools doctor` checks the installation. "
+            f"The cause: {error}"
+        ) from error
 
 
 def build_kernels(specs: Sequence[KernelSpec]) -> list[Path]:
     """The shared library of each kernel. Needs no GPU."""
     folders = {sources: _cache_folder(sources) for sources in {spec.sources for spec in specs}}
-    libraries = {spec: folders[spec.sources] / f"{spec.name}.so" for spec in specs}
+    libraries = {spec: folders[spec.sources] / (spec.name + spec.suffix) for spec in specs}
     if missing := [spec for spec, library in libraries.items() if not _is_whole(library)]:
         logger.info("Compiling %d kernels into %s", len(missing), libraries[missing[0]].parent)
         with ThreadPoolExecutor(compile_jobs()) as pool:
             list(pool.map(_build, missing, map(libraries.get, missing)))
     return [libraries[spec] for spec in specs]
+
+
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nvfp4_tl"
+    return Path(os.environ.get(CACHE_VARIABLE) or default)
 
 
 def compile_jobs() -> int:
@@ -74,16 +87,19 @@ def _free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def _cache_folder(sources: Path) -> Path:
-    versions = [import_module(name).__version__ for name in ("tilelang", "tvm_ffi")]
+    try:  # without importing TileLang, which breaks other libraries on ROCm
+        versions = [metadata.version(name) for name in ("tilelang", "apache-tvm-ffi")]
+    except metadata.PackageNotFoundError as error:
+        raise CompileError(f"{error.name} is not installed. Run `pip install tilelang`.") from None
     digest = hashlib.sha256(repr([*versions, platform.machine()]).encode())
     for file in sorted(path for path in sources.rglob("*") if path.suffix in (".py", ".cuh")):
         digest.update(bytes(file.relative_to(sources)) + hashlib.sha256(file.read_bytes()).digest())
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nvfp4_tl"
-    return Path(os.environ.get(CACHE_VARIABLE) or default) / digest.hexdigest()[:16]
+    return cache_root() / digest.hexdigest()[:16]
 
 
 def _checksum(library: Path) -> bytes:
-    return hashlib.sha256(library.read_bytes()).hexdigest().encode()
+    contents = library.read_bytes() + library.with_suffix(".cu").read_bytes()
+    return hashlib.sha256(contents).hexdigest().encode()
 
 
 def _is_whole(library: Path) -> bool:
@@ -117,6 +133,8 @@ def _compile(spec: KernelSpec, library: Path) -> str:
         kernel = spec.compile()
         kernel.export_library(str(library))
         return kernel.get_kernel_source()
+    except CompileError:
+        raise
     except Exception as error:
         raise CompileError(
             f"TileLang could not compile the kernel {spec.name}. It needs g++ and nvcc: "

@@ -6,7 +6,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import tilelang
 
 from nvfp4_linear.backends import kernel_cache
 from nvfp4_linear.backends.kernel_cache import KernelSpec, build_kernels, compile_jobs
@@ -31,7 +30,7 @@ def build(sources: Path, names=("a",)) -> list[Path]:
             time.sleep(0.05)
             print(" and half", end="", file=library)
 
-    kernel = SimpleNamespace(export_library=export, get_kernel_source=str)
+    kernel = SimpleNamespace(export_library=export, get_kernel_source=lambda: "source")
     libraries = build_kernels([KernelSpec(name, sources, lambda: kernel) for name in names])
     assert all(library.read_text() == "half and half" for library in libraries)
     return libraries
@@ -58,7 +57,7 @@ def test_eight_processes_start_on_an_empty_cache(sources):
     assert compiles(sources) == ["a", "b", "c"]
 
 
-@pytest.mark.parametrize("suffix", [".so", ".sha256"])
+@pytest.mark.parametrize("suffix", [".so", ".cu", ".sha256"])
 @pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_bytes(b"half")])
 def test_a_damaged_entry_is_rebuilt(sources, suffix, damage):
     damage(build(sources)[0].with_suffix(suffix))
@@ -71,7 +70,7 @@ def test_a_change_of_source_or_of_tilelang_invalidates(sources, monkeypatch):
     for name in ("kernel.py", "kernel.cuh"):
         (sources / name).write_text("second")
         build(sources)
-    monkeypatch.setattr(tilelang, "__version__", "9.9")
+    monkeypatch.setattr(kernel_cache.metadata, "version", lambda _: "9.9")
     build(sources)
     assert compiles(sources) == ["a"] * 4
 

@@ -1,0 +1,123 @@
+"""The MI300 kernel: Y = X W^T x global scale + bias, for any M, N and K, in 16 bits or in FP8.
+
+It computes Y^T = W X^T. Weights go from global memory to the registers of the one lane that needs
+them, and are decoded there. For each step of 128 columns, a wave does this:
+
+    take_step       wait for the step, and hand its tokens on                            step.py
+    fetch_step      ask for the next, which arrives during the arithmetic
+    multiply_step   decode, and issue MFMAs; FP8's sums are scaled and added in float32  decode.py
+
+With many tokens, the waves have different rows and share the tokens through LDS. With few, they
+have different steps of the same rows, so that a small matrix fills the chip, and add up at the end.
+"""
+
+import tilelang.language as T
+from tvm.tirx import Buffer, PrimExpr, PrimFunc
+
+from nvfp4_linear.backends.mi300.floats import FNUZ_WORTH, fma, rounded_pair, widen
+from nvfp4_linear.backends.mi300.layout import BRICK_ROWS, BRICK_WORDS
+from nvfp4_linear.backends.mi300.step import (
+    Inputs,
+    Place,
+    alloc_step,
+    fetch_step,
+    find_place,
+    multiply_step,
+    take_step,
+)
+from nvfp4_linear.backends.mi300.tiling import CHUNK_WORDS, FRAGMENT, WAVE, Tiling
+from nvfp4_linear.format import E2M1_MAX
+
+# What the sums are still to be multiplied by.
+_SUM_SCALES = {"a16": 1.0, "fp8": E2M1_MAX / FNUZ_WORTH**2}
+
+
+def program(tiling: Tiling, dtype: str) -> PrimFunc:
+    """X is 16-bit floats, or the quantizer's bytes. Only with those are the next two read."""
+    tokens, x_chunks, steps = T.dynamic("tokens"), T.dynamic("x_chunks"), T.dynamic("steps")
+    bricks_down, lifts_down = T.dynamic("bricks_down"), T.dynamic("lifts_down")
+    y_fragments = T.dynamic("y_fragments")
+    scale_count, bias_count = T.dynamic("scale_count"), T.dynamic("bias_count")
+
+    @T.prim_func
+    def nvfp4_linear(
+        X: T.Tensor((tokens, x_chunks, CHUNK_WORDS), T.uint32),
+        TokenScales: T.Tensor((steps, tokens), T.float32),
+        Lifts: T.Tensor((lifts_down, steps), T.float32),
+        W: T.Tensor((bricks_down, steps, BRICK_WORDS), T.uint32),
+        Scale: T.Tensor((scale_count,), T.float32),
+        Bias: T.Tensor((bias_count,), T.uint16),
+        Y: T.Tensor((tokens, y_fragments, 2), T.uint32),
+    ) -> None:
+        rows = bricks_down * BRICK_ROWS
+        with T.Kernel(tiling.tiles(tokens, rows), threads=tiling.threads) as tile:
+            place = find_place(tiling, tile, T.get_thread_binding(), rows)
+            inputs = Inputs(X, TokenScales, Lifts, W)
+            sums = T.alloc_local((tiling.groups, tiling.bricks, FRAGMENT), T.float32)
+            for group, brick, row in T.grid(*sums.shape):
+                sums[group, brick, row] = 0
+
+            sum_steps(tiling, place, inputs, steps, sums, dtype)
+            if tiling.splits_k:
+                sum_waves(tiling, place, sums)
+                if place.wave == 0:
+                    store_tile(tiling, place, sums, Scale, Bias, Y, dtype)
+            else:
+                store_tile(tiling, place, sums, Scale, Bias, Y, dtype)
+
+    return nvfp4_linear
+
+
+@T.macro
+def sum_steps(
+    tiling: Tiling, place: Place, inputs: Inputs, steps: PrimExpr, sums: Buffer, dtype: str
+) -> None:
+    fetched = alloc_step(tiling, shares_x=False)
+    held = alloc_step(tiling, shares_x=not tiling.splits_k)
+    first, stride = (place.wave, tiling.waves) if tiling.splits_k else (0, 1)
+    fetch_step(tiling, place, inputs, T.min(first, steps - 1), fetched)
+    for turn in T.serial(T.ceildiv(steps - first, stride)):
+        step = first + turn * stride
+        take_step(tiling, place, inputs, step, fetched, held)
+        if not tiling.splits_k:
+            T.sync_threads()  # one is enough, because steps take turns in two halves of the LDS
+        fetch_step(tiling, place, inputs, T.min(step + stride, steps - 1), fetched)
+        multiply_step(tiling, place, step, held, sums, dtype)
+
+
+@T.macro
+def sum_waves(tiling: Tiling, place: Place, sums: Buffer) -> None:
+    """Add every wave's sums to the first wave's, always in the same order."""
+    shape = (tiling.waves, tiling.groups, tiling.bricks, WAVE, FRAGMENT)
+    parts = T.alloc_shared(shape, T.float32, scope="shared")
+    for group, brick in T.grid(tiling.groups, tiling.bricks):
+        for row in T.vectorized(FRAGMENT):
+            parts[place.wave, group, brick, place.lane, row] = sums[group, brick, row]
+    T.sync_threads()
+    if place.wave == 0:
+        for other, group, brick in T.grid(tiling.waves - 1, tiling.groups, tiling.bricks):
+            for row in T.unroll(FRAGMENT):
+                sums[group, brick, row] += parts[other + 1, group, brick, place.lane, row]
+
+
+@T.macro
+def store_tile(
+    tiling: Tiling, place: Place, sums: Buffer, Scale: Buffer, Bias: Buffer, Y: Buffer, dtype: str
+) -> None:
+    """Scale in float32, add the bias and round once. Either has one value, or one for each row."""
+    scales = T.alloc_local((tiling.bricks, FRAGMENT), T.float32)
+    biases = T.alloc_local((tiling.bricks, FRAGMENT), T.float32)
+    results, pairs = T.alloc_local((FRAGMENT,), T.float32), T.alloc_local((2,), T.uint32)
+    for brick, at in T.grid(tiling.bricks, FRAGMENT):
+        row = place.fragment(brick) * FRAGMENT + at
+        scales[brick, at] = Scale[T.min(row, Scale.shape[0] - 1)] * _SUM_SCALES[tiling.precision]
+        biases[brick, at] = widen(T.cast(Bias[T.min(row, Bias.shape[0] - 1)], T.uint32), dtype)
+    for group in T.unroll(tiling.groups):
+        for brick in T.unroll(tiling.bricks):
+            for at in T.unroll(FRAGMENT):
+                results[at] = fma(sums[group, brick, at], scales[brick, at], biases[brick, at])
+            for pair in T.unroll(2):
+                pairs[pair] = rounded_pair(results[2 * pair], results[2 * pair + 1], dtype)
+            if place.token(group) < Y.shape[0] and place.fragment(brick) < Y.shape[1]:
+                for pair in T.vectorized(2):
+                    Y[place.token(group), place.fragment(brick), pair] = pairs[pair]

@@ -1,0 +1,107 @@
+"""The compiled MI300 kernels of one GPU, dtype and setting, and how to call them."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from nvfp4_linear.backends.base import Prepared
+from nvfp4_linear.backends.kernel_cache import KernelSpec, build_kernels
+from nvfp4_linear.backends.mi300 import hip, layout
+from nvfp4_linear.backends.mi300.compiler import kernel_spec
+from nvfp4_linear.backends.mi300.tiling import (
+    CHUNK_COLUMNS,
+    FRAGMENT,
+    QUANTIZER,
+    QUANTIZER_BLOCKS,
+    Tiling,
+    tilings_of,
+)
+from nvfp4_linear.backends.selfcheck import Trial
+from nvfp4_linear.fp8 import FP8_BLOCK
+
+_CHUNK_BYTES = 16
+# M, N and K end inside a second tile of every tiling, and inside a wave's second step.
+_TRIAL_SHAPE = (131, 148, 1224)
+
+
+def kernel_specs(dtype: torch.dtype, activations: str) -> dict[str, KernelSpec]:
+    names = [*map(str, tilings_of(activations)), *([] if activations == "a16" else [QUANTIZER])]
+    return {name: kernel_spec(name, dtype) for name in names}
+
+
+class Kernels:
+    """Every tiling of a setting, ready to run. Between them they serve any shape."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, activations: str) -> None:
+        specs = kernel_specs(dtype, activations)
+        code_objects = build_kernels(list(specs.values()))
+        with hip.stream_on(device):
+            self._kernels = dict(zip(specs, map(hip.Kernel, code_objects), strict=True))
+        self._no_bias = torch.zeros(1, dtype=dtype, device=device)
+        self.compute_units = hip.compute_units(device)
+
+    def multiply(
+        self, tiling: Tiling, x: Tensor, prepared: Prepared, bias: Tensor | None, out_features: int
+    ) -> Tensor:
+        """Allocates from PyTorch and waits for nothing, so a graph can capture it."""
+        bricks, lifts, scale = prepared
+        bricks_down, steps, _ = bricks.shape
+        tokens, fragments = len(x), -(-out_features // FRAGMENT)
+        bias = self._no_bias if bias is None else bias.to(x.dtype).contiguous()
+        y = x.new_empty(tokens, fragments * FRAGMENT)
+        tensors = {"W": bricks, "Lifts": lifts, "Scale": scale, "Bias": bias, "Y": y}
+        if tiling.precision == "fp8":
+            tensors["X"], tensors["TokenScales"] = self.round_tokens(x)
+        else:
+            tensors["X"] = _in_whole_chunks(x)
+        sizes = {
+            "tokens": tokens,
+            "x_chunks": tensors["X"].nbytes // tokens // _CHUNK_BYTES,
+            "steps": steps,
+            "bricks_down": bricks_down,
+            "y_fragments": fragments,
+            "scale_count": len(scale),
+            "bias_count": len(bias),
+        }
+        tiles = tiling.tiles(tokens, bricks_down * layout.BRICK_ROWS)
+        with hip.stream_on(x.device) as stream:
+            self._kernels[str(tiling)].launch(tiles, stream, tensors, sizes)
+        if out_features % FRAGMENT:
+            return y.new_empty(tokens, out_features).copy_(y[:, :out_features])
+        return y
+
+    def round_tokens(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """x [M, K] as bytes [M, blocks, 128] and scales [blocks, M]."""
+        x = _in_whole_chunks(x)
+        tokens, blocks = len(x), -(-x.shape[1] // FP8_BLOCK)
+        values = x.new_empty(tokens, blocks, FP8_BLOCK, dtype=torch.uint8)
+        scales = x.new_empty(blocks, tokens, dtype=torch.float32)
+        tensors = {"X": x, "Values": values, "Scales": scales}
+        sizes = {"tokens": tokens, "x_chunks": x.shape[1] // CHUNK_COLUMNS, "blocks": blocks}
+        workgroups = -(-tokens * blocks // QUANTIZER_BLOCKS)
+        with hip.stream_on(x.device) as stream:
+            self._kernels[QUANTIZER].launch(workgroups, stream, tensors, sizes)
+        return values, scales
+
+
+def _in_whole_chunks(x: Tensor) -> Tensor:
+    """`x`, or a copy that is padded with zeros, whose rows follow each other in aligned chunks."""
+    tokens, columns = x.shape
+    if columns % CHUNK_COLUMNS == 0 and x.is_contiguous() and x.data_ptr() % _CHUNK_BYTES == 0:
+        return x
+    padded = x.new_zeros(tokens, columns + -columns % CHUNK_COLUMNS)
+    padded[:, :columns] = x
+    return padded
+
+
+@functools.cache
+def kernels_for(device: torch.device, dtype: torch.dtype, activations: str) -> Kernels:
+    """They have passed their self-check, which also makes the driver load each."""
+    kernels, tilings = Kernels(device, dtype, activations), tilings_of(activations)
+    for precision in dict.fromkeys(tiling.precision for tiling in tilings):
+        trial = Trial.of(_TRIAL_SHAPE, device, dtype, precision)
+        arguments = trial.x, layout.prepare(trial.weight), trial.bias, trial.weight.out_features
+        for tiling in tilings_of(precision):
+            trial.judge(kernel_spec(str(tiling), dtype).name, kernels.multiply(tiling, *arguments))
+    return kernels

@@ -1,0 +1,114 @@
+"""The MI300 weight layout: 16 x 128 bricks, in the order that a wave's 64 lanes want them.
+
+A matrix is int32 [N/16, K/128, 288], padded with zeros. A brick is 256 words of codes, then 32 of
+scales. Each of its rows has eight blocks of 16 columns. Lane 16 q + r has two of row r:
+
+    words 4 lane, 4 lane + 1       the codes of block q, eight columns a word
+    words 4 lane + 2, 4 lane + 3   the codes of block q + 4
+        byte j     | column j + 4 | column j |        so that a mask gives four neighbours
+
+    16-bit half `lane` of the scales     | block q + 4 | block q |        E4M3 bytes, as stored
+
+An MFMA sums over the four lanes of a row. Which columns they hold does not matter, as long as the
+lanes of a token hold the same ones.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from nvfp4_linear.backends.base import Prepared
+from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.format import BLOCK, pack_codes, padded_columns, unpack_codes
+from nvfp4_linear.fp8 import FP8_BLOCK, block_lifts
+from nvfp4_linear.weight import NVFP4Weight, describe, row_spans
+
+BRICK_ROWS = 16
+BRICK_COLUMNS = FP8_BLOCK
+CODE_WORDS = 256
+BRICK_WORDS = 288
+
+_STORED_CODES = "down r across half q word nibble byte"
+_BRICK_CODES = "down across q r half word byte nibble"
+_STORED_SCALES = "down r across half q"
+_BRICK_SCALES = "down across q r half"
+_AXIS_SIZES = {"r": BRICK_ROWS, "half": 2, "q": 4, "word": 2, "nibble": 2, "byte": 4}
+
+_CHUNK_WEIGHTS = 1 << 23  # repacked at a time
+
+
+def bricks_shape(out_features: int, in_features: int) -> tuple[int, int, int]:
+    return -(-out_features // BRICK_ROWS), -(-in_features // BRICK_COLUMNS), BRICK_WORDS
+
+
+def prepare(weight: NVFP4Weight) -> Prepared:
+    """The bricks, the lift of each 128 x 128 block for FP8, and the global scale as a vector."""
+    lifts = block_lifts(weight.scales).contiguous()
+    return Prepared(pack(weight), lifts, weight.global_scale.reshape(-1).contiguous())
+
+
+def check(prepared: Prepared, out_features: int, in_features: int) -> None:
+    """Refuse what `prepare` did not give for such a matrix. A kernel sees only addresses."""
+    bricks, lifts, scale = prepared
+    expected = bricks_shape(out_features, in_features)
+    if not (
+        (bricks.dtype, bricks.shape) == (torch.int32, expected)
+        and lifts.shape == (-(-out_features // FP8_BLOCK), expected[1])
+        and scale.shape in ((1,), (out_features,))
+        and lifts.dtype == scale.dtype == torch.float32
+        and all(each.is_contiguous() and each.device == bricks.device for each in prepared)
+    ):
+        raise NVFP4Error(
+            f"The weight and its scales are {', '.join(map(describe, prepared))}, but the mi300 "
+            f"backend holds a {out_features} x {in_features} matrix as int32 {list(expected)} "
+            "with float32 scales, contiguous and on one device. Load weights with load_state_dict."
+        )
+
+
+def pack(weight: NVFP4Weight) -> Tensor:
+    """The bricks that hold `weight`'s codes and block scales."""
+    down, across, _ = shape = bricks_shape(weight.out_features, weight.in_features)
+    bricks = weight.codes.new_empty(shape, dtype=torch.int32)
+    spare = across * BRICK_COLUMNS - padded_columns(weight.in_features)
+    for span, rows in _spans(down, across):
+        part = weight.rows(rows)
+        below = -part.out_features % BRICK_ROWS
+        codes = pad(unpack_codes(part.codes), (0, spare, 0, below))
+        scales = pad(part.scales, (0, spare // BLOCK, 0, below))
+        codes = pack_codes(_reorder(codes, across, _STORED_CODES, _BRICK_CODES))
+        scales = _reorder(scales, across, _STORED_SCALES, _BRICK_SCALES)
+        for target, data in zip(_parts(bricks[span]), (codes, scales), strict=True):
+            target.copy_(data.view(target.shape))
+    return bricks
+
+
+def unpack(bricks: Tensor, out_features: int, in_features: int) -> tuple[Tensor, Tensor]:
+    """The codes and block scales that `pack` was given."""
+    down, across, _ = bricks.shape
+    whole = NVFP4Weight.zeros(out_features, in_features, bricks.device)
+    for span, rows in _spans(down, across):
+        codes, scales = _parts(bricks[span])
+        codes = pack_codes(_reorder(unpack_codes(codes), across, _BRICK_CODES, _STORED_CODES))
+        scales = _reorder(scales, across, _BRICK_SCALES, _STORED_SCALES)
+        for target, data in ((whole.codes[rows], codes), (whole.scales[rows], scales)):
+            padded = data.view(len(bricks[span]) * BRICK_ROWS, -1)
+            target.copy_(padded[: len(target), : target.shape[1]])
+    return whole.codes, whole.scales
+
+
+def _spans(down: int, across: int) -> list[tuple[slice, slice]]:
+    """Runs of bricks down the matrix, each with its rows."""
+    spans = row_spans(down if across else 0, across * BRICK_ROWS * BRICK_COLUMNS, _CHUNK_WEIGHTS)
+    return [(span, slice(span.start * BRICK_ROWS, span.stop * BRICK_ROWS)) for span in spans]
+
+
+def _parts(bricks: Tensor) -> tuple[Tensor, ...]:
+    """Views of the bytes of the codes, and of the scales."""
+    return bricks.view(torch.uint8).tensor_split([CODE_WORDS * bricks.itemsize], dim=2)
+
+
+def _reorder(data: Tensor, across: int, source: str, target: str) -> Tensor:
+    """Values that lie along the `source` axes, as a flat run along the `target` axes."""
+    sizes, axes = _AXIS_SIZES | {"down": -1, "across": across}, source.split()
+    nested = data.reshape([sizes[axis] for axis in axes])
+    return nested.permute([axes.index(axis) for axis in target.split()]).flatten()
