@@ -104,14 +104,18 @@ def sum_waves(tiling: Tiling, place: Place, sums: Buffer) -> None:
 def store_tile(
     tiling: Tiling, place: Place, sums: Buffer, Scale: Buffer, Bias: Buffer, Y: Buffer, dtype: str
 ) -> None:
-    """Scale in float32, add the bias and round once. Either has one value, or one for each row."""
+    """Scale in float32, add the bias and round once.
+
+    `Scale` has one value, or one for each row. An empty `Bias` must still point at memory.
+    """
     scales = T.alloc_local((tiling.bricks, FRAGMENT), T.float32)
     biases = T.alloc_local((tiling.bricks, FRAGMENT), T.float32)
     results, pairs = T.alloc_local((FRAGMENT,), T.float32), T.alloc_local((2,), T.uint32)
     for brick, at in T.grid(tiling.bricks, FRAGMENT):
         row = place.fragment(brick) * FRAGMENT + at
         scales[brick, at] = Scale[T.min(row, Scale.shape[0] - 1)] * _SUM_SCALES[tiling.precision]
-        biases[brick, at] = widen(T.cast(Bias[T.min(row, Bias.shape[0] - 1)], T.uint32), dtype)
+        bias = T.cast(Bias[T.max(T.min(row, Bias.shape[0] - 1), 0)], T.uint32)
+        biases[brick, at] = widen(T.Select(row < Bias.shape[0], bias, T.uint32(0)), dtype)
     for group in T.unroll(tiling.groups):
         for brick in T.unroll(tiling.bricks):
             for at in T.unroll(FRAGMENT):

@@ -38,7 +38,6 @@ class Kernels:
         code_objects = build_kernels(list(specs.values()))
         with hip.stream_on(device):
             self._kernels = dict(zip(specs, map(hip.Kernel, code_objects), strict=True))
-        self._no_bias = torch.zeros(1, dtype=dtype, device=device)
         self.compute_units = hip.compute_units(device)
 
     def multiply(
@@ -48,9 +47,9 @@ class Kernels:
         bricks, lifts, scale = prepared
         bricks_down, steps, _ = bricks.shape
         tokens, fragments = len(x), -(-out_features // FRAGMENT)
-        bias = self._no_bias if bias is None else bias.to(x.dtype).contiguous()
         y = x.new_empty(tokens, fragments * FRAGMENT)
-        tensors = {"W": bricks, "Lifts": lifts, "Scale": scale, "Bias": bias, "Y": y}
+        tensors = {"W": bricks, "Lifts": lifts, "Scale": scale, "Y": y}
+        tensors["Bias"] = scale if bias is None else bias.to(x.dtype).contiguous()
         if tiling.precision == "fp8":
             tensors["X"], tensors["TokenScales"] = self.round_tokens(x)
         else:
@@ -62,7 +61,7 @@ class Kernels:
             "bricks_down": bricks_down,
             "y_fragments": fragments,
             "scale_count": len(scale),
-            "bias_count": len(bias),
+            "bias_count": 0 if bias is None else out_features,
         }
         tiles = tiling.tiles(tokens, bricks_down * layout.BRICK_ROWS)
         with hip.stream_on(x.device) as stream:
