@@ -18,7 +18,7 @@ from pathlib import Path
 
 import torch
 
-from nvfp4_linear.backends.kernel_cache import KernelSpec
+from nvfp4_linear.backends.kernel_cache import KernelSpec, gist
 from nvfp4_linear.backends.mi300.tiling import ARCH
 from nvfp4_linear.errors import CompileError
 
@@ -74,13 +74,16 @@ def _lower(dtype: str) -> dict[str, str] | CompileError:
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch) / "sources.json"
         command = [sys.executable, "-P", "-m", f"{__package__}.lower", dtype, str(output)]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            "TVM_FFI_DISABLE_TORCH_C_DLPACK": "1",  # on ROCm, importing would compile an extension
+        }
         result = subprocess.run(command, env=environment, capture_output=True)
         if result.returncode == 0:
             return json.loads(output.read_text())
     return CompileError(
         "TileLang could not lower the mi300 kernels. They need tilelang 0.1.10 or later. "
-        f"The cause: {_last_words(result)}"
+        f"The cause: {_cause(result)}"
     )
 
 
@@ -92,7 +95,7 @@ def compile_source(clang: str, source: str) -> bytes:
         if result.returncode:
             raise CompileError(
                 f"{clang} could not compile for {ARCH}. Set {CLANG_VARIABLE} to another clang++. "
-                f"The cause: {_last_words(result)}"
+                f"The cause: {_cause(result)}"
             )
         return output.read_bytes()
 
@@ -125,7 +128,7 @@ def _clang_names() -> Iterator[str]:
     yield from (f"clang++-{version}" for version in range(30, 16, -1))
 
 
-def _last_words(result: subprocess.CompletedProcess[bytes]) -> str:
-    lines = result.stderr.decode(errors="replace").strip().splitlines()
-    errors = [line for line in lines if "error:" in line.lower()]
-    return (errors or lines or [f"it ended with status {result.returncode}"])[-1]
+def _cause(result: subprocess.CompletedProcess[bytes]) -> str:
+    return (
+        gist(result.stderr.decode(errors="replace")) or f"it ended with status {result.returncode}"
+    )

@@ -61,7 +61,8 @@ def _byte_tables(scale: PrimExpr, which: int, dtype: str) -> tuple[PrimExpr, Pri
     """The low or the high bytes of the eight magnitudes, as 16-bit floats."""
     sizes = _magnitudes(scale, 1)
     pairs = [exact_pair(sizes[at], sizes[at + 1], dtype) for at in range(0, 8, 2)]
-    return pick_bytes(*pairs[:2], T.uint32(which)), pick_bytes(*pairs[2:], T.uint32(which))
+    places = T.uint32(which)
+    return pick_bytes(pairs[0], pairs[1], places), pick_bytes(pairs[2], pairs[3], places)
 
 
 @T.macro

@@ -7,6 +7,8 @@ them, and are decoded there. For each step of 128 columns, a wave does this:
     fetch_step      ask for the next, which arrives during the arithmetic
     multiply_step   decode, and issue MFMAs; FP8's sums are scaled and added in float32  decode.py
 
+and then it scales and stores its sums (epilogue.py).
+
 With many tokens, the waves have different rows and share the tokens through LDS. With few, they
 have different steps of the same rows, so that a small matrix fills the chip, and add up at the end.
 """
@@ -14,7 +16,7 @@ have different steps of the same rows, so that a small matrix fills the chip, an
 import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr, PrimFunc
 
-from nvfp4_linear.backends.mi300.floats import FNUZ_WORTH, fma, rounded_pair, widen
+from nvfp4_linear.backends.mi300.epilogue import Outputs, store_tile, sum_waves
 from nvfp4_linear.backends.mi300.layout import BRICK_ROWS, BRICK_WORDS
 from nvfp4_linear.backends.mi300.step import (
     Inputs,
@@ -25,11 +27,7 @@ from nvfp4_linear.backends.mi300.step import (
     multiply_step,
     take_step,
 )
-from nvfp4_linear.backends.mi300.tiling import CHUNK_WORDS, FRAGMENT, WAVE, Tiling
-from nvfp4_linear.format import E2M1_MAX
-
-# What the sums are still to be multiplied by.
-_SUM_SCALES = {"a16": 1.0, "fp8": E2M1_MAX / FNUZ_WORTH**2}
+from nvfp4_linear.backends.mi300.tiling import CHUNK_WORDS, FRAGMENT, Tiling
 
 
 def program(tiling: Tiling, dtype: str) -> PrimFunc:
@@ -48,11 +46,12 @@ def program(tiling: Tiling, dtype: str) -> PrimFunc:
         Scale: T.Tensor((scale_count,), T.float32),
         Bias: T.Tensor((bias_count,), T.uint16),
         Y: T.Tensor((tokens, y_fragments, 2), T.uint32),
+        has_bias: T.int32,  # TileLang takes it that no tensor is empty
     ) -> None:
         rows = bricks_down * BRICK_ROWS
         with T.Kernel(tiling.tiles(tokens, rows), threads=tiling.threads) as tile:
             place = find_place(tiling, tile, T.get_thread_binding(), rows)
-            inputs = Inputs(X, TokenScales, Lifts, W)
+            inputs, outputs = Inputs(X, TokenScales, Lifts, W), Outputs(Y, Scale, Bias, has_bias)
             sums = T.alloc_local((tiling.groups, tiling.bricks, FRAGMENT), T.float32)
             for group, brick, row in T.grid(*sums.shape):
                 sums[group, brick, row] = 0
@@ -61,9 +60,9 @@ def program(tiling: Tiling, dtype: str) -> PrimFunc:
             if tiling.splits_k:
                 sum_waves(tiling, place, sums)
                 if place.wave == 0:
-                    store_tile(tiling, place, sums, Scale, Bias, Y, dtype)
+                    store_tile(tiling, place, sums, outputs, dtype)
             else:
-                store_tile(tiling, place, sums, Scale, Bias, Y, dtype)
+                store_tile(tiling, place, sums, outputs, dtype)
 
     return nvfp4_linear
 
@@ -83,45 +82,3 @@ def sum_steps(
             T.sync_threads()  # one is enough, because steps take turns in two halves of the LDS
         fetch_step(tiling, place, inputs, T.min(step + stride, steps - 1), fetched)
         multiply_step(tiling, place, step, held, sums, dtype)
-
-
-@T.macro
-def sum_waves(tiling: Tiling, place: Place, sums: Buffer) -> None:
-    """Add every wave's sums to the first wave's, always in the same order."""
-    shape = (tiling.waves, tiling.groups, tiling.bricks, WAVE, FRAGMENT)
-    parts = T.alloc_shared(shape, T.float32, scope="shared")
-    for group, brick in T.grid(tiling.groups, tiling.bricks):
-        for row in T.vectorized(FRAGMENT):
-            parts[place.wave, group, brick, place.lane, row] = sums[group, brick, row]
-    T.sync_threads()
-    if place.wave == 0:
-        for other, group, brick in T.grid(tiling.waves - 1, tiling.groups, tiling.bricks):
-            for row in T.unroll(FRAGMENT):
-                sums[group, brick, row] += parts[other + 1, group, brick, place.lane, row]
-
-
-@T.macro
-def store_tile(
-    tiling: Tiling, place: Place, sums: Buffer, Scale: Buffer, Bias: Buffer, Y: Buffer, dtype: str
-) -> None:
-    """Scale in float32, add the bias and round once.
-
-    `Scale` has one value, or one for each row. An empty `Bias` must still point at memory.
-    """
-    scales = T.alloc_local((tiling.bricks, FRAGMENT), T.float32)
-    biases = T.alloc_local((tiling.bricks, FRAGMENT), T.float32)
-    results, pairs = T.alloc_local((FRAGMENT,), T.float32), T.alloc_local((2,), T.uint32)
-    for brick, at in T.grid(tiling.bricks, FRAGMENT):
-        row = place.fragment(brick) * FRAGMENT + at
-        scales[brick, at] = Scale[T.min(row, Scale.shape[0] - 1)] * _SUM_SCALES[tiling.precision]
-        bias = T.cast(Bias[T.max(T.min(row, Bias.shape[0] - 1), 0)], T.uint32)
-        biases[brick, at] = widen(T.Select(row < Bias.shape[0], bias, T.uint32(0)), dtype)
-    for group in T.unroll(tiling.groups):
-        for brick in T.unroll(tiling.bricks):
-            for at in T.unroll(FRAGMENT):
-                results[at] = fma(sums[group, brick, at], scales[brick, at], biases[brick, at])
-            for pair in T.unroll(2):
-                pairs[pair] = rounded_pair(results[2 * pair], results[2 * pair + 1], dtype)
-            if place.token(group) < Y.shape[0] and place.fragment(brick) < Y.shape[1]:
-                for pair in T.vectorized(2):
-                    Y[place.token(group), place.fragment(brick), pair] = pairs[pair]

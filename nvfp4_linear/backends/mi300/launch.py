@@ -49,6 +49,7 @@ class Kernels:
         tokens, fragments = len(x), -(-out_features // FRAGMENT)
         y = x.new_empty(tokens, fragments * FRAGMENT)
         tensors = {"W": bricks, "Lifts": lifts, "Scale": scale, "Y": y}
+        # Without a bias the kernel reads one all the same, and ignores it.
         tensors["Bias"] = scale if bias is None else bias.to(x.dtype).contiguous()
         if tiling.precision == "fp8":
             tensors["X"], tensors["TokenScales"] = self.round_tokens(x)
@@ -61,7 +62,8 @@ class Kernels:
             "bricks_down": bricks_down,
             "y_fragments": fragments,
             "scale_count": len(scale),
-            "bias_count": 0 if bias is None else out_features,
+            "bias_count": len(tensors["Bias"]),
+            "has_bias": int(bias is not None),
         }
         tiles = tiling.tiles(tokens, bricks_down * layout.BRICK_ROWS)
         with hip.stream_on(x.device) as stream:
