@@ -10,7 +10,9 @@ from collections.abc import Sequence
 import typer
 
 from weight_tools.bench import bench
+from weight_tools.build import build
 from weight_tools.convert import convert
+from weight_tools.doctor import doctor
 from weight_tools.eval import evaluate
 from weight_tools.inspect import inspect
 from weight_tools.quantize import quantize
@@ -29,6 +31,8 @@ app.command()(inspect)
 app.command()(verify)
 app.command("eval")(evaluate)
 app.command()(bench)
+app.command()(doctor)
+app.command()(build)
 
 
 @app.callback()
@@ -42,9 +46,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(args=arguments, prog_name="weight_tools")
     except Exception as error:
-        from nvfp4_linear.errors import CompileError, NVFP4Error
+        from nvfp4_linear.errors import KernelError, NVFP4Error
 
-        if not isinstance(error, NVFP4Error | CompileError | OSError):
+        if not isinstance(error, NVFP4Error | KernelError | OSError):
             raise
         print(f"error: {plain(str(error))}", file=sys.stderr)
         sys.exit(1)

@@ -10,6 +10,7 @@ import hashlib
 import logging
 import os
 import platform
+import re
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +28,7 @@ logger = logging.getLogger("nvfp4_linear")
 
 CACHE_VARIABLE = "NVFP4_TL_CACHE_DIR"
 _BYTES_PER_JOB = 1 << 30  # about twice what nvcc takes for one kernel
+_DIAGNOSTIC = re.compile(r"\b(error|fatal) *: *\S")
 
 
 @dataclass(frozen=True)
@@ -54,14 +56,19 @@ def load_kernels(specs: Sequence[KernelSpec]) -> list[Callable[..., None]]:
         ) from error
 
 
-def build_kernels(specs: Sequence[KernelSpec]) -> list[Path]:
-    """The shared library of each kernel. Needs no GPU."""
+def build_kernels(
+    specs: Sequence[KernelSpec], advance: Callable[[int], None] = lambda count: None
+) -> list[Path]:
+    """The library of each kernel. Needs no GPU. `advance` is told how many more are ready."""
     folders = {sources: _cache_folder(sources) for sources in {spec.sources for spec in specs}}
     libraries = {spec: folders[spec.sources] / (spec.name + spec.suffix) for spec in specs}
-    if missing := [spec for spec, library in libraries.items() if not _is_whole(library)]:
+    missing = [spec for spec, library in libraries.items() if not _is_whole(library)]
+    advance(len(libraries) - len(missing))
+    if missing:
         logger.info("Compiling %d kernels into %s", len(missing), libraries[missing[0]].parent)
         with ThreadPoolExecutor(compile_jobs()) as pool:
-            list(pool.map(_build, missing, map(libraries.get, missing)))
+            for _ in pool.map(_build, missing, map(libraries.get, missing)):
+                advance(1)
     return [libraries[spec] for spec in specs]
 
 
@@ -73,6 +80,12 @@ def cache_root() -> Path:
 def compile_jobs() -> int:
     """How many compilers the free memory and the cores have room for."""
     return max(1, min(len(os.sched_getaffinity(0)), _free_memory() // _BYTES_PER_JOB))
+
+
+def gist(output: str) -> str:
+    """The line of a compiler's output that says what went wrong, or else the last."""
+    lines = output.strip().splitlines() or [""]
+    return next(filter(_DIAGNOSTIC.search, lines), lines[-1]).strip()
 
 
 def _free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -138,5 +151,6 @@ def _compile(spec: KernelSpec, library: Path) -> str:
     except Exception as error:
         raise CompileError(
             f"TileLang could not compile the kernel {spec.name}. It needs g++ and nvcc: "
-            f"`pip install 'tilelang[nvcc]'` brings nvcc. The cause: {error}"
+            f"`pip install 'tilelang[nvcc]'` brings nvcc. "
+            f"The cause: {gist(str(error)) or type(error).__name__}"
         ) from error

@@ -9,7 +9,7 @@ import pytest
 
 from nvfp4_linear.backends import kernel_cache
 from nvfp4_linear.backends.kernel_cache import KernelSpec, build_kernels, compile_jobs
-from nvfp4_linear.errors import CompileError
+from nvfp4_linear.errors import CompileError, KernelError
 
 
 @pytest.fixture
@@ -82,6 +82,20 @@ def test_a_failed_compile_names_the_kernel_and_leaves_no_entry(sources):
     with pytest.raises(CompileError, match=r"compile the kernel a\. It needs g\+\+ and nvcc"):
         build_kernels([KernelSpec("a", sources, fail)])
     assert not list(sources.rglob("*.so"))
+
+
+def test_a_failed_compile_gives_the_compilers_line_and_not_the_source(sources):
+    def fail():
+        raise RuntimeError("int x;\nCompilation error:\nk.cu(3): error: no x\n1 error detected")
+
+    with pytest.raises(CompileError, match=r"The cause: k\.cu\(3\): error: no x$"):
+        build_kernels([KernelSpec("a", sources, fail)])
+
+
+def test_a_library_that_does_not_load_is_a_kernel_error(sources):
+    build(sources)
+    with pytest.raises(KernelError, match="could not load"):
+        kernel_cache.load_kernels([KernelSpec("a", sources, None)])
 
 
 def test_a_cache_that_cannot_be_written_names_the_remedy(sources):

@@ -1,0 +1,1 @@
+"""Compiling the kernels of a GPU that need not be present."""

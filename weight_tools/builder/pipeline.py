@@ -1,0 +1,78 @@
+"""Choose the kernels of an architecture as a layer would, build them, and copy their code out."""
+
+import logging
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from nvfp4_linear.backends import BACKENDS, Backend
+from nvfp4_linear.backends.chips import capability
+from nvfp4_linear.backends.choice import objection
+from nvfp4_linear.backends.kernel_cache import build_kernels, cache_root
+from nvfp4_linear.backends.registry import ACTIVATIONS
+from nvfp4_linear.errors import NVFP4Error
+from weight_tools.builder.device_code import device_code
+from weight_tools.terminal import progress
+
+
+@dataclass(frozen=True)
+class Report:
+    requested_arch: str
+    arch: str
+    output: str
+    cache: str
+    backends: dict[str, str]  # by activation setting
+    files: list[str]
+
+
+def build_for(requested_arch: str, output: Path, dtypes: Sequence[str]) -> Report:
+    arch = full_architecture(requested_arch)
+    backends = {setting: first_choice(arch, setting) for setting in ACTIVATIONS}
+    specs = {
+        spec.name: spec
+        for setting, backend in backends.items()
+        for dtype in dtypes
+        for spec in backend.kernel_specs(arch, getattr(torch, dtype), setting)
+    }
+    if not specs:
+        needs = (f"{b.name} needs {b.needs}" for b in BACKENDS.values() if not b.runs_on(arch))
+        raise NVFP4Error(
+            f"No backend has kernels for {arch}: {'; '.join(needs)}. "
+            "Give an --arch such as sm_89, sm_90a, sm_120a or gfx942."
+        )
+    output.mkdir(parents=True, exist_ok=True)
+    with progress("Compiling", len(specs)) as advance, _quiet_tilelang():
+        libraries = build_kernels(list(specs.values()), advance)
+    files = []
+    for name, code in map(device_code, libraries):
+        (output / name).write_bytes(code)
+        files.append(name)
+    names = {setting: backend.name for setting, backend in backends.items()}
+    return Report(requested_arch, arch, str(output), str(cache_root()), names, files)
+
+
+def full_architecture(arch: str) -> str:
+    """The name that a GPU of `arch` goes by. Without its `a`, some instructions become traps."""
+    match = re.fullmatch(r"(sm_\d+)[af]?", arch)
+    return f"{match[1]}a" if match and capability(match[1]) >= (9, 0) else arch
+
+
+def first_choice(arch: str, activations: str) -> Backend:
+    return next(each for each in BACKENDS.values() if not objection(each, arch, activations))
+
+
+@contextmanager
+def _quiet_tilelang() -> Iterator[None]:
+    """It logs two lines a kernel, and to stdout, where the report goes."""
+    before = logging.root.manager.disable
+    logging.disable(logging.INFO)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        logging.disable(before)

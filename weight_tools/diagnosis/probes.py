@@ -1,0 +1,33 @@
+"""The steps that can crash or hang. Each runs in its own process, and imports what it needs."""
+
+from typing import Any
+
+
+def list_gpus() -> list[dict[str, Any]]:
+    """The fields of a `Device` for each."""
+    import torch
+
+    from nvfp4_linear.backends.chips import architecture
+
+    gpus = []
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        device = torch.device("cuda", index)
+        properties = torch.cuda.get_device_properties(device)
+        names = {"device": str(device), "name": properties.name, "arch": architecture(device)}
+        gpus.append(names | {"memory_bytes": properties.total_memory})
+    return gpus
+
+
+def import_tilelang() -> str:
+    """The CUDA toolkit that TileLang compiles with, or nothing."""
+    from tilelang.env import CUDA_HOME
+
+    return CUDA_HOME
+
+
+def self_check(backend: str, device: str, dtype: str, activations: str) -> None:
+    import torch
+
+    from nvfp4_linear.backends import BACKENDS
+
+    BACKENDS[backend].warm_up(torch.device(device), getattr(torch, dtype), activations)
