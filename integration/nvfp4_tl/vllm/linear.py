@@ -1,7 +1,8 @@
-"""The method that vLLM calls to set up and run one NVFP4 linear."""
+"""The method that vLLM calls to set up and run one NVFP4 linear or output head."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -15,16 +16,14 @@ from vllm.model_executor.layers.linear import (
 from vllm.model_executor.utils import replace_parameter
 
 from nvfp4_linear import ops
-from nvfp4_linear.backends import Backend, choose_backend
-from nvfp4_linear.weight import STORED_NAMES
-from nvfp4_tl.vllm import logger
+from nvfp4_linear.backends import choose_backend
+from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
+from nvfp4_tl.vllm import PROCESSED, announce
 from nvfp4_tl.vllm.compile_cache import add_to_cache_key
 from nvfp4_tl.vllm.loader import Loader
 from nvfp4_tl.vllm.settings import Settings
 from nvfp4_tl.vllm.shard import Shard
-
-# vLLM may process a layer twice. It deletes this attribute of the layer when weights are reloaded.
-_PROCESSED = "_already_called_process_weights_after_loading"
 
 
 @register_weight_loader_v2_supported_method
@@ -40,6 +39,7 @@ class NVFP4LinearMethod(LinearMethodBase):
         self.compilation_config = vllm_config.compilation_config
         self.is_dummy = vllm_config.load_config.load_format == "dummy"
         self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
+        self.scale_shape: torch.Size | None = None  # of the global scale, once loaded
 
     def create_weights(
         self,
@@ -57,17 +57,25 @@ class NVFP4LinearMethod(LinearMethodBase):
         self.out_features = shard.rows
 
     def process_weights_after_loading(self, layer: LinearBase) -> None:
-        if getattr(layer, _PROCESSED, False):
+        if getattr(layer, PROCESSED, False):
             return
-        weight = self.loader.finish(layer, self.is_dummy)
-        backend = announced_backend(weight.codes.device, layer.params_dtype, self.settings)
-        prepared = backend.prepare(weight)
+        weight = self._shaped_as_before(self.loader.finish(layer, self.is_dummy), layer.prefix)
+        requested, activations = self.settings.backend, self.settings.activations
+        choice = choose_backend(weight.codes.device, requested, activations, layer.params_dtype)
+        announce("nvfp4_tl uses the %s", choice)
+        prepared = choice.backend.prepare(weight)
         for name, tensor in zip(STORED_NAMES, prepared, strict=True):
             replace_parameter(layer, name, tensor)
-        self.backend_name = backend.name
-        method = f"{backend.name} {self.settings.activations}"
+        self.backend_name = choice.backend.name
+        method = f"{self.backend_name} {activations}"
         add_to_cache_key(self.compilation_config, layer.prefix, method, prepared)
-        setattr(layer, _PROCESSED, True)
+        setattr(layer, PROCESSED, True)
+
+    def tie_weights(self, layer: LinearBase, embed_tokens: object) -> NoReturn:
+        raise NVFP4Error(
+            f"{layer.prefix} is quantized, but the model ties it to the embeddings. Quantize the "
+            "model again leaving it alone, or set tie_word_embeddings to false in config.json."
+        )
 
     def apply(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return ops.linear(
@@ -82,10 +90,14 @@ class NVFP4LinearMethod(LinearMethodBase):
             self.settings.activations,
         )
 
-
-def announced_backend(device: torch.device, dtype: torch.dtype, settings: Settings) -> Backend:
-    """Choose a backend whose kernels have passed their self-check, and log the choice once."""
-    choice = choose_backend(device, settings.backend, settings.activations, dtype)
-    log_once = logger.warning_once if choice.is_fallback else logger.info_once
-    log_once("nvfp4_tl uses the %s", str(choice))
-    return choice.backend
+    def _shaped_as_before(self, weight: NVFP4Weight, name: str) -> NVFP4Weight:
+        """A reload must fit the tensors that compiled and captured graphs already read."""
+        scale = weight.global_scale
+        if self.scale_shape is None:
+            self.scale_shape = scale.shape
+        if scale.ndim > len(self.scale_shape):
+            raise NVFP4Error(
+                f"The parts of {name} have unequal global scales, but the engine started with "
+                "equal ones, and has room for only one. Start it on this checkpoint."
+            )
+        return replace(weight, global_scale=scale.expand(self.scale_shape).contiguous())
