@@ -30,6 +30,8 @@ _FLAGS = (
     "-mcode-object-version=5",  # which every ROCm that knows the chip can load
     "-fno-strict-aliasing",  # TileLang reinterprets through pointers
     "-ffp-contract=off",
+    # In LLVM 17 that pass drops vector stores to arrays. Unrolling puts ours in registers anyway.
+    *("-mllvm", "-disable-promote-alloca-to-vector"),
 )
 _lowering = threading.Lock()
 

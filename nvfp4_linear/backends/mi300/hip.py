@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from nvfp4_linear.backends.selfcheck import PLEASE_REPORT
 from nvfp4_linear.errors import KernelError
 
 _SIGNATURE = re.compile(r"__global__ void __launch_bounds__\((\d+)[^)]*\) (\w+)\(([^)]*)\) \{")
@@ -54,8 +55,7 @@ class Kernel:
             library.hipGetLastError()  # or PyTorch would report it again, as its own
             raise KernelError(
                 f"{function} failed for the kernel {self.name}: "
-                f"{library.hipGetErrorString(status).decode()}. "
-                "Please report it with `weight_tools doctor --json`."
+                f"{library.hipGetErrorString(status).decode()}. {PLEASE_REPORT}"
             )
 
 

@@ -17,7 +17,7 @@ from nvfp4_linear.backends.mi300.tiling import (
     Tiling,
     tilings_of,
 )
-from nvfp4_linear.backends.selfcheck import Trial
+from nvfp4_linear.backends.selfcheck import Trial, launching
 from nvfp4_linear.fp8 import FP8_BLOCK
 
 _CHUNK_BYTES = 16
@@ -104,5 +104,6 @@ def kernels_for(device: torch.device, dtype: torch.dtype, activations: str) -> K
         trial = Trial.of(_TRIAL_SHAPE, device, dtype, precision)
         arguments = trial.x, layout.prepare(trial.weight), trial.bias, trial.weight.out_features
         for tiling in tilings_of(precision):
-            trial.judge(kernel_spec(str(tiling), dtype).name, kernels.multiply(tiling, *arguments))
+            with launching(name := kernel_spec(str(tiling), dtype).name):
+                trial.judge(name, kernels.multiply(tiling, *arguments))
     return kernels

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from nvfp4_linear import NVFP4Linear, ops
+from nvfp4_linear import NVFP4Experts, NVFP4Linear, ops
 from nvfp4_linear.backends import BACKENDS, choice, kernel_cache
 from nvfp4_linear.backends.mi300 import compiler, hip, launch
 from nvfp4_linear.backends.mi300.tiling import TILINGS, choose_tiling
@@ -84,6 +84,19 @@ def test_a_layer_survives_casts_pickles_and_state_dicts():
     for other in (loaded, pickle.loads(pickle.dumps(layer)).float().half()):
         assert other.backend == "mi300"
         assert same_bits(other(x), layer(x))
+
+
+@pytest.mark.parametrize("activations", ["a16", "fp8"])
+def test_experts_run_one_at_a_time(activations):
+    up, down = torch.randn(3, 2 * 72, 200).bfloat16() / 9, torch.randn(3, 200, 72).bfloat16() / 9
+    routed = torch.randn(5, 200).bfloat16(), torch.rand(5, 3).topk(2).indices, torch.rand(5, 2)
+    found, expected = (
+        NVFP4Experts.from_floats(up, down, backend=backend, activations=activations)(
+            *routed
+        ).float()
+        for backend in ("mi300", "reference")
+    )
+    assert (found - expected).norm() <= 2**-8 * expected.norm()
 
 
 def test_fp4_is_refused():
