@@ -31,7 +31,7 @@ from nvfp4_linear.backends.mi300.tiling import CHUNK_WORDS, FRAGMENT, Tiling
 
 
 def program(tiling: Tiling, dtype: str) -> PrimFunc:
-    """X is 16-bit floats, or the quantizer's bytes. Only with those are the next two read."""
+    """X is 16-bit floats, or the quantizer's bytes. Only FP8 reads TokenScales and Lifts."""
     tokens, x_chunks, steps = T.dynamic("tokens"), T.dynamic("x_chunks"), T.dynamic("steps")
     bricks_down, lifts_down = T.dynamic("bricks_down"), T.dynamic("lifts_down")
     y_fragments = T.dynamic("y_fragments")

@@ -41,9 +41,8 @@ def program(dtype: str) -> PrimFunc:
         Values: T.Tensor((tokens, blocks, _LANES, 2), T.uint32),
         Scales: T.Tensor((blocks, tokens), T.float32),
     ) -> None:
-        with T.Kernel(
-            T.ceildiv(tokens * blocks, QUANTIZER_BLOCKS), threads=QUANTIZER_THREADS
-        ) as at:
+        workgroups = T.ceildiv(tokens * blocks, QUANTIZER_BLOCKS)
+        with T.Kernel(workgroups, threads=QUANTIZER_THREADS) as at:
             thread = T.get_thread_binding()
             number, lane = at * QUANTIZER_BLOCKS + thread // _LANES, thread % _LANES
             token, block = T.truncdiv(number, blocks), T.truncmod(number, blocks)
