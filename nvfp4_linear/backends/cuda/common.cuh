@@ -26,11 +26,14 @@ __device__ __forceinline__ unsigned scale_pair(unsigned pair, unsigned scales, b
 // has, and says so in `stalled`: the kernel then runs to its end, with a result that is not used.
 template <typename Test>
 __device__ __forceinline__ void spin(Test is_ready, volatile int *stalled, bool is_watched) {
-  if (__builtin_expect(is_ready(), true)) return;
+  if (__builtin_expect(!is_watched, true)) {
+    while (!is_ready()) {
+    }
+    return;
+  }
   unsigned start, now;  // in units of 2^32 ns
   asm volatile("mov.u32 %0, %%globaltimer_hi;" : "=r"(start));
   while (!is_ready()) {
-    if (!is_watched) continue;
     asm volatile("mov.u32 %0, %%globaltimer_hi;" : "=r"(now));
     if (*stalled || now - start > 1) {
       *stalled = 1;
@@ -48,13 +51,6 @@ __device__ __forceinline__ void init_barrier(unsigned barrier, int arrivals) {
 
 __device__ __forceinline__ void arrive(unsigned barrier) {
   asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
-
-// Arrive at the barrier that lies where `barrier` does, in one `block` of the cluster.
-__device__ __forceinline__ void arrive_in(unsigned barrier, int block) {
-  asm volatile("{ .reg .b32 there;  mapa.shared::cluster.u32 there, %0, %1;"
-               "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(barrier), "r"(block)
-               : "memory");
 }
 
 // Arrive, and let the phase last until TMA has brought `bytes`.

@@ -16,10 +16,6 @@ from nvfp4_linear.backends.cuda.compiler import await_inputs, is_given
 from nvfp4_linear.backends.cuda.schedule import Schedule
 from nvfp4_linear.backends.cuda.tiling import Tiling
 
-# Tiles are numbered token tile first, within bands of this many tokens. So a band's activations
-# stay in L2 while the weights stream past, and tiles that run together read the same weights.
-BAND_TOKENS = 1024
-
 
 @dataclass(frozen=True)
 class Walk:
@@ -50,6 +46,11 @@ class Piece:
     later_pieces: PrimExpr  # of this tile, held by the next workers
 
 
+def reads_weights_once(walk: Walk) -> PrimExpr:
+    """Whether one tile has all of a matrix's tokens, as most of the small tiles of experts do."""
+    return T.Or(walk.token_tiles == 1, T.And(is_given(walk.Groups), walk.tile_tokens <= 32))
+
+
 def first_strip(walk: Walk, piece: Piece, height: int) -> PrimExpr:
     """Where the piece's rows begin in a W that is held in strips of `height` rows."""
     return piece.expert * _ceildiv(walk.rows, height) + piece.row // height
@@ -69,6 +70,14 @@ def once(value: PrimExpr) -> PrimExpr:
     return T.alloc_var(T.int32, init=value)
 
 
+@T.macro
+def divide(a: PrimExpr, b: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
+    """The quotient and the remainder, worked out once and in 32 bits."""
+    quotient = once(T.truncdiv(a, b))
+    remainder = once(a - quotient * b)
+    return quotient, remainder
+
+
 def _ceildiv(a: PrimExpr, b: PrimExpr) -> PrimExpr:
     return T.truncdiv(a + b - 1, b)  # nothing here is negative, and truncating is cheaper
 
@@ -86,7 +95,7 @@ def start_walk(
 ) -> Walk:
     # A tile's owner waits for the workers after it. Counting down makes those the blocks that
     # started before it, so it never waits for one that has no SM.
-    worker = schedule.workers - 1 - block // tiling.blocks
+    worker = schedule.workers - 1 - block
     tokens, rows = Y.shape
     row_tiles, steps = _ceildiv(rows, tiling.rows), _ceildiv(columns, tiling.depth)
     token_tiles = once(_ceildiv(tokens, tile_tokens))
@@ -118,7 +127,7 @@ def find_piece(tiling: Tiling, walk: Walk, index: PrimExpr) -> Piece:
     end_step = once(T.Select(wave < 0, end, walk.steps))
     later_pieces = once(_ceildiv(walk.steps - end_step, schedule.share))
 
-    band_tiles = BAND_TOKENS // tiling.tokens
+    band_tiles = tiling.band_tokens // tiling.tokens
     band_start = once(T.truncdiv(tile, band_tiles * walk.row_tiles) * band_tiles)
     band_width = T.min(band_tiles, walk.token_tiles - band_start)
     in_band = tile - band_start * walk.row_tiles
