@@ -3,63 +3,89 @@
     <cache>/<hash of the source and of TileLang's version>/<kernel>.so, .sha256, .lock and .cu
 
 An entry counts only if its checksum matches, so a damaged one is simply built again. The
-.cu file is the generated source, for people to read.
+.cu file is the generated source. An AMD kernel is a bare code object, .hsaco, in place of the .so.
 """
 
 import hashlib
 import logging
 import os
 import platform
+import re
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from importlib import import_module
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
 import psutil
 from filelock import FileLock
 
-from nvfp4_linear.errors import CompileError
+from nvfp4_linear.errors import CompileError, KernelError
 
 logger = logging.getLogger("nvfp4_linear")
 
 CACHE_VARIABLE = "NVFP4_TL_CACHE_DIR"
 _BYTES_PER_JOB = 1 << 30  # about twice what nvcc takes for one kernel
+_DIAGNOSTIC = re.compile(r"\b(error|fatal) *: *\S")
 
 
 @dataclass(frozen=True)
 class KernelSpec:
-    """A kernel that can be built. `compile` gives a `tilelang.JITKernel`."""
+    """A kernel that can be built. `compile` gives a `tilelang.JITKernel`, or its like."""
 
     name: str  # unique among the kernels of `sources`, and safe as a file name
     sources: Path  # the folder under which the files that define it lie
-    compile: Callable[[], Any]
+    compile: Callable[[], Any]  # what it gives has `export_library` and `get_kernel_source`
+    suffix: str = ".so"
 
 
 def load_kernels(specs: Sequence[KernelSpec]) -> list[Callable[..., None]]:
     """A launcher for each kernel, compiling those that the cache lacks."""
-    import_module("tilelang")  # it registers the loader for CUDA modules
-    from tvm_ffi import load_module
+    libraries = build_kernels(specs)
+    try:
+        import_module("tilelang")  # it registers the loader for CUDA modules
+        from tvm_ffi import load_module
 
-    return [load_module(str(library)).main for library in build_kernels(specs)]
+        return [load_module(str(library)).main for library in libraries]
+    except Exception as error:
+        raise KernelError(
+            "TileLang could not load its kernels. `weight_tools doctor` checks the installation. "
+            f"The cause: {error}"
+        ) from error
 
 
-def build_kernels(specs: Sequence[KernelSpec]) -> list[Path]:
-    """The shared library of each kernel. Needs no GPU."""
+def build_kernels(
+    specs: Sequence[KernelSpec], advance: Callable[[int], None] = lambda count: None
+) -> list[Path]:
+    """The library of each kernel. Needs no GPU. `advance` is told how many more are ready."""
     folders = {sources: _cache_folder(sources) for sources in {spec.sources for spec in specs}}
-    libraries = {spec: folders[spec.sources] / f"{spec.name}.so" for spec in specs}
-    if missing := [spec for spec, library in libraries.items() if not _is_whole(library)]:
+    libraries = {spec: folders[spec.sources] / (spec.name + spec.suffix) for spec in specs}
+    missing = [spec for spec, library in libraries.items() if not _is_whole(library)]
+    advance(len(libraries) - len(missing))
+    if missing:
         logger.info("Compiling %d kernels into %s", len(missing), libraries[missing[0]].parent)
         with ThreadPoolExecutor(compile_jobs()) as pool:
-            list(pool.map(_build, missing, map(libraries.get, missing)))
+            for _ in pool.map(_build, missing, map(libraries.get, missing)):
+                advance(1)
     return [libraries[spec] for spec in specs]
+
+
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nvfp4_tl"
+    return Path(os.environ.get(CACHE_VARIABLE) or default)
 
 
 def compile_jobs() -> int:
     """How many compilers the free memory and the cores have room for."""
     return max(1, min(len(os.sched_getaffinity(0)), _free_memory() // _BYTES_PER_JOB))
+
+
+def gist(output: str) -> str:
+    """The line of a compiler's output that says what went wrong, or else the last."""
+    lines = output.strip().splitlines() or [""]
+    return next(filter(_DIAGNOSTIC.search, lines), lines[-1]).strip()
 
 
 def _free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -74,16 +100,19 @@ def _free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def _cache_folder(sources: Path) -> Path:
-    versions = [import_module(name).__version__ for name in ("tilelang", "tvm_ffi")]
+    try:  # without importing TileLang, which breaks other libraries on ROCm
+        versions = [metadata.version(name) for name in ("tilelang", "apache-tvm-ffi")]
+    except metadata.PackageNotFoundError as error:
+        raise CompileError(f"{error.name} is not installed. Run `pip install tilelang`.") from None
     digest = hashlib.sha256(repr([*versions, platform.machine()]).encode())
     for file in sorted(path for path in sources.rglob("*") if path.suffix in (".py", ".cuh")):
         digest.update(bytes(file.relative_to(sources)) + hashlib.sha256(file.read_bytes()).digest())
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nvfp4_tl"
-    return Path(os.environ.get(CACHE_VARIABLE) or default) / digest.hexdigest()[:16]
+    return cache_root() / digest.hexdigest()[:16]
 
 
 def _checksum(library: Path) -> bytes:
-    return hashlib.sha256(library.read_bytes()).hexdigest().encode()
+    contents = library.read_bytes() + library.with_suffix(".cu").read_bytes()
+    return hashlib.sha256(contents).hexdigest().encode()
 
 
 def _is_whole(library: Path) -> bool:
@@ -117,8 +146,11 @@ def _compile(spec: KernelSpec, library: Path) -> str:
         kernel = spec.compile()
         kernel.export_library(str(library))
         return kernel.get_kernel_source()
+    except CompileError:
+        raise
     except Exception as error:
         raise CompileError(
             f"TileLang could not compile the kernel {spec.name}. It needs g++ and nvcc: "
-            f"`pip install 'tilelang[nvcc]'` brings nvcc. The cause: {error}"
+            f"`pip install 'tilelang[nvcc]'` brings nvcc. "
+            f"The cause: {gist(str(error)) or type(error).__name__}"
         ) from error
