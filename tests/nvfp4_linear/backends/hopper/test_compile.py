@@ -1,0 +1,56 @@
+"""Every kernel compiles for sm_90a into the machine code that it was written for. Needs no GPU."""
+
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from nvfp4_linear.backends.hopper import A16, FP8
+from nvfp4_linear.backends.hopper.fp8.tiling import CONSUMER_REGISTERS, PRODUCER_REGISTERS, TILING
+from nvfp4_linear.backends.hopper.tiling import SLICES, TILINGS
+from tests.nvfp4_linear.backends.cuda.cases import DTYPES
+from tests.nvfp4_linear.backends.cuda.machine_code import compile_all
+
+SM_SHARED_BYTES = 228 << 10
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_16_bit_kernels(dtype):
+    for tiling, code in zip(TILINGS, compile_all(A16.specs("sm_90a", dtype)), strict=True):
+        code.assert_sound("sm_90a")
+        wgmma = rf"HGMMA\.64x{tiling.tokens}x16\.F32{'.BF16' * (dtype == torch.bfloat16)} "
+        assert code.count(wgmma) == code.count("GMMA") == tiling.across * SLICES
+        assert code.count("gsb0, 0x0") == 1, "ptxas waits for each WGMMA before it issues the next"
+        assert tiling.shared_bytes + code.used["SHARED"] <= SM_SHARED_BYTES
+        assert code.offsets["x"] % 1024 == code.offsets["staging"] % 1024 == 0, "for the swizzle"
+        if tiling.lends_registers:
+            code.assert_can_lend(tiling, tiling.producer_registers, tiling.consumer_registers)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_fp8_kernels(dtype):
+    code, converter = compile_all(FP8.specs("sm_90a", dtype))
+    converter.assert_sound("sm_90a")
+    code.assert_sound("sm_90a")
+    assert code.count(r"QGMMA\.64x128x32\.F32\.E4M3\.E4M3") == 4 * TILING.parts
+    assert code.count("gsb0, 0x0") == TILING.parts + 1, "one wait for each promotion"
+    assert code.shared_bytes(TILING) <= SM_SHARED_BYTES
+    assert not any(code.offsets[name] % 1024 for name in ("x", "w", "staging")), "for the swizzle"
+    code.assert_can_lend(TILING, PRODUCER_REGISTERS, CONSUMER_REGISTERS)
+
+
+@pytest.mark.skipif(find_spec("flashinfer") is None, reason="needs FlashInfer")
+@pytest.mark.parametrize("flashinfer_first", [True, False])
+def test_flashinfer_finds_the_cuda_runtime_beside_our_kernels(flashinfer_first):
+    """It searches the libraries that are loaded, and TileLang loads a stub of that one."""
+    steps = [
+        "from flashinfer.comm import cuda_ipc",
+        "import tilelang, tvm_ffi; kernel = tvm_ffi.load_module(sys.argv[1])",
+    ]
+    code = ["import sys", *(steps if flashinfer_first else reversed(steps))]
+    code += ["print(cuda_ipc.CudaRTLibrary().cudaGetErrorString(0), callable(kernel.main))"]
+    [kernel] = compile_all(A16.specs("sm_90a", torch.bfloat16)[:1])
+    command = [sys.executable, "-c", "\n".join(code), kernel.library]
+    assert subprocess.check_output(command, text=True).endswith("no error True\n")

@@ -1,0 +1,32 @@
+"""The `mma` kernels compile for each generation, within its shared memory. Needs no GPU."""
+
+import pytest
+import torch
+
+from nvfp4_linear.backends.cuda.experts import step_specs
+from nvfp4_linear.backends.mma import A16
+from nvfp4_linear.backends.mma.tiling import TILINGS
+from tests.nvfp4_linear.backends.cuda.machine_code import compile_all
+
+# The most that a block may have, from the CUDA programming guide's table of compute capabilities.
+SHARED_KB = {"sm_80": 163, "sm_89": 99, "sm_100a": 227, "sm_120a": 99, "sm_121a": 99}
+DTYPES = dict.fromkeys(SHARED_KB, torch.bfloat16) | {
+    "sm_89": torch.float16,
+    "sm_121a": torch.float16,
+}
+
+
+@pytest.mark.parametrize("arch", SHARED_KB)
+def test_the_products(arch):
+    for tiling, code in zip(TILINGS, compile_all(A16.specs(arch, DTYPES[arch])), strict=True):
+        code.assert_sound(arch)
+        mma = rf"HMMA\.16816\.F32{'.BF16' * (DTYPES[arch] == torch.bfloat16)} "
+        assert code.count(mma) == 4 * tiling.across * tiling.strips * tiling.octets
+        assert code.count(r"LDGSTS\S*\.128")
+        assert code.shared_bytes(tiling) <= SHARED_KB[arch] << 10
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_121a"])
+def test_the_kernels_around_experts(arch):
+    for code in compile_all(step_specs(arch, DTYPES[arch])):
+        code.assert_sound(arch)

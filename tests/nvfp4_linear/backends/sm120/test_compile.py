@@ -1,0 +1,31 @@
+"""The SM120 kernels compile to the block-scaled instruction, and fit the chip. Needs no GPU."""
+
+import pytest
+import torch
+
+from nvfp4_linear.backends.sm120 import FP4
+from nvfp4_linear.backends.sm120.tiling import CONSUMER_REGISTERS, PRODUCER_REGISTERS, TILINGS
+from nvfp4_linear.errors import CompileError
+from tests.nvfp4_linear.backends.cuda.machine_code import compile_all
+
+SHARED_BYTES = 101_376
+
+
+@pytest.mark.parametrize("arch, dtype", [("sm_120a", torch.bfloat16), ("sm_121a", torch.float16)])
+def test_machine_code(arch, dtype):
+    *products, quantizer = compile_all(FP4.specs(arch, dtype))
+    quantizer.assert_sound(arch)
+    for tiling, code in zip(TILINGS, products, strict=True):
+        code.assert_sound(arch)
+        instruction = r"OMMA\.SF\.16864\.F32\.E2M1\.E2M1\.UE4M3\.4X"
+        assert code.count(instruction) == tiling.across * tiling.strips * tiling.octets
+        assert code.count("UTMALDG") == 2 and not code.count(r"\bCALL\b")
+        assert code.shared_bytes(tiling) <= SHARED_BYTES
+        assert code.offsets["x"] % 128 == code.offsets["w"] % 128 == 0, "for TMA"
+        if tiling.lends_registers:
+            code.assert_can_lend(tiling, PRODUCER_REGISTERS, CONSUMER_REGISTERS)
+
+
+def test_the_plain_target_is_an_error_and_not_a_trap():
+    with pytest.raises(CompileError, match="not supported on .target 'sm_120'"):
+        compile_all(FP4.specs("sm_120", torch.bfloat16)[:1])
