@@ -10,10 +10,11 @@ from torch import Tensor
 from nvfp4_linear.backends.reference import ReferenceBackend
 from nvfp4_linear.errors import KernelError
 from nvfp4_linear.format import BLOCK, padded_columns
+from nvfp4_linear.fp8 import FP8_BLOCK
 from nvfp4_linear.weight import NVFP4Weight
 
 PLEASE_REPORT = "Please report it with `weight_tools doctor --json`."
-_SCALE_BYTES = (0x28, 0x48)  # 1/4 to 4: close enough that every product counts
+_SCALE_BYTES = (0x30, 0x48)  # close enough that every product counts
 # A sum may be off by a last place of bfloat16, and by this share of a typical sum. Leaving out one
 # typical product of 4096 is four times as much.
 _RELATIVE, _ABSOLUTE = 2.0**-7, 2.0**-8
@@ -37,6 +38,9 @@ class Trial(NamedTuple):
             return torch.randint(low, high, size, generator=generator, device="cpu")
 
         codes, scales = draw(0, 256, rows, stored // 2), draw(*_SCALE_BYTES, rows, stored // BLOCK)
+        # Each 128 x 128 block is of another size, so that FP8 gives it another scale.
+        down, across = (torch.arange(n, device="cpu") // FP8_BLOCK for n in (rows, stored))
+        scales -= (down[:, None] + across[::BLOCK]) % 3 * 8
         weight = NVFP4Weight(codes.byte(), scales.byte(), draw(3, 9, rows).float() / 512, columns)
         x = (draw(-127, 128, tokens, columns) * draw(1, 4, tokens, 1)).to(dtype) / 128
         bias = draw(-3, 4, rows).to(dtype)

@@ -13,6 +13,13 @@ __device__ __forceinline__ unsigned kept_address(const void *pointer) {
   return __shfl_sync(~0u, shared_address(pointer), 0);
 }
 
+// The thread's index, read here and now. What is worked out from it cannot be hoisted above a loop.
+__device__ __forceinline__ int thread_anew() {
+  int thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
 // Both 16-bit floats of `pair`, times the low or the high one of `scales`.
 template <typename Pair>
 __device__ __forceinline__ unsigned scale_pair(unsigned pair, unsigned scales, bool high) {

@@ -54,7 +54,14 @@ def program(tiling: WarpTiling, dtype: str, arch: str) -> PrimFunc:
             walk = start_walk(tiling, arch, schedule, block, tile_tokens, columns, Y, Groups)
             T.sync_threads()
             if T.get_thread_binding() >= tiling.consumers:
-                produce(tiling, arch, ring, walk, partial(load_stage, tiling, stages, walk, X, W))
+                produce(
+                    tiling,
+                    arch,
+                    ring,
+                    walk,
+                    partial(load_stage, tiling, stages, walk, X, W),
+                    WARPGROUP,
+                )
             else:
                 output = Output(lambda _: OPERAND_SCALE, Scale, Bias, Y)
                 multiply = partial(multiply_stage, tiling, stages)

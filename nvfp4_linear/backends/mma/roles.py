@@ -17,7 +17,7 @@ from nvfp4_linear.backends.cuda.ring import (
     release,
     start_cursor,
 )
-from nvfp4_linear.backends.cuda.walk import Piece, Walk, find_piece, row_terms
+from nvfp4_linear.backends.cuda.walk import Piece, Walk, find_piece, once, row_terms
 from nvfp4_linear.backends.mma.layout import STRIP
 from nvfp4_linear.backends.mma.tiling import OCTET, WarpPlace, WarpTiling, first_sum
 
@@ -39,16 +39,20 @@ def produce(
     ring: Ring,
     walk: Walk,
     load_stage: Callable[[PrimExpr, Piece, PrimExpr], None],  # given a stage, a piece and a step
+    threads: int,  # of the producers' warpgroup that have work
 ) -> None:
-    cursor = start_cursor(is_producer=True)
-    await_inputs(arch)
-    admit_next_kernel(arch)
-    for index in T.serial(walk.pieces):
-        piece = find_piece(tiling, walk, index)
-        for step in T.unroll(piece.first_step, piece.end_step, unroll_factor=1):
-            await_empty(ring, cursor)
-            load_stage(cursor.stage, piece, step)
-            advance(ring, cursor)
+    if tiling.lends_registers(arch):
+        T.dec_max_nreg(tiling.producer_registers)
+    if T.get_thread_binding() < tiling.consumers + threads:
+        cursor = start_cursor(is_producer=True)
+        await_inputs(arch)
+        admit_next_kernel(arch)
+        for index in T.serial(walk.pieces):
+            piece = find_piece(tiling, walk, index)
+            for step in T.unroll(piece.first_step, piece.end_step, unroll_factor=1):
+                await_empty(ring, cursor)
+                load_stage(cursor.stage, piece, step)
+                advance(ring, cursor)
 
 
 @T.macro
@@ -61,13 +65,18 @@ def consume(
     output: Output,
     Slots: Buffer,
 ) -> None:
+    if tiling.lends_registers(arch):
+        T.inc_max_nreg(tiling.consumer_registers)
     place = WarpPlace.of(tiling, T.get_thread_binding())
     sums = T.alloc_local((tiling.sums,), T.float32)
+    scales = T.alloc_local((tiling.strips, 2), T.float32)
+    biases = T.alloc_local((tiling.strips, 2), output.Bias.dtype)
     cursor = start_cursor(is_producer=False)
     await_inputs(arch)
     for index in T.serial(walk.pieces):
         piece = find_piece(tiling, walk, index)
-        scales, biases = load_row_terms(tiling, walk, piece, place, output)
+        if not tiling.is_large:
+            load_row_terms(tiling, walk, piece, place, output, scales, biases)
         for i in T.unroll(tiling.sums):
             sums[i] = 0
         for _ in T.unroll(piece.first_step, piece.end_step, unroll_factor=1):
@@ -76,8 +85,16 @@ def consume(
             T.sync_warp()
             release(ring, cursor.stage, place.lane)
             advance(ring, cursor)
-        store = partial(store_tile, tiling, walk, piece, place, sums, scales, biases, output)
-        finish_piece(tiling, ring, walk, piece, place, sums, Slots, store)
+        late = place_anew(tiling) if tiling.is_large else place
+        store = partial(store_tile, tiling, walk, piece, late, sums, scales, biases, output)
+        finish_piece(tiling, ring, walk, piece, late, sums, Slots, store)
+
+
+@T.macro
+def place_anew(tiling: WarpTiling) -> WarpPlace:
+    """For after the main loop, which has no registers to hold the epilogue's addresses."""
+    thread = once(T.call_extern("int32", "nvfp4::thread_anew"))
+    return WarpPlace.of(tiling, thread)
 
 
 def _first_row(place: WarpPlace, strip: PrimExpr) -> PrimExpr:
@@ -87,16 +104,19 @@ def _first_row(place: WarpPlace, strip: PrimExpr) -> PrimExpr:
 
 @T.macro
 def load_row_terms(
-    tiling: WarpTiling, walk: Walk, piece: Piece, place: WarpPlace, output: Output
-) -> tuple[Buffer, Buffer]:
-    """Before the main loop, which hides the wait for them."""
-    scales = T.alloc_local((tiling.strips, 2), T.float32)
-    biases = T.alloc_local((tiling.strips, 2), output.Bias.dtype)
+    tiling: WarpTiling,
+    walk: Walk,
+    piece: Piece,
+    place: WarpPlace,
+    output: Output,
+    scales: Buffer,
+    biases: Buffer,
+) -> None:
+    """Best before the main loop, which hides the wait; a large tile has no registers for that."""
     for s in T.unroll(tiling.strips):
         for r in T.unroll(2):
             row = _first_row(place, s) + r
             scales[s, r], biases[s, r] = row_terms(walk, piece, row, output.Scale, output.Bias)
-    return scales, biases
 
 
 @T.macro
@@ -111,6 +131,8 @@ def store_tile(
     output: Output,
 ) -> None:
     """Straight from registers: eight lanes fill a whole sector of 32 bytes."""
+    if tiling.is_large:
+        load_row_terms(tiling, walk, piece, place, output, scales, biases)
     pair = T.alloc_local((2,), output.Y.dtype)
     token_scale = T.alloc_var(T.float32)
     end = T.min(piece.token + walk.tile_tokens, output.Y.shape[0])

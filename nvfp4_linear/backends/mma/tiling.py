@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+from nvfp4_linear.backends.chips import capability
 from nvfp4_linear.backends.cuda.tiling import WARP, WARPGROUP, Place, Tiling
 from nvfp4_linear.backends.mma.layout import BRICK, BRICK_BYTES, STRIP
 
@@ -30,6 +31,22 @@ class WarpTiling(Tiling):
     def octets(self) -> int:
         """That one warp takes."""
         return self.tokens // self.token_warps // OCTET
+
+    @property
+    def is_large(self) -> bool:
+        return self.sums >= 64
+
+    def lends_registers(self, arch: str) -> bool:
+        """Whether producers give consumers some of the 168 that each thread starts with."""
+        return self.is_large and capability(arch) >= (9, 0)
+
+    @property
+    def consumer_registers(self) -> int:
+        return 216 if self.sums == 64 else 232
+
+    @property
+    def producer_registers(self) -> int:
+        return 168 - 2 * (self.consumer_registers - 168)
 
     @property
     def step_bricks(self) -> int:

@@ -28,7 +28,7 @@ from nvfp4_linear.backends.mma.roles import Output, consume, produce
 from nvfp4_linear.backends.mma.tiling import WarpPlace, first_sum
 from nvfp4_linear.backends.mma.words import read_bricks
 from nvfp4_linear.backends.sm120.layout import token_word
-from nvfp4_linear.backends.sm120.tiling import CONSUMER_REGISTERS, PRODUCER_REGISTERS, FP4Tiling
+from nvfp4_linear.backends.sm120.tiling import FP4Tiling
 
 
 def program(tiling: FP4Tiling, dtype: str, arch: str) -> PrimFunc:
@@ -61,15 +61,10 @@ def program(tiling: FP4Tiling, dtype: str, arch: str) -> PrimFunc:
             walk = start_walk(tiling, arch, schedule, block, tile_tokens, across * BRICK, Y, Groups)
             T.sync_threads()
             with T.ws(producer_group):
-                if tiling.lends_registers:
-                    T.dec_max_nreg(PRODUCER_REGISTERS)
-                if T.get_thread_binding() < tiling.consumers + WARP:
-                    produce(
-                        tiling, arch, ring, walk, partial(load_stage, tiling, stages, walk, X, W)
-                    )
+                produce(
+                    tiling, arch, ring, walk, partial(load_stage, tiling, stages, walk, X, W), WARP
+                )
             with T.ws(*consumer_groups):
-                if tiling.lends_registers:
-                    T.inc_max_nreg(CONSUMER_REGISTERS)
                 output = Output(lambda token: TokenScale[token], Scale, Bias, Y)
                 multiply = partial(multiply_stage, tiling, stages)
                 consume(tiling, arch, ring, walk, multiply, output, Slots)

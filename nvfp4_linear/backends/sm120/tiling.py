@@ -7,9 +7,6 @@ from nvfp4_linear.backends.cuda.tiling import Tiling
 from nvfp4_linear.backends.mma.layout import BRICK_BYTES, STRIP
 from nvfp4_linear.backends.mma.tiling import WarpTiling
 
-# Of the 168 registers that each of 384 threads is given, the producers lend most to the consumers.
-PRODUCER_REGISTERS, CONSUMER_REGISTERS = 56, 224
-
 
 @dataclass(frozen=True)
 class FP4Tiling(WarpTiling):
@@ -22,10 +19,6 @@ class FP4Tiling(WarpTiling):
     @property
     def band_tokens(self) -> int:
         return 2048
-
-    @property
-    def lends_registers(self) -> bool:
-        return self.sums > 64
 
     def stage_bytes(self, tokens: Any) -> Any:
         return self.step_bricks * (tokens + self.rows) // STRIP * BRICK_BYTES

@@ -6,7 +6,7 @@ The converter's launch does only the first rows of blocks, which the first wave 
     Progress[0]           the next block that no warp has claimed
     Progress[1 + down]    how many blocks of that row are ready
 
-Whichever warps are running claim blocks in order, so no tile waits for a thread block without an SM.
+Whichever warps are running claim blocks in order, so no tile waits for one that has no SM.
 """
 
 import tilelang.language as T

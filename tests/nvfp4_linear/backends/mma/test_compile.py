@@ -24,6 +24,8 @@ def test_the_products(arch):
         assert code.count(mma) == 4 * tiling.across * tiling.strips * tiling.octets
         assert code.count(r"LDGSTS\S*\.128")
         assert code.shared_bytes(tiling) <= SHARED_KB[arch] << 10
+        if tiling.lends_registers(arch):
+            code.assert_can_lend(tiling, tiling.producer_registers, tiling.consumer_registers)
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_121a"])

@@ -1,4 +1,4 @@
-"""Our bricks, our instruction and its twin, held to the CUTLASS that TileLang ships. Needs no GPU."""
+"""Our bricks, our instruction and its twin, held to the CUTLASS in TileLang. Needs no GPU."""
 
 import re
 import shutil
@@ -24,15 +24,14 @@ def probe(tmp_path_factory):
 
     if not CUDA_HOME or not shutil.which("g++"):
         pytest.skip("needs g++ and CUDA's headers: pip install 'tilelang[nvcc]'")
-    program, source = (
-        tmp_path_factory.mktemp("probe") / "probe",
+    source, program = (
         Path(__file__).with_name("cutlass_probe.cpp"),
+        tmp_path_factory.mktemp("probe") / "probe",
     )
-    cuda = Path(CUDA_HOME, "bin/nvcc").resolve().parents[1] / "include"
-    folders = [f"-I{folder}" for folder in (CUTLASS, OURS, cuda, cuda / "cccl")]
-    subprocess.run(
-        ["g++", "-std=c++20", "-w", "-pthread", *folders, source, "-o", program], check=True
-    )
+    nvcc = Path(CUDA_HOME, "bin/nvcc")  # which hands a .cpp file to g++, with CUDA's headers
+    options = "-std=c++20", "-w", "-U__NVCC__", f"-I{CUTLASS}", f"-I{OURS}", "-c", source
+    subprocess.run([nvcc, *options, "-o", f"{program}.o"], check=True)
+    subprocess.run(["g++", "-pthread", f"{program}.o", "-o", program], check=True)
     return program
 
 
@@ -49,7 +48,7 @@ def test_an_mma_of_our_bricks_is_their_product(octet, scale_bytes, probe):
     )
     registers = []
     for lane in range(32):
-        registers += w_words[code_word(lane) :][:4] + [w_words[scale_word(lane, lane % 2)]]
+        registers += [*w_words[code_word(lane) :][:4], w_words[scale_word(lane, lane % 2)]]
         registers += [x_words[token_word(lane, octet, half)] for half in (0, 1)]
         registers += [x_words[scale_word(lane, octet)]]
     output = subprocess.check_output([probe], input=" ".join(map(str, registers)), text=True)

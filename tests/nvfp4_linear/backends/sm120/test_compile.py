@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from nvfp4_linear.backends.sm120 import FP4
-from nvfp4_linear.backends.sm120.tiling import CONSUMER_REGISTERS, PRODUCER_REGISTERS, TILINGS
+from nvfp4_linear.backends.sm120.tiling import TILINGS
 from nvfp4_linear.errors import CompileError
 from tests.nvfp4_linear.backends.cuda.machine_code import compile_all
 
@@ -22,10 +22,10 @@ def test_machine_code(arch, dtype):
         assert code.count("UTMALDG") == 2 and not code.count(r"\bCALL\b")
         assert code.shared_bytes(tiling) <= SHARED_BYTES
         assert code.offsets["x"] % 128 == code.offsets["w"] % 128 == 0, "for TMA"
-        if tiling.lends_registers:
-            code.assert_can_lend(tiling, PRODUCER_REGISTERS, CONSUMER_REGISTERS)
+        if tiling.lends_registers(arch):
+            code.assert_can_lend(tiling, tiling.producer_registers, tiling.consumer_registers)
 
 
 def test_the_plain_target_is_an_error_and_not_a_trap():
-    with pytest.raises(CompileError, match="not supported on .target 'sm_120'"):
+    with pytest.raises(CompileError, match=r"not supported on \.target 'sm_120'"):
         compile_all(FP4.specs("sm_120", torch.bfloat16)[:1])
