@@ -72,6 +72,7 @@ ENGINE = {
     },
 }
 REPEATS = 3
+MOST_UNEVEN = 4
 
 
 class RoutingControl:
@@ -82,11 +83,14 @@ class RoutingControl:
     def spread_routing(self) -> None:
         """Make a token's experts depend on that token alone, so that both kinds route alike.
 
-        The two kinds' dummy layers differ in size, so far larger embeddings drown them out. Large
-        routers make up for the dummy norms, which are about 0.001, and so avoid ties.
+        The two kinds' dummy layers differ in size, so far larger embeddings drown them out. The
+        routers' logits get a spread of 1: far more or far less would end in ties.
         """
         model = self.model_runner.get_model()
-        spreads = {"embed_tokens.weight": 1000.0, "mlp.gate.weight": 40.0, "lm_head.weight": 40.0}
+        for layer in model.model.layers:
+            layer.post_attention_layernorm.weight.data.fill_(1)
+        router = model.config.hidden_size**-0.5
+        spreads = {"embed_tokens.weight": 1000.0, "mlp.gate.weight": router, "lm_head.weight": 40.0}
         chosen = sorted(
             item for item in model.named_parameters() if item[0].endswith(tuple(spreads))
         )
@@ -117,6 +121,8 @@ class RoutingControl:
         experts = model.config.num_experts
         counts = torch.stack([ids[ids >= 0].bincount(minlength=experts) for ids in choices]).float()
         shares = counts / counts.mean(dim=1, keepdim=True)
+        if shares.max() > MOST_UNEVEN:
+            raise RuntimeError(f"An expert got {shares.max():.1f} times its share of the tokens.")
         return {"idlest": round(float(shares.min()), 2), "busiest": round(float(shares.max()), 2)}
 
 

@@ -12,8 +12,9 @@ import os
 import platform
 import re
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module, metadata
 from pathlib import Path
@@ -66,7 +67,7 @@ def build_kernels(
     advance(len(libraries) - len(missing))
     if missing:
         logger.info("Compiling %d kernels into %s", len(missing), libraries[missing[0]].parent)
-        with ThreadPoolExecutor(compile_jobs()) as pool:
+        with _quiet_tilelang(), ThreadPoolExecutor(compile_jobs()) as pool:
             for _ in pool.map(_build, missing, map(libraries.get, missing)):
                 advance(1)
     return [libraries[spec] for spec in specs]
@@ -86,6 +87,18 @@ def gist(output: str) -> str:
     """The line of a compiler's output that says what went wrong, or else the last."""
     lines = output.strip().splitlines() or [""]
     return next(filter(_DIAGNOSTIC.search, lines), lines[-1]).strip()
+
+
+@contextmanager
+def _quiet_tilelang() -> Iterator[None]:
+    """It logs three lines a kernel, and to stdout, which may be the program's report."""
+    chatty = logging.getLogger("tilelang.jit.kernel")
+    level = chatty.level
+    chatty.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        chatty.setLevel(level)
 
 
 def _free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:

@@ -1,10 +1,7 @@
 """Choose the kernels of an architecture as a layer would, build them, and copy their code out."""
 
-import logging
 import re
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,7 +43,7 @@ def build_for(requested_arch: str, output: Path, dtypes: Sequence[str]) -> Repor
             "Give an --arch such as sm_89, sm_90a, sm_120a or gfx942."
         )
     output.mkdir(parents=True, exist_ok=True)
-    with progress("Compiling", len(specs)) as advance, _quiet_tilelang():
+    with progress("Compiling", len(specs)) as advance:
         libraries = build_kernels(list(specs.values()), advance)
     files = []
     for name, code in map(device_code, libraries):
@@ -64,15 +61,3 @@ def full_architecture(arch: str) -> str:
 
 def first_choice(arch: str, activations: str) -> Backend:
     return next(each for each in BACKENDS.values() if not objection(each, arch, activations))
-
-
-@contextmanager
-def _quiet_tilelang() -> Iterator[None]:
-    """It logs two lines a kernel, and to stdout, where the report goes."""
-    before = logging.root.manager.disable
-    logging.disable(logging.INFO)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        logging.disable(before)

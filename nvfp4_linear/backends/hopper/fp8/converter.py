@@ -40,7 +40,7 @@ def program(dtype: str, arch: str) -> PrimFunc:
         for_w = ready_rows * across
         for_x = T.ceildiv(tokens * across, THREADS // _BLOCK_SLICES)
         with T.Kernel(for_w + for_x, threads=THREADS, prelude=PRELUDE) as block:
-            T.annotate_min_blocks_per_sm(12)  # to keep enough loads in flight
+            T.annotate_min_blocks_per_sm(10)  # to keep enough loads in flight
             T.pdl_sync()
             T.pdl_trigger()
             w = Weights(W, W8, WScales)

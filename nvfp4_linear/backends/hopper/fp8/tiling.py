@@ -9,7 +9,7 @@ from nvfp4_linear.fp8 import FP8_BLOCK
 PART = 64  # WGMMA's M: the tokens whose products are promoted together
 PART_SUMS = PART * FP8_BLOCK // WARPGROUP  # a thread's
 GROUPS = 2  # consumer warpgroups, which take different tokens
-PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
+PRODUCER_REGISTERS, CONSUMER_REGISTERS = 56, 224
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from nvfp4_linear.format import E2M1_MAX
 from nvfp4_linear.fp8 import FP8_BLOCK
 
 _SIDE = FP8_BLOCK // BRICK  # bricks each way, in a block
+_BRICKS = _SIDE**2
 _QUARTERS = WARPGROUP // WARP  # of a brick: a warp takes one at a time
 
 
@@ -44,47 +45,60 @@ def convert_block(w: Weights, block: PrimExpr, warps: int) -> PrimExpr:
     lift = find_lift(w.bricks, down, across, lane)
     if is_first and lane == 0:
         w.scales[down, across] = E2M1_MAX / lift
-    for part in T.unroll(_SIDE * _SIDE * _QUARTERS // warps, unroll_factor=1):
-        quarter = part // (_SIDE * _SIDE) * warps + T.get_thread_binding() // WARP % warps
-        row, column, thread = part // _SIDE % _SIDE, part % _SIDE, quarter * WARP + lane
-        words = convert_words(w.bricks, down * _SIDE + row, across * _SIDE + column, thread, lift)
-        for r in T.unroll(2):
-            block_row, byte = row * BRICK + thread // 4 * 2 + r, column * BRICK + thread % 4 * 16
-            T.stg128(w.values[down, across, block_row, byte], words[T.Ramp(r * SLICES, 1, SLICES)])
+    for turn in T.unroll(_QUARTERS // warps, unroll_factor=1):
+        quarter = turn * warps + T.get_thread_binding() // WARP % warps
+        convert_quarter(w, down, across, quarter * WARP + lane, lift)
     return down
 
 
 @T.macro
 def find_lift(bricks: Buffer, down: PrimExpr, across: PrimExpr, lane: PrimExpr) -> PrimExpr:
     """The block's power of two, from its largest scale."""
-    words = T.alloc_local((_SIDE * _SIDE * 2,), T.uint32)
-    for i in T.unroll(_SIDE * _SIDE):
-        row, column = down * _SIDE + i // _SIDE, across * _SIDE + i % _SIDE
-        is_there = row < bricks.shape[0] and column < bricks.shape[1]
+    words = T.alloc_local((_BRICKS * 2,), T.uint32)
+    for i in T.unroll(_BRICKS):
+        row, column, is_there = _find_brick(bricks, down, across, i)
         words[T.Ramp(2 * i, 1, 2)] = T.ldg64(bricks[row, column, CODE_WORDS + lane * 2], is_there)
     largest = T.alloc_var(T.int32, init=0)
-    for i in T.unroll(_SIDE * _SIDE * 2 * 4):
+    for i in T.unroll(_BRICKS * 2 * 4):
         largest = T.max(largest, T.reinterpret(words[i // 4], T.int32) >> i % 4 * 8 & 0xFF)
     # A held scale is 2^(byte / 8 - 22) times its mantissa, and 448 has the last mantissa but one.
     return T.reinterpret(127 + 30 - (lanes_max(largest, WARP) + 1 >> 3) << 23, T.float32)
 
 
 @T.macro
-def convert_words(
-    bricks: Buffer, row: PrimExpr, column: PrimExpr, thread: PrimExpr, lift: PrimExpr
-) -> Buffer:
-    """What one `thread` of the 16-bit kernel has of a brick, as 16 bytes of each of its rows."""
-    codes, scales = T.alloc_local((SLICES,), T.uint32), T.alloc_local((2,), T.uint32)
-    is_there = row < bricks.shape[0] and column < bricks.shape[1]
-    codes[T.Ramp(0, 1, SLICES)] = T.ldg128(bricks[row, column, thread * SLICES], is_there)
-    scales[T.Ramp(0, 1, 2)] = T.ldg64(bricks[row, column, CODE_WORDS + thread // 4 * 2], is_there)
-    pairs, words = T.alloc_local((4,), T.uint32), T.alloc_local((2 * SLICES,), T.uint32)
-    for s in T.unroll(SLICES):
-        decode_slice(codes[s], scales[s // 2], s % 2, pairs, 0, "bfloat16")
+def convert_quarter(
+    w: Weights, down: PrimExpr, across: PrimExpr, thread: PrimExpr, lift: PrimExpr
+) -> None:
+    """What one `thread` of the 16-bit kernel has of the block's bricks, all loaded at once."""
+    codes, scales = (
+        T.alloc_local((_BRICKS, SLICES), T.uint32),
+        T.alloc_local((_BRICKS, 2), T.uint32),
+    )
+    for b in T.unroll(_BRICKS):
+        row, column, is_there = _find_brick(w.bricks, down, across, b)
+        codes[b, T.Ramp(0, 1, SLICES)] = T.ldg128(w.bricks[row, column, thread * SLICES], is_there)
+        word = CODE_WORDS + thread // 4 * 2
+        scales[b, T.Ramp(0, 1, 2)] = T.ldg64(w.bricks[row, column, word], is_there)
+
+    pairs, words = T.alloc_local((4,), T.uint32), T.alloc_local((2, SLICES), T.uint32)
+    for b in T.unroll(_BRICKS):
+        for s in T.unroll(SLICES):
+            decode_slice(codes[b, s], scales[b, s // 2], s % 2, pairs, 0, "bfloat16")
+            for r in T.unroll(2):
+                quartet = (*_floats(pairs[r]), *_floats(pairs[r + 2]))
+                words[r, s] = to_e4m3(quartet, lift * (OPERAND_SCALE / E2M1_MAX))
         for r in T.unroll(2):
-            quartet = (*_floats(pairs[r]), *_floats(pairs[r + 2]))
-            words[r * SLICES + s] = to_e4m3(quartet, lift * (OPERAND_SCALE / E2M1_MAX))
-    return words
+            block_row = b // _SIDE * BRICK + thread // 4 * 2 + r
+            byte = b % _SIDE * BRICK + thread % 4 * 16
+            T.stg128(w.values[down, across, block_row, byte], words[r, T.Ramp(0, 1, SLICES)])
+
+
+def _find_brick(
+    bricks: Buffer, down: PrimExpr, across: PrimExpr, index: PrimExpr
+) -> tuple[PrimExpr, PrimExpr, PrimExpr]:
+    """The row and column of one of a block's bricks, and whether W reaches that far."""
+    row, column = down * _SIDE + index // _SIDE, across * _SIDE + index % _SIDE
+    return row, column, T.And(row < bricks.shape[0], column < bricks.shape[1])
 
 
 def _floats(pair: PrimExpr) -> tuple[PrimExpr, PrimExpr]:

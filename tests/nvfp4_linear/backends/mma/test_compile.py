@@ -1,9 +1,14 @@
 """The `mma` kernels compile for each generation, within its shared memory. Needs no GPU."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
 from nvfp4_linear.backends.cuda.experts import step_specs
+from nvfp4_linear.backends.kernel_cache import CACHE_VARIABLE
 from nvfp4_linear.backends.mma import A16
 from nvfp4_linear.backends.mma.tiling import TILINGS
 from tests.nvfp4_linear.backends.cuda.machine_code import compile_all
@@ -26,6 +31,16 @@ def test_the_products(arch):
         assert code.shared_bytes(tiling) <= SHARED_KB[arch] << 10
         if tiling.lends_registers(arch):
             code.assert_can_lend(tiling, tiling.producer_registers, tiling.consumer_registers)
+
+
+def test_compiling_prints_nothing(tmp_path):
+    code = (
+        "import torch; from nvfp4_linear.backends import kernel_cache, mma; "
+        "kernel_cache.build_kernels(mma.A16.specs('sm_80', torch.bfloat16)[:1])"
+    )
+    environment = os.environ | {CACHE_VARIABLE: str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b""
+    assert list(tmp_path.glob("*/*.so"))
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_121a"])
