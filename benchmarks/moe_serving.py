@@ -172,7 +172,7 @@ def measure(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=FORMATS)
-    parser.add_argument("--layers", type=int, default=12, help="the real model has 48")
+    parser.add_argument("--layers", type=int, default=48, help="as the real model has")
     parser.add_argument("--activations", default="auto")
     parser.add_argument("--json", type=Path, help="write the results here")
     parser.add_argument("--against", type=Path, help="an earlier run's --json, to divide by")

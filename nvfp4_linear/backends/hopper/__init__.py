@@ -10,8 +10,6 @@ from nvfp4_linear.backends.hopper.tiling import TILINGS
 
 A16 = Family("hopper.kernel", "a16", BRICKS, CostModel(TILINGS))
 
-_FP8_MARGIN = 1.05  # a gain smaller than the estimates' error is not worth the precision
-
 
 class HopperBackend(CudaBackend):
     name = "hopper"
@@ -34,4 +32,4 @@ class HopperBackend(CudaBackend):
         if batch_invariant:
             return FP8
         fp8, a16 = (family.costs.least_nanoseconds(problem, chip) for family in (FP8, A16))
-        return FP8 if (fp8 + conversion_nanoseconds(problem, chip)) * _FP8_MARGIN < a16 else A16
+        return FP8 if fp8 + conversion_nanoseconds(problem) < a16 else A16

@@ -17,7 +17,7 @@ from nvfp4_linear.backends.hopper.layout import BRICK, BRICKS
 from nvfp4_linear.fp8 import FP8_BLOCK
 
 # With fewer tiles of tokens than this, W is used faster than the idle warps can supply it.
-_LEAST_TILES_TO_SUPPLY = 3
+_LEAST_TILES_TO_SUPPLY = 4
 _BYTES_PER_NANOSECOND = 2700
 
 
@@ -31,9 +31,10 @@ def rows_converted_first(tokens: int, down: int, chip: Chip) -> int:
 
 def convert_operands(converter: Kernel, x: Tensor, w: Tensor) -> tuple[Tensor, ...]:
     tokens, (down, across) = len(x), (ceildiv(size * BRICK, FP8_BLOCK) for size in w.shape[:2])
+    padded = ceildiv(tokens, TILING.tokens) * TILING.tokens  # TMA is slow to make up missing rows
     operands = (
-        empty((tokens, across * FP8_BLOCK), torch.uint8),
-        empty((across, ceildiv(tokens, 4) * 4), torch.float32),  # TMA's rows are of 16 bytes
+        empty((padded, across * FP8_BLOCK), torch.uint8),
+        empty((across, padded), torch.float32),
         w,
         empty((down, across, FP8_BLOCK, FP8_BLOCK), torch.uint8),
         empty((down, across), torch.float32),
@@ -43,10 +44,9 @@ def convert_operands(converter: Kernel, x: Tensor, w: Tensor) -> tuple[Tensor, .
     return operands
 
 
-def conversion_nanoseconds(problem: Problem, chip: Chip) -> float:
-    """What the converter's launch takes, by the bytes that it reads and writes."""
-    rows = FP8_BLOCK * rows_converted_first(problem.tokens, ceildiv(problem.rows, FP8_BLOCK), chip)
-    column_bytes = problem.tokens * (2 + 1) + rows * (9 / 16 + 1)
+def conversion_nanoseconds(problem: Problem) -> float:
+    """By the bytes read and written. It errs high, since the multiply hides a little of it."""
+    column_bytes = problem.tokens * (2 + 1) + problem.rows * (9 / 16 + 1)
     return 2500 + column_bytes * problem.columns / _BYTES_PER_NANOSECOND
 
 

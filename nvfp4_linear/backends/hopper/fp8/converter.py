@@ -29,7 +29,7 @@ def program(dtype: str, arch: str) -> PrimFunc:
     @T.prim_func
     def nvfp4_to_fp8(
         X: T.Tensor((tokens, columns), dtype),
-        X8: T.Tensor((tokens, padded), T.uint8),
+        X8: T.Tensor((pitch, padded), T.uint8),
         XScales: T.Tensor((across, pitch), T.float32),
         W: T.Tensor((height, width, BRICK_WORDS), T.int32),
         W8: T.Tensor((down, across, FP8_BLOCK, FP8_BLOCK), T.uint8),

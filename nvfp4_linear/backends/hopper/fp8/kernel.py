@@ -49,7 +49,7 @@ def program(tiling: FP8Tiling, dtype: str, arch: str) -> PrimFunc:
 
     @T.prim_func
     def nvfp4_fp8(
-        X8: T.Tensor((tokens, columns), T.uint8),
+        X8: T.Tensor((pitch, columns), T.uint8),
         XScales: T.Tensor((across, pitch), T.float32),
         W: T.Tensor((height, width, BRICK_WORDS), T.int32),
         W8: T.Tensor((down, across, FP8_BLOCK, FP8_BLOCK), T.uint8),

@@ -40,7 +40,9 @@ def test_the_operands_are_the_references(rows, columns, dtype):
     convert = proven_kernels(FP8, 0, dtype).convert
     x8, x_scales, _, w8, w_scales, _ = convert(x.cuda(), BRICKS.pack(weight).cuda())
 
-    tokens = fp8.FP8Matrix(in_column_order(x8), x_scales.T[: len(x)].cpu()).dequantize(columns)
+    tokens = fp8.FP8Matrix(in_column_order(x8[: len(x)]), x_scales.T[: len(x)].cpu()).dequantize(
+        columns
+    )
     expected = fp8.round_tokens(x).dequantize(columns)
     is_finite = x.isfinite().all(dim=1)
     assert torch.equal(tokens[is_finite], expected[is_finite])
@@ -54,7 +56,7 @@ def test_the_operands_are_the_references(rows, columns, dtype):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize(
-    "tokens, rows, columns", [(2048, 9000, 1160), (4100, 2312, 72), (520, 30000, 520)]
+    "tokens, rows, columns", [(2048, 9000, 1160), (4100, 2312, 72), (800, 30000, 520)]
 )
 def test_rows_that_the_multiply_converts_itself(tokens, rows, columns):
     """Scratch memory is reused at once, so a block that is read too soon is the last weight's."""
