@@ -2,10 +2,12 @@
 
 import shutil
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
+from nvfp4_linear import NVFP4Error
 from tests.integration import engine
 from tests.integration.checkpoints import edited, read, write_quantized, write_with_unequal_scales
 from tests.integration.engine import FLAG
@@ -205,6 +207,45 @@ def test_lora_on_experts(run, quantized):
     refusal = run(engine.load, quantized("qwen3_moe"), enable_lora=True).refusal
     assert "mlp.experts: LoRA cannot adapt NVFP4 experts" in refusal
     assert "--lora-target-modules" in refusal
+
+
+def refusals_of_settings_that_need_gpus(folder):
+    """Each is put on a running engine's experts, since vLLM would not start with it on a CPU."""
+    from nvfp4_tl.vllm.experts.support import refuse_unsupported
+
+    llm = engine.start(folder)
+    config = llm.llm_engine.vllm_config
+    layer = engine.model_of(llm).model.layers[0].mlp.experts.routed_experts
+    deep_ep = {"use_ep": True, "dp_size": 2, "all2all_backend": "deepep_low_latency"}
+    refusals = []
+    for owner, changes in [
+        (layer.moe_config.moe_parallel_config, deep_ep),
+        (config.parallel_config, {"enable_elastic_ep": True}),
+        (layer.expert_map_manager, {"num_fused_shared_experts": 1}),
+        (layer, {"apply_router_weight_on_input": True}),
+    ]:
+        with mock.patch.multiple(owner, **changes), pytest.raises(NVFP4Error) as refusal:
+            refuse_unsupported(layer, config)
+        refusals.append(str(refusal.value))
+    return refusals
+
+
+def test_settings_that_experts_cannot_follow(run, quantized):
+    refusals = run(refusals_of_settings_that_need_gpus, quantized("qwen3_moe")).value
+    causes = "deepep_low_latency", "--enable-elastic-ep", "shared experts", "each expert's input"
+    for refusal, cause in zip(refusals, causes, strict=True):
+        assert refusal.startswith("model.layers.0.mlp.experts")
+        assert cause in refusal
+
+
+def test_single_experts_in_floats_that_gpt_oss_would_drop(run, quantized, tmp_path):
+    with edited(quantized("gpt_oss"), tmp_path) as (tensors, _):
+        for name in [name for name in tensors if name.startswith(f"{MLP}.experts.")]:
+            if ".weight_scale" in name:
+                del tensors[name]
+            else:
+                tensors[name] = tensors[name].bfloat16()
+    assert f"{MLP}.experts is stored as single experts" in run(engine.load, tmp_path).refusal
 
 
 def test_a_reload_with_global_scales_that_do_not_fit(run, quantized, tmp_path):
