@@ -74,7 +74,8 @@ class Contents:
                 )
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
-        by_file, tensors = defaultdict(list), {}
+        by_file = defaultdict(list)
+        tensors: dict[str, Tensor] = {}
         for name in names:
             by_file[self._entries[name].path].append(name)
         for path, its_names in by_file.items():
