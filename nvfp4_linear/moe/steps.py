@@ -1,6 +1,7 @@
 """Call the kernels around the grouped products, which backends/cuda/experts describes."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -59,7 +60,7 @@ def proven_steps(device_index: int, dtype: torch.dtype) -> Steps:
 def _prove(steps: Steps, device: torch.device, dtype: torch.dtype) -> None:
     """With experts whose first matrix is the identity, and whose second is 2 to the expert."""
     tokens, top, experts, tile_tokens, width = 77, 3, 5, 16, 48
-    options = {"generator": torch.Generator().manual_seed(0), "device": "cpu"}
+    options: dict[str, Any] = {"generator": torch.Generator().manual_seed(0), "device": "cpu"}
     x = torch.randn(tokens, width, dtype=dtype, **options)
     ids = torch.randint(-1, experts + 1, (tokens, top), dtype=torch.int32, **options)
     weights = torch.rand(tokens, top, dtype=torch.float32, **options)
