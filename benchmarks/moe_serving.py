@@ -90,7 +90,7 @@ class RoutingControl:
         for layer in model.model.layers:
             layer.post_attention_layernorm.weight.data.fill_(1)
         router = model.config.hidden_size**-0.5
-        spreads = {"embed_tokens.weight": 1000.0, "mlp.gate.weight": router, "lm_head.weight": 40.0}
+        spreads = {"embed_tokens.weight": 1e9, "mlp.gate.weight": router, "lm_head.weight": 40.0}
         chosen = sorted(
             item for item in model.named_parameters() if item[0].endswith(tuple(spreads))
         )
