@@ -29,7 +29,7 @@ def program(dtype: str, arch: str) -> PrimFunc:
     @T.prim_func
     def nvfp4_to_fp8(
         X: T.Tensor((tokens, columns), dtype),
-        X8: T.Tensor((tokens, padded), T.uint8),
+        X8: T.Tensor((pitch, padded), T.uint8),
         XScales: T.Tensor((across, pitch), T.float32),
         W: T.Tensor((height, width, BRICK_WORDS), T.int32),
         W8: T.Tensor((down, across, FP8_BLOCK, FP8_BLOCK), T.uint8),
@@ -40,7 +40,7 @@ def program(dtype: str, arch: str) -> PrimFunc:
         for_w = ready_rows * across
         for_x = T.ceildiv(tokens * across, THREADS // _BLOCK_SLICES)
         with T.Kernel(for_w + for_x, threads=THREADS, prelude=PRELUDE) as block:
-            T.annotate_min_blocks_per_sm(12)  # to keep enough loads in flight
+            T.annotate_min_blocks_per_sm(10)  # to keep enough loads in flight
             T.pdl_sync()
             T.pdl_trigger()
             w = Weights(W, W8, WScales)
