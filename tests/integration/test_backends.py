@@ -11,7 +11,7 @@ import torch
 from nvfp4_linear.backends import BACKENDS, Prepared
 from nvfp4_linear.backends.reference import ReferenceBackend
 from nvfp4_linear.format import padded_columns
-from nvfp4_linear.weight import NVFP4Weight
+from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
 from tests.integration import engine
 from tests.integration.checkpoints import (
     assert_matches_model,
@@ -23,7 +23,7 @@ from tests.integration.engine import FLAG
 
 
 class PackedBackend(ReferenceBackend):
-    """Holds codes and scales in one flat int32 tensor, and notes what it is asked to do."""
+    """Holds codes and scales in one flat int32 tensor, with 8 more bytes, and notes its calls."""
 
     name = "packed"
 
@@ -32,7 +32,7 @@ class PackedBackend(ReferenceBackend):
 
     def prepare(self, weight):
         packed = torch.cat([weight.codes, weight.scales], dim=1).view(torch.int32).flatten()
-        return Prepared(packed, weight.scales.new_empty(0), weight.global_scale)
+        return Prepared(packed, weight.scales.new_zeros(8), weight.global_scale)
 
     def restore(self, prepared, out_features, in_features):
         rows = prepared.weight.view(torch.uint8).view(out_features, -1)
@@ -72,7 +72,7 @@ def test_a_layer_holds_only_the_backends_tensors_and_warms_it_up_first(
     folder = (quantized if is_quantized else original)("qwen3")
     answer, held, events = run(serve_with_packed_backend, folder).value
     assert_matches_transformers(answer, quantized("qwen3"))
-    assert held == {"weight": 128 * 192 * 9 // 16, "weight_scale": 0, "weight_scale_2": 4}
+    assert held == {"weight": 128 * 192 * 9 // 16, "weight_scale": 8, "weight_scale_2": 4}
     assert events == [("warm_up", "cpu", torch.float32), ("linear", False)]
 
 
@@ -92,7 +92,9 @@ def test_experts_hold_only_the_backends_tensors_also_after_a_reload(run, quantiz
     assert held == {
         f"{projection}_{kind}": size
         for projection, (rows, columns) in sizes.items()
-        for kind, size in [("weight", rows * columns * 9 // 16), ("weight_scale_2", rows * 4)]
+        for kind, size in zip(
+            STORED_NAMES, [rows * columns * 9 // 16, 5 * 8, rows * 4], strict=True
+        )
     }
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.linear import (
@@ -66,7 +66,7 @@ class NVFP4LinearMethod(LinearMethodBase):
         announce("nvfp4_tl uses the %s", choice)
         prepared = choice.backend.prepare(weight)
         for name, tensor in zip(STORED_NAMES, prepared, strict=True):
-            replace_parameter(layer, name, tensor)
+            hold(layer, name, tensor)
         self.backend_name = choice.backend.name
         method = f"{self.backend_name} {activations}"
         add_to_cache_key(self.compilation_config, layer.prefix, method, prepared)
@@ -102,3 +102,10 @@ class NVFP4LinearMethod(LinearMethodBase):
                 "equal ones, and has room for only one. Start it on this checkpoint."
             )
         return replace(weight, global_scale=scale.expand(self.scale_shape).contiguous())
+
+
+def hold(layer: nn.Module, name: str, tensor: Tensor) -> None:
+    """Make `tensor` a parameter's data. vLLM would put a smaller one in the old, larger memory."""
+    if tensor.nbytes < getattr(layer, name, tensor).nbytes:
+        replace_parameter(layer, name, tensor.new_empty(0))
+    replace_parameter(layer, name, tensor)

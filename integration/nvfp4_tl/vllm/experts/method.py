@@ -8,7 +8,6 @@ from torch import Tensor
 from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
-from vllm.model_executor.utils import replace_parameter
 
 from nvfp4_linear.backends import Prepared
 from nvfp4_linear.moe import Experts, choose_expert_backend, stack
@@ -19,6 +18,7 @@ from nvfp4_tl.vllm.experts.loader import ExpertLoader
 from nvfp4_tl.vllm.experts.share import DOWN, UP, Share
 from nvfp4_tl.vllm.experts.support import activation_of, refuse_unsupported
 from nvfp4_tl.vllm.layers import Mixture
+from nvfp4_tl.vllm.linear import hold
 from nvfp4_tl.vllm.settings import Settings
 
 
@@ -67,7 +67,7 @@ class NVFP4ExpertsMethod(FusedMoEMethodBase):
             matrix_of = partial(self.loader.matrix, layer, projection)
             stacked = stack(choice.backend, len(self.loader.share.experts), matrix_of)
             for name, tensor in zip(names, stacked, strict=True):
-                replace_parameter(layer, name, tensor)
+                hold(layer, name, tensor)
             held, method = f"{layer.layer_name}.{projection}", f"{self.backend_name} {activations}"
             add_to_cache_key(self.compilation_config, held, method, stacked)
         setattr(layer, PROCESSED, True)
