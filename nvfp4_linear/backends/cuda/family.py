@@ -18,6 +18,7 @@ from torch import Tensor
 
 from nvfp4_linear.backends.cuda.cost import CostModel
 from nvfp4_linear.backends.cuda.layout import Layout
+from nvfp4_linear.backends.cuda.schedule import Problem
 from nvfp4_linear.backends.kernel_cache import KernelSpec
 
 Kernel = Callable[..., None]
@@ -52,6 +53,7 @@ class Family:
     costs: CostModel
     converter: Converter | None = None  # without one, the operands are x and W
     takes_experts: bool = True
+    more_trials: tuple[Problem, ...] = ()  # for the self-check, if its usual one misses a path
 
     def specs(self, arch: str, dtype: torch.dtype) -> list[KernelSpec]:
         """The kernel of each tiling, then the converter's."""

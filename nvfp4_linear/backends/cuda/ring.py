@@ -1,7 +1,7 @@
 """The barriers of a ring of stages in shared memory, which producers fill and consumers empty.
 
-Every wait is told of `Stalled`. That is empty in service, and a wait lasts as long as it
-must. In a self-check it is given, and a wait that gives up leaves a 1 in it.
+Every wait is told of `Stalled`. That is empty in service, and a wait lasts as long as it must.
+In a self-check it is given, and a wait that gives up leaves a 1 in it.
 """
 
 from dataclasses import dataclass

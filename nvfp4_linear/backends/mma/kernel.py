@@ -13,7 +13,7 @@ from pathlib import Path
 import tilelang.language as T
 from tvm.tirx import PrimFunc
 
-from nvfp4_linear.backends.cuda.compiler import prelude
+from nvfp4_linear.backends.cuda.compiler import call, prelude
 from nvfp4_linear.backends.cuda.ring import alloc_ring
 from nvfp4_linear.backends.cuda.schedule import Schedule
 from nvfp4_linear.backends.cuda.tiling import WARPGROUP
@@ -54,14 +54,9 @@ def program(tiling: WarpTiling, dtype: str, arch: str) -> PrimFunc:
             walk = start_walk(tiling, arch, schedule, block, tile_tokens, columns, Y, Groups)
             T.sync_threads()
             if T.get_thread_binding() >= tiling.consumers:
-                produce(
-                    tiling,
-                    arch,
-                    ring,
-                    walk,
-                    partial(load_stage, tiling, stages, walk, X, W),
-                    WARPGROUP,
-                )
+                load = partial(load_stage, tiling, stages, walk, X, W)
+                produce(tiling, arch, ring, walk, load, WARPGROUP)
+                call("await_copies")  # a thread must outlive its last arrival
             else:
                 output = Output(lambda _: OPERAND_SCALE, Scale, Bias, Y)
                 multiply = partial(multiply_stage, tiling, stages)

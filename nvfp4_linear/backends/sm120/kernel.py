@@ -61,9 +61,8 @@ def program(tiling: FP4Tiling, dtype: str, arch: str) -> PrimFunc:
             walk = start_walk(tiling, arch, schedule, block, tile_tokens, across * BRICK, Y, Groups)
             T.sync_threads()
             with T.ws(producer_group):
-                produce(
-                    tiling, arch, ring, walk, partial(load_stage, tiling, stages, walk, X, W), WARP
-                )
+                load = partial(load_stage, tiling, stages, walk, X, W)
+                produce(tiling, arch, ring, walk, load, WARP)
             with T.ws(*consumer_groups):
                 output = Output(lambda token: TokenScale[token], Scale, Bias, Y)
                 multiply = partial(multiply_stage, tiling, stages)

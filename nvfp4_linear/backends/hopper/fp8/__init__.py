@@ -59,4 +59,5 @@ FP8 = Family(
     CostModel({TILING: BRICK_NANOSECONDS}, weight_bytes=1, token_bytes=1),
     Converter("hopper.fp8.converter", convert_operands),
     takes_experts=False,
+    more_trials=(Problem(2048, 2440, 136),),  # the last rows are converted inside the multiply
 )
