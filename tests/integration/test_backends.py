@@ -10,6 +10,7 @@ import torch
 
 from nvfp4_linear.backends import BACKENDS, Prepared
 from nvfp4_linear.backends.reference import ReferenceBackend
+from nvfp4_linear.backends.selfcheck import Trial
 from nvfp4_linear.format import padded_columns
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
 from tests.integration import engine
@@ -74,6 +75,26 @@ def test_a_layer_holds_only_the_backends_tensors_and_warms_it_up_first(
     assert_matches_transformers(answer, quantized("qwen3"))
     assert held == {"weight": 128 * 192 * 9 // 16, "weight_scale": 8, "weight_scale_2": 4}
     assert events == [("warm_up", "cpu", torch.float32), ("linear", False)]
+
+
+def serve_with_a_wrong_kernel(folder, **options):
+    def warm_up(device, dtype, activations):
+        trial = Trial.of((3, 16, 64), device, dtype, activations)
+        trial.judge("packed_gemm", trial.expected.flip(1))
+
+    put_packed_backend_first().warm_up = warm_up
+    return engine.answer(engine.start(folder, **FLAG, **options))
+
+
+def test_serving_goes_on_after_a_failed_self_check_unless_the_backend_was_named(run, quantized):
+    outcome = run(serve_with_a_wrong_kernel, quantized("qwen3"))
+    assert_matches_transformers(outcome.value, quantized("qwen3"))
+    [line] = [line for line in outcome.log.splitlines() if "failed its self-check" in line]
+    assert "WARNING" in line and "uses the reference backend" in line
+
+    named = {"additional_config": {"nvfp4_tl": {"backend": "packed"}}}
+    refusal = run(serve_with_a_wrong_kernel, quantized("qwen3"), **named).refusal
+    assert "backend='packed' cannot run: The kernel packed_gemm failed its self-check" in refusal
 
 
 def serve_a_mixture_with_packed_backend(folder):

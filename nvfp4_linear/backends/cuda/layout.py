@@ -90,7 +90,8 @@ def _bytes(words: Tensor) -> Tensor:
 
 def _move_bits(data: Tensor, places: tuple[int, ...]) -> Tensor:
     """An int32 for each four bytes, with their bit i at `places[i]`."""
-    table, quads = _bit_table(places, data.device), data.view(-1, 4)
+    table = _bit_table(places, data.is_cuda).to(data.device, non_blocking=True)
+    quads = data.view(-1, 4)
     words = table[0][quads[:, 0].int()]
     for byte in range(1, 4):
         words |= table[byte][quads[:, byte].int()]
@@ -98,7 +99,11 @@ def _move_bits(data: Tensor, places: tuple[int, ...]) -> Tensor:
 
 
 @functools.cache
-def _bit_table(places: tuple[int, ...], device: torch.device) -> Tensor:
-    """What each value of each byte adds to the word, as int32 [4, 256]."""
+def _bit_table(places: tuple[int, ...], is_pinned: bool) -> Tensor:
+    """What each value of each byte adds to the word, as int32 [4, 256].
+
+    It stays on the CPU: when vLLM sleeps, it discards what was put on the GPU while weights loaded.
+    """
     bits = torch.arange(256, device="cpu")[:, None] >> torch.arange(8, device="cpu") & 1
-    return (bits << torch.tensor(places, device="cpu").view(4, 1, 8)).sum(dim=2).int().to(device)
+    table = (bits << torch.tensor(places, device="cpu").view(4, 1, 8)).sum(dim=2).int()
+    return table.pin_memory() if is_pinned else table

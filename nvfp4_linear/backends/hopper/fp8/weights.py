@@ -70,10 +70,8 @@ def convert_quarter(
     w: Weights, down: PrimExpr, across: PrimExpr, thread: PrimExpr, lift: PrimExpr
 ) -> None:
     """What one `thread` of the 16-bit kernel has of the block's bricks, all loaded at once."""
-    codes, scales = (
-        T.alloc_local((_BRICKS, SLICES), T.uint32),
-        T.alloc_local((_BRICKS, 2), T.uint32),
-    )
+    codes = T.alloc_local((_BRICKS, SLICES), T.uint32)
+    scales = T.alloc_local((_BRICKS, 2), T.uint32)
     for b in T.unroll(_BRICKS):
         row, column, is_there = _find_brick(w.bricks, down, across, b)
         codes[b, T.Ramp(0, 1, SLICES)] = T.ldg128(w.bricks[row, column, thread * SLICES], is_there)
