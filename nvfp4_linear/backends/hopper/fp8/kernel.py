@@ -68,10 +68,8 @@ def program(tiling: FP8Tiling, dtype: str, arch: str) -> PrimFunc:
         share: T.int32,
     ) -> None:
         with T.Kernel(workers, threads=tiling.threads, prelude=PRELUDE) as block:
-            stages, w = (
-                alloc_stages(tiling, alloc_ring(tiling, 1, Stalled)),
-                Weights(W, W8, WScales),
-            )
+            stages = alloc_stages(tiling, alloc_ring(tiling, 1, Stalled))
+            w = Weights(W, W8, WScales)
             schedule = Schedule(workers, shared_tiles, span, share)
             walk = start_walk(tiling, arch, schedule, block, tile_tokens, columns, Y, Groups)
             thread = T.get_thread_binding()
