@@ -1,7 +1,6 @@
 """NVFP4Experts, the twin of NVFP4Linear for the experts of a mixture."""
 
 import functools
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from nvfp4_linear import ops
 from nvfp4_linear.backends import BACKENDS, Choice, Prepared, check_settings
+from nvfp4_linear.backends.choice import announce
 from nvfp4_linear.errors import KernelError, NVFP4Error
 from nvfp4_linear.moe import Activation, Experts, choose_expert_backend, stack, unstack
 from nvfp4_linear.moe.op import apply_experts
@@ -17,7 +17,6 @@ from nvfp4_linear.moe.stack import join_rows, split_rows
 from nvfp4_linear.quantize import quantize
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight, describe
 
-logger = logging.getLogger("nvfp4_linear")
 _SWIGLU = Activation()
 
 
@@ -183,7 +182,7 @@ class NVFP4Experts(nn.Module):
         """Take new matrices. In place, CUDA graphs that captured the layer stay valid."""
         choice = self._choose(device)
         if device.type != "meta":
-            _announce(choice)
+            announce("NVFP4Experts", choice)
         stacks = [
             stack(choice.backend, self.num_experts, functools.partial(matrix_of, projection))
             for projection in self._projections
@@ -307,10 +306,3 @@ def _read_biases(
             )
     device = stored[keys[0]].device
     return torch.cat([stored[key].detach().to(device) for key in keys]).view(count, -1)
-
-
-@functools.cache
-def _announce(choice: Choice) -> None:
-    """Log each distinct choice once."""
-    level = logging.WARNING if choice.is_fallback else logging.INFO
-    logger.log(level, "NVFP4Experts uses the %s", choice)

@@ -1,7 +1,5 @@
 """NVFP4Linear, the drop-in for nn.Linear."""
 
-import functools
-import logging
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -10,11 +8,11 @@ from torch import Tensor, nn
 
 from nvfp4_linear import ops
 from nvfp4_linear.backends import BACKENDS, Choice, Prepared, check_settings, choose_backend
+from nvfp4_linear.backends.base import kernel_dtype
+from nvfp4_linear.backends.choice import announce
 from nvfp4_linear.errors import KernelError, NVFP4Error
 from nvfp4_linear.quantize import quantize
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
-
-logger = logging.getLogger("nvfp4_linear")
 
 
 class NVFP4Linear(nn.Module):
@@ -47,7 +45,7 @@ class NVFP4Linear(nn.Module):
         self.out_features = out_features
         self.activations = activations
         self.requested_backend = backend
-        self._input_dtype = _likely_input(dtype)  # whose kernels have passed their self-check
+        self._input_dtype = kernel_dtype(dtype)  # whose kernels have passed their self-check
         self._hold(NVFP4Weight.zeros(out_features, in_features, device))
         zeros = torch.zeros(out_features, device=device, dtype=dtype)
         self.register_parameter("bias", nn.Parameter(zeros) if bias else None)
@@ -98,7 +96,7 @@ class NVFP4Linear(nn.Module):
         """Take over `weight`, and copy `bias`. `dtype` is what the input is likely to be."""
         shape = weight.in_features, weight.out_features
         layer = cls(*shape, bias=False, device="meta", backend=backend, activations=activations)
-        layer._input_dtype = _likely_input(dtype if bias is None else bias.dtype)
+        layer._input_dtype = kernel_dtype(dtype if bias is None else bias.dtype)
         layer._hold(weight)
         if bias is not None:
             if bias.shape != (weight.out_features,) or not bias.is_floating_point():
@@ -154,7 +152,7 @@ class NVFP4Linear(nn.Module):
         device = weight.codes.device
         choice = self._choose(device)
         if device.type != "meta":
-            _announce(choice)
+            announce("NVFP4Linear", choice)
         for name, tensor in zip(STORED_NAMES, choice.backend.prepare(weight), strict=True):
             if in_place and getattr(self, name).shape == tensor.shape:
                 getattr(self, name).copy_(tensor)
@@ -238,17 +236,5 @@ class NVFP4Linear(nn.Module):
         return super().__getstate__() | {"_buffers": self._buffers | held, "backend": "reference"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_input_dtype": _likely_input(None)} | state)
+        super().__setstate__({"_input_dtype": kernel_dtype(None)} | state)
         self._hold(self._restore())
-
-
-@functools.cache
-def _announce(choice: Choice) -> None:
-    """Log each distinct choice once."""
-    level = logging.WARNING if choice.is_fallback else logging.INFO
-    logger.log(level, "NVFP4Linear uses the %s", choice)
-
-
-def _likely_input(dtype: torch.dtype | None) -> torch.dtype:
-    """A GPU multiplies all but float16 as bfloat16."""
-    return torch.float16 if dtype == torch.float16 else torch.bfloat16

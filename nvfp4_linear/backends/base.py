@@ -12,6 +12,11 @@ if TYPE_CHECKING:
     from nvfp4_linear.backends.kernel_cache import KernelSpec
 
 
+def kernel_dtype(dtype: torch.dtype | None) -> torch.dtype:
+    """The type whose kernels take this input: a GPU multiplies all but float16 as bfloat16."""
+    return torch.float16 if dtype == torch.float16 else torch.bfloat16
+
+
 class Prepared(NamedTuple):
     """A matrix as one backend holds it. Only that backend knows the layout of the first two."""
 

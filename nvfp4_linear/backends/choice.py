@@ -1,6 +1,7 @@
 """Choose the fastest backend that runs on a device and proves itself there."""
 
 import functools
+import logging
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,8 @@ from nvfp4_linear.backends.chips import architecture
 from nvfp4_linear.backends.registry import ACTIVATIONS, BACKENDS
 from nvfp4_linear.errors import KernelError, NVFP4Error
 
+logger = logging.getLogger("nvfp4_linear")
+
 
 class Choice(NamedTuple):
     backend: Backend
@@ -18,6 +21,13 @@ class Choice(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.backend.name} backend ({self.backend.summary}): {self.reason}"
+
+
+@functools.cache
+def announce(layer: str, choice: Choice) -> None:
+    """Log each distinct choice of a kind of layer once."""
+    level = logging.WARNING if choice.is_fallback else logging.INFO
+    logger.log(level, "%s uses the %s", layer, choice)
 
 
 def check_settings(backend: str, activations: str) -> None:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from nvfp4_linear.backends import BACKENDS, Choice, choose_backend
-from nvfp4_linear.backends.cuda.backend import CudaBackend, device_index, kernel_dtype
+from nvfp4_linear.backends.base import kernel_dtype
+from nvfp4_linear.backends.cuda.backend import CudaBackend, device_index
 from nvfp4_linear.backends.cuda.experts import MAX_EXPERTS
 from nvfp4_linear.backends.cuda.tiling import ROW_ALIGNMENT
 from nvfp4_linear.errors import KernelError

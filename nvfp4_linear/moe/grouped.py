@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from nvfp4_linear.backends import Prepared
-from nvfp4_linear.backends.cuda.backend import CudaBackend, aligned, kernel_dtype
+from nvfp4_linear.backends.base import kernel_dtype
+from nvfp4_linear.backends.cuda.backend import CudaBackend, aligned
 from nvfp4_linear.backends.cuda.cost import Chip
 from nvfp4_linear.backends.cuda.experts import MAX_EXPERTS
 from nvfp4_linear.backends.cuda.experts.plan import Load, choose_tiles

@@ -5,7 +5,8 @@ import pickle
 import pytest
 import torch
 
-from nvfp4_linear import Activation, NVFP4Error, NVFP4Experts, NVFP4Linear, experts
+from nvfp4_linear import Activation, NVFP4Error, NVFP4Experts, NVFP4Linear
+from nvfp4_linear.backends.choice import announce
 from tests.nvfp4_linear.moe.cases import activate_by_hand
 from tests.nvfp4_linear.support import same_bits, same_state
 
@@ -113,7 +114,7 @@ def test_it_compiles_whole():
 
 
 def test_the_log_says_how_experts_run(caplog):
-    experts._announce.cache_clear()
+    announce.cache_clear()
     with caplog.at_level(logging.INFO, "nvfp4_linear"):
         random_experts()
     assert "reference backend" in caplog.text

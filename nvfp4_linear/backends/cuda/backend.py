@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nvfp4_linear.backends.base import Backend, Prepared
+from nvfp4_linear.backends.base import Backend, Prepared, kernel_dtype
 from nvfp4_linear.backends.cuda.cost import Chip
 from nvfp4_linear.backends.cuda.experts import step_specs
 from nvfp4_linear.backends.cuda.family import Family, allocate
@@ -110,11 +110,6 @@ def aligned(x: Tensor) -> Tensor:
 
 def device_index(device: torch.device) -> int:
     return torch.cuda.current_device() if device.index is None else device.index
-
-
-def kernel_dtype(dtype: torch.dtype) -> torch.dtype:
-    """float32 is multiplied as bfloat16."""
-    return torch.float16 if dtype == torch.float16 else torch.bfloat16
 
 
 @functools.lru_cache(maxsize=1 << 14)

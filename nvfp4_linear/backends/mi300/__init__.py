@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nvfp4_linear.backends.base import Backend, Prepared
+from nvfp4_linear.backends.base import Backend, Prepared, kernel_dtype
 from nvfp4_linear.backends.kernel_cache import KernelSpec
 from nvfp4_linear.backends.mi300 import layout
 from nvfp4_linear.backends.mi300.launch import kernel_specs, kernels_for
@@ -43,7 +43,7 @@ class MI300Backend(Backend):
     ) -> Tensor:
         tokens, in_features = x.shape
         layout.check(prepared, out_features, in_features)
-        dtype = _multiplied_as(x.dtype)
+        dtype = kernel_dtype(x.dtype)
         kernels = kernels_for(x.device, dtype, self._checked(activations))
         precision = choose_precision(activations, tokens, batch_invariant)
         tiling = choose_tiling(
@@ -52,11 +52,11 @@ class MI300Backend(Backend):
         return kernels.multiply(tiling, x.to(dtype), prepared, bias, out_features).to(x.dtype)
 
     def kernel_specs(self, arch: str, dtype: torch.dtype, activations: str) -> list[KernelSpec]:
-        return list(kernel_specs(_multiplied_as(dtype), self._checked(activations)).values())
+        return list(kernel_specs(kernel_dtype(dtype), self._checked(activations)).values())
 
     def warm_up(self, device: torch.device, dtype: torch.dtype, activations: str = "auto") -> None:
         indexed = torch.empty(0, device=device).device  # as `linear` will see it
-        kernels_for(indexed, _multiplied_as(dtype), self._checked(activations))
+        kernels_for(indexed, kernel_dtype(dtype), self._checked(activations))
 
     def _checked(self, activations: str) -> str:
         if activations not in ("auto", *self.precisions):
@@ -65,7 +65,3 @@ class MI300Backend(Backend):
                 f"{', '.join(self.precisions)}."
             )
         return activations
-
-
-def _multiplied_as(dtype: torch.dtype) -> torch.dtype:
-    return torch.float16 if dtype == torch.float16 else torch.bfloat16
