@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from nvfp4_linear import ops
-from nvfp4_linear.backends import BACKENDS, Choice, Prepared, check_settings
+from nvfp4_linear.backends import BACKENDS, Prepared
 from nvfp4_linear.backends.choice import announce
 from nvfp4_linear.errors import KernelError, NVFP4Error
+from nvfp4_linear.layer import QuantizedLayer, autocast
 from nvfp4_linear.moe import Activation, Experts, choose_expert_backend, stack, unstack
 from nvfp4_linear.moe.op import apply_experts
 from nvfp4_linear.moe.stack import join_rows, split_rows
@@ -31,7 +31,7 @@ class _Projection(NamedTuple):
         return [f"{self.name}_{kind}" for kind in STORED_NAMES]
 
 
-class NVFP4Experts(nn.Module):
+class NVFP4Experts(QuantizedLayer):
     """y[m] = sum over t of weights[m, t] * expert[ids[m, t]](x[m]), with the experts frozen.
 
     An expert is down(activation(up(x))). The buffers hold all experts stacked, in the layout of
@@ -39,10 +39,11 @@ class NVFP4Experts(nn.Module):
     and so on, with `names` for gate (if gated), up and down. A new layer is all zeros.
     """
 
+    _choose_backend = choose_expert_backend
+    _packed_names = tuple(f"{name}_{kind}" for name in ("up", "down") for kind in STORED_NAMES)
     up_weight: Tensor
     up_bias: Tensor | None
     down_bias: Tensor | None
-    backend: str
 
     def __init__(
         self,
@@ -58,8 +59,7 @@ class NVFP4Experts(nn.Module):
         backend: str = "auto",
         activations: str = "auto",
     ) -> None:
-        super().__init__()
-        check_settings(backend, activations)
+        super().__init__(backend, activations, dtype)
         names = names or ("gate_proj", "up_proj", "down_proj")[-1 - activation.parts :]
         if len(set(names)) != activation.parts + 1 or min(hidden_size, intermediate_size) < 1:
             raise NVFP4Error(
@@ -70,9 +70,6 @@ class NVFP4Experts(nn.Module):
         self.hidden_size = hidden_size
         self.intermediate_size = intermediate_size
         self.activation = activation
-        self.activations = activations
-        self.requested_backend = backend
-        self._input_dtype = dtype or torch.bfloat16  # whose kernels have passed their self-check
         self._projections = (
             _Projection("up", names[:-1], intermediate_size, hidden_size),
             _Projection("down", names[-1:], hidden_size, intermediate_size),
@@ -127,11 +124,7 @@ class NVFP4Experts(nn.Module):
                 f"The input is {describe(x)} and the expert ids {describe(ids)}; expected "
                 f"[..., {self.hidden_size}], and integers [..., top] for the same tokens."
             )
-        if (
-            torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
-            and x.dtype in ops.INPUT_DTYPES
-        ):
-            x = x.to(torch.get_autocast_dtype("cuda" if x.is_cuda else "cpu"))
+        x = autocast(x)
         up, down = map(self._stacked, self._projections)
         held = up, self.up_bias, down, self.down_bias, self.intermediate_size, self.activation
         rows, row_ids, row_weights = (t[None].flatten(0, -2) for t in (x, ids, weights))
@@ -140,10 +133,8 @@ class NVFP4Experts(nn.Module):
             y = apply_experts(rows, *routing, Experts(*held), self.backend, False, self.activations)
             return y.view(x.shape)
         except KernelError:  # the kernels of a dtype that the layer has not met before
-            self._input_dtype = x.dtype
-            if self._choose(x.device).backend.name == self.backend:
+            if not self._fall_back(x):
                 raise
-        self._hold(x.device, self._matrix)
         return self.forward(x, ids, weights)
 
     def dequantize(self) -> tuple[Tensor, Tensor]:
@@ -160,11 +151,6 @@ class NVFP4Experts(nn.Module):
             f"intermediate_size={self.intermediate_size}, bias={self.up_bias is not None}, "
             f"backend={self.backend}"
         )
-
-    def _choose(self, device: torch.device) -> Choice:
-        """The backend for `device`. A meta layer waits in the reference layout."""
-        requested = "reference" if device.type == "meta" else self.requested_backend
-        return choose_expert_backend(device, requested, self.activations, self._input_dtype)
 
     def _stacked(self, projection: _Projection) -> Prepared:
         return Prepared(*(getattr(self, name) for name in projection.buffers))
@@ -195,18 +181,8 @@ class NVFP4Experts(nn.Module):
                     self.register_buffer(name, tensor, persistent=False)
         self.backend = choice.backend.name
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Follow moves between devices, but let no cast touch the quantized tensors."""
-        device = fn(self.up_weight.new_empty(0)).device
-        choice = self._choose(device)  # refuses before anything has moved
-        before = {name: getattr(self, name) for p in self._projections for name in p.buffers}
-        super()._apply(fn, recurse)
-        for name, tensor in before.items():
-            if getattr(self, name).dtype != tensor.dtype:
-                setattr(self, name, tensor.to(device))
-        if choice.backend.name != self.backend:
-            self._hold(device, self._matrix)
-        return self
+    def _repack(self) -> None:
+        self._hold(self.up_weight.device, self._matrix)
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
@@ -279,7 +255,7 @@ class NVFP4Experts(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._hold(self.up_weight.device, self._matrix)
+        self._repack()
 
 
 def _read(stored: Mapping[str, Tensor], layer: str, projection: _Projection) -> NVFP4Weight:

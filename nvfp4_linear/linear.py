@@ -1,32 +1,33 @@
 """NVFP4Linear, the drop-in for nn.Linear."""
 
-from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from nvfp4_linear import ops
-from nvfp4_linear.backends import BACKENDS, Choice, Prepared, check_settings, choose_backend
+from nvfp4_linear.backends import BACKENDS, Prepared, choose_backend
 from nvfp4_linear.backends.base import kernel_dtype
 from nvfp4_linear.backends.choice import announce
 from nvfp4_linear.errors import KernelError, NVFP4Error
+from nvfp4_linear.layer import QuantizedLayer, autocast
 from nvfp4_linear.quantize import quantize
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
 
 
-class NVFP4Linear(nn.Module):
+class NVFP4Linear(QuantizedLayer):
     """y = x W^T + bias, with W frozen in NVFP4.
 
     The buffers hold W once, in the layout of `backend`, which follows the layer's device.
     `state_dict()` and pickles always hold the stored format. A new layer is all zeros.
     """
 
+    _choose_backend = choose_backend
+    _packed_names = STORED_NAMES
     weight: Tensor
     weight_scale: Tensor
     weight_scale_2: Tensor
     bias: nn.Parameter | None
-    backend: str
 
     def __init__(
         self,
@@ -39,13 +40,9 @@ class NVFP4Linear(nn.Module):
         backend: str = "auto",
         activations: str = "auto",
     ) -> None:
-        super().__init__()
-        check_settings(backend, activations)
+        super().__init__(backend, activations, dtype)
         self.in_features = in_features
         self.out_features = out_features
-        self.activations = activations
-        self.requested_backend = backend
-        self._input_dtype = kernel_dtype(dtype)  # whose kernels have passed their self-check
         self._hold(NVFP4Weight.zeros(out_features, in_features, device))
         zeros = torch.zeros(out_features, device=device, dtype=dtype)
         self.register_parameter("bias", nn.Parameter(zeros) if bias else None)
@@ -114,9 +111,7 @@ class NVFP4Linear(nn.Module):
                 f"The input has shape {list(input.shape)}; its last size must be "
                 f"in_features={self.in_features}."
             )
-        device_type = "cuda" if input.is_cuda else "cpu"
-        if torch.is_autocast_enabled(device_type) and input.dtype in ops.INPUT_DTYPES:
-            input = input.to(torch.get_autocast_dtype(device_type))
+        input = autocast(input)
         held, parameters = self._buffers, self._parameters  # nn.Module's lookup takes 1 µs each
         prepared = held["weight"], held["weight_scale"], held["weight_scale_2"]
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
@@ -126,10 +121,8 @@ class NVFP4Linear(nn.Module):
                 input, *prepared, bias, self.out_features, self.backend, False, self.activations
             )
         except KernelError:  # the kernels of a dtype that the layer has not met before
-            self._input_dtype = input.dtype
-            if self._choose(input.device).backend.name == self.backend:
+            if not self._fall_back(input):
                 raise
-        self._hold(self._restore())
         return self.forward(input)
 
     def dequantize(self) -> Tensor:
@@ -141,11 +134,6 @@ class NVFP4Linear(nn.Module):
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, backend={self.backend}"
         )
-
-    def _choose(self, device: torch.device) -> Choice:
-        """The backend for `device`. A meta layer waits in the reference layout."""
-        requested = "reference" if device.type == "meta" else self.requested_backend
-        return choose_backend(device, requested, self.activations, self._input_dtype)
 
     def _hold(self, weight: NVFP4Weight, in_place: bool = False) -> None:
         """Make `weight` the layer's. In place, CUDA graphs that captured the layer stay valid."""
@@ -164,18 +152,8 @@ class NVFP4Linear(nn.Module):
         prepared = Prepared(self.weight, self.weight_scale, self.weight_scale_2)
         return BACKENDS[self.backend].restore(prepared, self.out_features, self.in_features)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Follow moves between devices, but let no cast touch the quantized tensors."""
-        device = fn(self.weight.new_empty(0)).device
-        choice = self._choose(device)  # refuses before anything has moved
-        before = {name: getattr(self, name) for name in STORED_NAMES}
-        super()._apply(fn, recurse)
-        for name, tensor in before.items():
-            if getattr(self, name).dtype != tensor.dtype:
-                self.register_buffer(name, tensor.to(device))
-        if choice.backend.name != self.backend:
-            self._hold(self._restore())
-        return self
+    def _repack(self) -> None:
+        self._hold(self._restore())
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
@@ -237,4 +215,4 @@ class NVFP4Linear(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"_input_dtype": kernel_dtype(None)} | state)
-        self._hold(self._restore())
+        self._repack()
