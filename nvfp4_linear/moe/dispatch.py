@@ -12,6 +12,7 @@ from nvfp4_linear.backends.cuda.backend import CudaBackend, device_index
 from nvfp4_linear.backends.cuda.experts import MAX_EXPERTS
 from nvfp4_linear.backends.cuda.tiling import ROW_ALIGNMENT
 from nvfp4_linear.errors import KernelError
+from nvfp4_linear.moe.adapter import Adapter
 from nvfp4_linear.moe.grouped import fits_grouped_kernels, run_grouped
 from nvfp4_linear.moe.loop import loop_over_experts
 from nvfp4_linear.moe.stack import Experts
@@ -46,18 +47,20 @@ def run_experts(
     backend: str,
     batch_invariant: bool,
     activations: str,
+    adapter: Adapter | None = None,
 ) -> Tensor:
     """The op's result, a new contiguous [M, H] of x's dtype. M and top are at least 1.
 
     The op has checked shapes, types and devices, but not strides.
     """
     chosen = BACKENDS[backend]
+    arguments = x, ids, weights, experts
     if isinstance(chosen, CudaBackend):
         if not fits_grouped_kernels(experts):
             _warn_of_sizes()
         elif not _failure(x.get_device(), x.dtype):
-            return run_grouped(x, ids, weights, experts, chosen, batch_invariant, activations)
-    return loop_over_experts(x, ids, weights, experts, chosen, batch_invariant, activations)
+            return run_grouped(*arguments, chosen, batch_invariant, activations, adapter)
+    return loop_over_experts(*arguments, chosen, batch_invariant, activations, adapter)
 
 
 @functools.cache

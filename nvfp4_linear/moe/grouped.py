@@ -17,6 +17,7 @@ from nvfp4_linear.backends.cuda.launch import Launch
 from nvfp4_linear.backends.cuda.proof import proven_kernels
 from nvfp4_linear.backends.cuda.schedule import Plan, Problem, whole_tiles
 from nvfp4_linear.backends.cuda.tiling import ROW_ALIGNMENT
+from nvfp4_linear.moe.adapter import Adapter
 from nvfp4_linear.moe.stack import Experts
 from nvfp4_linear.moe.steps import proven_steps
 
@@ -41,11 +42,12 @@ def run_grouped(
     backend: CudaBackend,
     batch_invariant: bool,
     activations: str,
+    adapter: Adapter | None = None,
 ) -> Tensor:
     dtype, device = x.dtype, x.get_device()
     if dtype == torch.float32 or device != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
-            arguments = ids, weights, experts, backend, batch_invariant, activations
+            arguments = ids, weights, experts, backend, batch_invariant, activations, adapter
             return run_grouped(x.to(kernel_dtype(dtype)), *arguments).to(dtype)
 
     up, down = experts.up, experts.down
@@ -57,10 +59,13 @@ def run_grouped(
     inputs = steps.scatter(aligned(x), rows, (len(groups) - 1) * plan.tile_tokens)
     projected = empty((len(inputs), up.weight_scale_2.shape[1]), dtype)
     _project(plan.up, inputs, up, experts.up_bias, projected, groups)
+    if adapter is not None:
+        projected += steps.sort(aligned(adapter.up.to(dtype)), rows, len(projected))
     hidden = steps.activate(projected, rows, experts.activation)
     outputs = inputs  # which are no longer needed
     _project(plan.down, hidden, down, experts.down_bias, outputs, groups)
-    return steps.combine(outputs, rows, weights)
+    y = steps.combine(outputs, rows, weights)
+    return y if adapter is None else y.add_(adapter.down(steps.unsort(hidden, rows)))
 
 
 def _project(

@@ -1,9 +1,13 @@
 """Run experts one at a time through `Backend.linear`. It is slow, and right on every backend."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from nvfp4_linear.backends import Backend, Prepared
+from nvfp4_linear.moe.adapter import Adapter
 from nvfp4_linear.moe.routes import busy_experts, by_expert
 from nvfp4_linear.moe.stack import Experts, select
 
@@ -16,31 +20,54 @@ def loop_over_experts(
     backend: Backend,
     batch_invariant: bool,
     activations: str,
+    adapter: Adapter | None = None,
 ) -> Tensor:
-    """Each token's weighted sum of its experts, added in float32 in the order of the experts.
+    """Each token's weighted sum of its experts."""
 
-    A CUDA graph cannot depend on the routing, so there every expert multiplies every token.
-    """
-
-    def project(rows: Tensor, stacked: Prepared, biases: Tensor | None, expert: int) -> Tensor:
+    def project(stacked: Prepared, biases: Tensor | None, rows: Tensor, expert: int) -> Tensor:
         bias = None if biases is None else biases[expert]
         matrix, out_features = select(stacked, expert), stacked.weight_scale_2.shape[1]
         return backend.linear(rows, matrix, bias, out_features, batch_invariant, activations)
 
-    def run(rows: Tensor, expert: int) -> Tensor:
-        hidden = experts.activation.apply(project(rows, experts.up, experts.up_bias, expert))
-        return project(hidden, experts.down, experts.down_bias, expert)
+    def whole(rows: Tensor, expert: int) -> Tensor:
+        return down(experts.activation.apply(up(rows, expert)), expert)
 
-    is_routed, shares = by_expert(ids, weights, len(experts.up.weight))
-    total = x.new_zeros(x.shape, dtype=torch.float32)
+    up = partial(project, experts.up, experts.up_bias)
+    down = partial(project, experts.down, experts.down_bias)
+    count, up_rows = experts.up.weight_scale_2.shape
+    if adapter is None:
+        return _weighted_sum(whole, count, x.shape[1], x, ids, weights).to(x.dtype)
+
+    slots, shares = ids.reshape(-1, 1), weights.reshape(-1, 1)  # each slot is a token of its own
+    inputs = x.repeat_interleave(ids.shape[1], dim=0)
+    projected = _weighted_sum(up, count, up_rows, inputs, slots, torch.ones_like(shares))
+    hidden = experts.activation.apply(projected + adapter.up).to(x.dtype)
+    outputs = _weighted_sum(down, count, x.shape[1], hidden, slots, shares)
+    return (outputs.unflatten(0, ids.shape).sum(dim=1) + adapter.down(hidden)).to(x.dtype)
+
+
+def _weighted_sum(
+    run: Callable[[Tensor, int], Tensor],
+    count: int,
+    width: int,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+) -> Tensor:
+    """Of `run(rows, expert)`, which is `width` wide, in float32 and in the order of the experts.
+
+    A CUDA graph cannot depend on the routing, so there every expert multiplies every token.
+    """
+    is_routed, shares = by_expert(ids, weights, count)
+    total = x.new_zeros((len(x), width), dtype=torch.float32)
     if _is_capturing(x):
-        for expert in range(len(shares)):
+        for expert in range(count):
             weighted = shares[expert, :, None] * run(x, expert)
             total += torch.where(is_routed[expert, :, None], weighted, 0)  # 0 x inf would be NaN
     else:
         for expert, tokens in busy_experts(is_routed):
             total[tokens] += shares[expert, tokens, None] * run(x[tokens], expert)
-    return total.to(x.dtype)
+    return total
 
 
 def _is_capturing(x: Tensor) -> bool:

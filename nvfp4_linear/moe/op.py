@@ -19,6 +19,7 @@ from nvfp4_linear import ops
 from nvfp4_linear.backends import BACKENDS, Prepared
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.moe.activation import Activation
+from nvfp4_linear.moe.adapter import Adapter
 from nvfp4_linear.moe.dispatch import run_experts
 from nvfp4_linear.moe.gradients import expert_gradients
 from nvfp4_linear.moe.stack import Experts
@@ -49,12 +50,16 @@ def apply_experts(
     backend: str,
     batch_invariant: bool = False,
     activations: str = "auto",
+    adapter: Adapter | None = None,
 ) -> Tensor:
-    """The op, or the function behind it when no compiler, tracer or autograd needs to see it."""
+    """The op, or the function behind it when no compiler, tracer or autograd needs to see it.
+
+    An op cannot take an `adapter`, so with one this is for inference only.
+    """
     settings = backend, batch_invariant, activations
-    if ops.choose_linear(x, experts.up.weight, weights) is ops.linear:
+    if adapter is None and ops.choose_linear(x, experts.up.weight, weights) is ops.linear:
         return _op(x, ids, weights, *flatten(experts), *settings)
-    return _run(x, ids, weights, experts, *settings)
+    return _run(x, ids, weights, experts, *settings, adapter)
 
 
 def flatten(experts: Experts) -> tuple[Any, ...]:
@@ -108,11 +113,12 @@ def _run(
     backend: str,
     batch_invariant: bool,
     activations: str,
+    adapter: Adapter | None = None,
 ) -> Tensor:
     _check_inputs(x, ids, weights, experts)
     if ids.numel() == 0:
         return x.new_zeros(x.shape)
-    return run_experts(x, ids, weights, experts, backend, batch_invariant, activations)
+    return run_experts(x, ids, weights, experts, backend, batch_invariant, activations, adapter)
 
 
 def _experts(x: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> Tensor:

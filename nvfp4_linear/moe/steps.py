@@ -45,6 +45,15 @@ class Steps:
         self._combine(outputs, rows, weights.contiguous(), y)
         return y
 
+    def sort(self, by_slot: Tensor, rows: Tensor, sorted_rows: int) -> Tensor:
+        """As `scatter`, from a row for each slot."""
+        return self.scatter(by_slot, rows.view(-1, 1), sorted_rows)
+
+    def unsort(self, values: Tensor, rows: Tensor) -> Tensor:
+        """A row for each slot, of zeros if its expert is absent."""
+        rows = rows.view(-1, 1)
+        return self.combine(values, rows, torch.ones_like(rows, dtype=torch.float32))
+
 
 @functools.cache
 def proven_steps(device_index: int, dtype: torch.dtype) -> Steps:
