@@ -176,8 +176,11 @@ def expected_logprobs(quantized, tokens):
         return model.eval()(torch.tensor([tokens])).logits[0].log_softmax(dim=-1)
 
 
-def dequantized_model(quantized):
-    """A float32 model of any family, from any format. transformers does its own renaming."""
+def dequantized_model(quantized, changes=None):
+    """A float32 model of any family, from any format. transformers does its own renaming.
+
+    `changes` are added to the weights of the layers that they name.
+    """
     import transformers
 
     checkpoint = Checkpoint.open(Source.find(str(quantized)))
@@ -185,6 +188,8 @@ def dequantized_model(quantized):
     for layer in checkpoint.layers:
         weight = checkpoint.dequantize(layer)
         tensors[f"{layer}.weight"] = weight.T if checkpoint.roles[layer] == Role.CONV1D else weight
+    for layer, change in (changes or {}).items():
+        tensors[f"{layer}.weight"] += change
     singles = {name: Spec(tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
     fused = fused_specs(checkpoint.config, singles)
     tensors |= {name: torch.empty(spec.shape) for name, spec in fused.items()}

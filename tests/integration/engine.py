@@ -34,6 +34,11 @@ def start(folder, environment=None, **options):
 
 def answer(llm):
     """The tokens of PROMPT and its continuation, and the log-probabilities that follow each."""
+    return answers(llm, [None])[0]
+
+
+def answers(llm, adapters):
+    """An answer for each LoRA request or None, from one batch."""
     from vllm import SamplingParams
 
     vocabulary = llm.model_config.get_vocab_size()
@@ -46,10 +51,15 @@ def answer(llm):
         logprobs=vocabulary,
         prompt_logprobs=vocabulary,
     )
-    (reply,) = llm.generate({"prompt_token_ids": prompt}, sampling, use_tqdm=False)
+    prompts = [{"prompt_token_ids": prompt}] * len(adapters)
+    replies = llm.generate(prompts, sampling, use_tqdm=False, lora_request=adapters)
+    return [_answer_in(reply, vocabulary) for reply in replies]
+
+
+def _answer_in(reply, vocabulary):
     steps = reply.prompt_logprobs[1:] + reply.outputs[0].logprobs
     logprobs = [[step[token].logprob for token in range(vocabulary)] for step in steps]
-    return prompt + list(reply.outputs[0].token_ids)[:-1], torch.tensor(logprobs)
+    return reply.prompt_token_ids + list(reply.outputs[0].token_ids)[:-1], torch.tensor(logprobs)
 
 
 def load(folder, **options):
@@ -61,6 +71,19 @@ def serve(folder, **options):
     """Start an engine and ask it once. Gives its answer, and the tensors that its model holds."""
     llm = start(folder, **options)
     return answer(llm), held_tensors(llm)
+
+
+def start_with_adapters(folder, adapters, **options):
+    """Gives the engine, and a request for each folder in `adapters`. None stays None."""
+    from vllm.lora.request import LoRARequest
+
+    room = {"max_loras": 2, "max_lora_rank": 8, "max_num_seqs": 3}
+    requests = [path and LoRARequest(str(n), n, str(path)) for n, path in enumerate(adapters, 1)]
+    return start(folder, enable_lora=True, **room | options), requests
+
+
+def serve_with_adapters(folder, adapters, **options):
+    return answers(*start_with_adapters(folder, adapters, **options))
 
 
 def as_rank(rank, ranks, port):

@@ -203,15 +203,23 @@ def test_a_missing_expert_that_is_not_quantized_in_the_checkpoint(run, original,
     assert f"The checkpoint lacks {EXPERT}.up_proj.weight. " in refusal
 
 
-def test_lora_on_experts(run, quantized):
-    refusal = run(engine.load, quantized("qwen3_moe"), enable_lora=True).refusal
-    assert "mlp.experts: LoRA cannot adapt NVFP4 experts" in refusal
+def load_without_the_shims_lora_kernels(folder):
+    from vllm.platforms import current_platform
+    from vllm.platforms.cpu import CpuPlatform
+
+    current_platform.get_punica_wrapper = CpuPlatform.get_punica_wrapper
+    return engine.load(folder, enable_lora=True)
+
+
+def test_lora_on_experts_on_a_cpu(run, quantized):
+    refusal = run(load_without_the_shims_lora_kernels, quantized("qwen3_moe")).refusal
+    assert "no LoRA kernels for experts on the cpu" in refusal
     assert "--lora-target-modules" in refusal
 
 
 def refusals_of_settings_that_need_gpus(folder):
     """Each is put on a running engine's experts, since vLLM would not start with it on a CPU."""
-    from nvfp4_tl.vllm.experts.support import refuse_unsupported
+    from nvfp4_tl.vllm.experts.support import refuse_misplaced_adapters, refuse_unsupported
 
     llm = engine.start(folder)
     config = llm.llm_engine.vllm_config
@@ -227,12 +235,18 @@ def refusals_of_settings_that_need_gpus(folder):
         with mock.patch.multiple(owner, **changes), pytest.raises(NVFP4Error) as refusal:
             refuse_unsupported(layer, config)
         refusals.append(str(refusal.value))
+    parallel = layer.moe_config.moe_parallel_config
+    for changes in {"enable_eplb": True}, {"ep_size": 2}:
+        with mock.patch.multiple(parallel, **changes), pytest.raises(NVFP4Error) as refusal:
+            refuse_misplaced_adapters(layer)
+        refusals.append(str(refusal.value))
     return refusals
 
 
 def test_settings_that_experts_cannot_follow(run, quantized):
     refusals = run(refusals_of_settings_that_need_gpus, quantized("qwen3_moe")).value
     causes = "deepep_low_latency", "--enable-elastic-ep", "shared experts", "each expert's input"
+    causes += "with LoRA on experts, --enable-eplb", "must share 5 experts evenly"
     for refusal, cause in zip(refusals, causes, strict=True):
         assert refusal.startswith("model.layers.0.mlp.experts")
         assert cause in refusal

@@ -1,7 +1,5 @@
 """from_pretrained, save_pretrained and PEFT, on our checkpoints."""
 
-import functools
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -199,14 +197,6 @@ def test_offloading_is_refused(quantized, tmp_path):
         load(quantized("qwen3"), device_map=placement, offload_folder=tmp_path)
 
 
-def serve_with_adapter(folder, adapter, targets):
-    from vllm.lora.request import LoRARequest
-
-    llm = engine.start(folder, enable_lora=True, max_lora_rank=8, lora_target_modules=targets)
-    llm.generate = functools.partial(llm.generate, lora_request=LoRARequest("a", 1, str(adapter)))
-    return engine.answer(llm)
-
-
 @pytest.mark.parametrize("model_type", ["qwen3", "llama", "qwen3_moe"])
 def test_a_lora_adapter_trains_and_vllm_serves_it(run, quantized, model_type, tmp_path):
     peft = pytest.importorskip("peft")
@@ -226,7 +216,8 @@ def test_a_lora_adapter_trains_and_vllm_serves_it(run, quantized, model_type, tm
     assert losses[-1] < losses[0] / 2
     model.save_pretrained(tmp_path)
 
-    tokens, served = run(serve_with_adapter, folder, tmp_path, targets).value
+    outcome = run(engine.serve_with_adapters, folder, [tmp_path], lora_target_modules=targets)
+    [(tokens, served)] = outcome.value
     again = peft.PeftModel.from_pretrained(load(folder), tmp_path)
     expected = again(torch.tensor([tokens])).logits[0].log_softmax(dim=-1)
     torch.testing.assert_close(served, expected, atol=TOLERANCE, rtol=0)

@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from vllm.model_executor.models.utils import WeightsMapper
 
 _DRAFT = "draft_model."  # comes before the names of a speculative draft's layers
+_EXPERT_TENSOR = re.compile(r"(\.experts\.\d+\.\w+)\.(\w+)$")
 
 
 class NVFP4Config(QuantizationConfig):
@@ -60,7 +61,7 @@ class NVFP4Config(QuantizationConfig):
     def __init__(self, quantization: dict[str, Any] | None = None) -> None:
         super().__init__()
         self.quantization = quantization
-        self._has_head = self._needs_head = False
+        self._has_head = self._needs_head = self._has_wrapped_experts = False
 
     @classmethod
     def get_name(cls) -> str:
@@ -132,7 +133,14 @@ class NVFP4Config(QuantizationConfig):
         transforms = []
         if self.model_type == gpt_oss.MODEL_TYPE:
             transforms = [gpt_oss.split_fused] * (self.form is None) + [gpt_oss.address_singles]
-        return WeightsMapper(weights_transforms=transforms, orig_to_new_suffix=dropped)
+        renamed = {_EXPERT_TENSOR: r"\1.base_layer.\2"} if self._has_wrapped_experts else {}
+        return WeightsMapper(
+            weights_transforms=transforms, orig_to_new_regex=renamed, orig_to_new_suffix=dropped
+        )
+
+    def note_wrapped_experts(self) -> None:
+        """Once LoRA has wrapped them, a reload would pass over experts that lack PEFT's names."""
+        self._has_wrapped_experts = True
 
     @property
     def kv_cache_scheme(self) -> dict[str, Any] | None:
@@ -200,6 +208,7 @@ class NVFP4Config(QuantizationConfig):
 
     def _experts_method(self, layer: RoutedExperts, prefix: str) -> QuantizeMethodBase | None:
         from nvfp4_tl.vllm.experts.at_load import QuantizingExpertLoader
+        from nvfp4_tl.vllm.experts.lora import AdaptableExpertsMethod, is_lora_target
         from nvfp4_tl.vllm.experts.method import NVFP4ExpertsMethod
         from nvfp4_tl.vllm.experts.stored import StoredExpertLoader
         from nvfp4_tl.vllm.fp8 import fp8_experts_method
@@ -210,12 +219,13 @@ class NVFP4Config(QuantizationConfig):
             gpt_oss.refuse_singles(mixture.name, self.layers.stored)
         if mixture.scheme == UNQUANTIZED:
             return None
+        method = AdaptableExpertsMethod if is_lora_target(layer) else NVFP4ExpertsMethod
         if self.form is None:
-            return NVFP4ExpertsMethod(layer, QuantizingExpertLoader(), mixture, self.settings)
+            return method(layer, QuantizingExpertLoader(), mixture, self.settings)
         if mixture.scheme.storage == Storage.FP8:
             return fp8_experts_method(self.form, mixture.scheme, layer)
         loader = StoredExpertLoader(self.form, mixture.is_fused)
-        return NVFP4ExpertsMethod(layer, loader, mixture, self.settings)
+        return method(layer, loader, mixture, self.settings)
 
     def _head_method(self, layer: ParallelLMHead, prefix: str) -> QuantizeMethodBase | None:
         from nvfp4_tl.vllm.at_load import QuantizingLoader

@@ -15,6 +15,10 @@ class ShimPlatform(CpuPlatform):
         return True  # the runner without Triton, normally for CPUs other than x86
 
     @classmethod
+    def get_punica_wrapper(cls):
+        return "cpu_shim_lora.ShimPunicaWrapper"
+
+    @classmethod
     def check_and_update_config(cls, vllm_config):
         with mock.patch("vllm.triton_utils.HAS_TRITON", True):  # x86 insists on triton-cpu
             super().check_and_update_config(vllm_config)

@@ -37,6 +37,7 @@ class ExpertLoader(ABC):
 
     def attach(self, layer: RoutedExperts, share: Share) -> None:
         """Become the loader of `layer`, which is being built, and give it its parameters."""
+        layer.nvfp4_loader = self  # LoRA replaces the layer's method
         self.share = share
         self.has_bias = layer.moe_config.has_bias
         self.received: set[tuple[int, str, str]] = set()  # an expert's place, part, kind of tensor
@@ -149,7 +150,7 @@ def _weight_loader(
     """Bound to the layer, with the arguments of vLLM's own loader, which reloading relies on."""
     kind = weight_name.rpartition(".")[2].partition("_")[2]
     shard_id, kind = true_address(loaded_weight) or (shard_id, kind)
-    loader = layer.quant_method.loader
+    loader = layer.nvfp4_loader
     if shard_id not in loader.share.parts or kind not in (*loader.names, "bias"):
         raise NVFP4Error(
             f"The model's loading code gives {weight_name} as {shard_id!r}, which nvfp4_tl does "

@@ -11,6 +11,7 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExper
 
 from nvfp4_linear.backends import Prepared
 from nvfp4_linear.moe import Experts, choose_expert_backend, stack
+from nvfp4_linear.moe.adapter import Adapter
 from nvfp4_linear.moe.op import apply_experts
 from nvfp4_tl.vllm import PROCESSED, announce
 from nvfp4_tl.vllm.compile_cache import add_to_cache_key
@@ -85,10 +86,21 @@ class NVFP4ExpertsMethod(FusedMoEMethodBase):
         weights = topk_weights.float()  # as it already is from all but a model's own router
         if layer.apply_router_weight_on_input:
             x, weights = (x * weights).to(x.dtype), torch.ones_like(weights)
+        return self.run(layer, x, topk_ids, weights)
+
+    def run(
+        self,
+        layer: RoutedExperts,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        adapter: Adapter | None = None,
+    ) -> Tensor:
+        """What this rank's experts add. `ids` count the experts of all ranks."""
         if layer.use_ep:  # the map gives -1 for another rank's expert, and padding has an id of -1
-            topk_ids = torch.where(topk_ids >= 0, layer.expert_map[topk_ids], -1)
+            ids = torch.where(ids >= 0, layer.expert_map[ids], -1)
         settings = self.backend_name, self.batch_invariant, self.settings.activations
-        return apply_experts(x, topk_ids, weights, self._experts(layer), *settings)
+        return apply_experts(x, ids, weights, self._experts(layer), *settings, adapter)
 
     def _experts(self, layer: RoutedExperts) -> Experts:
         """Looked up for each call, because offloading and reloading replace the tensors."""

@@ -3,7 +3,6 @@
 import math
 
 from vllm.config import VllmConfig
-from vllm.lora.utils import is_in_target_modules
 from vllm.model_executor.layers.fused_moe import FusedMoEConfig, RoutedExperts
 
 from nvfp4_linear.errors import NVFP4Error
@@ -61,8 +60,21 @@ def refuse_unsupported(layer: RoutedExperts, config: VllmConfig) -> None:
             f"{name} weights each expert's input, and gives a token {moe.experts_per_token} "
             "experts; vLLM defines that only for one. Check num_experts_per_tok in config.json."
         )
-    if config.lora_config and is_in_target_modules(name, config.lora_config.target_modules):
-        raise NVFP4Error(
-            f"{name}: LoRA cannot adapt NVFP4 experts. Name the other layers that your adapters "
-            "change, such as --lora-target-modules qkv_proj o_proj."
+
+
+def refuse_misplaced_adapters(layer: RoutedExperts) -> None:
+    """vLLM would give these experts the adapters of others, and say nothing."""
+    moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
+    if parallel.enable_eplb:
+        cause = "--enable-eplb moves experts without their adapters. Leave it out"
+    elif moe.num_experts % parallel.ep_size:
+        cause = (
+            f"--enable-expert-parallel must share {moe.num_experts} experts evenly, and there are "
+            f"{parallel.ep_size} ranks. Change that"
         )
+    else:
+        return
+    raise NVFP4Error(
+        f"{layer.layer_name}: with LoRA on experts, {cause}, or adapt only other layers, as in "
+        "--lora-target-modules qkv_proj o_proj."
+    )
