@@ -26,6 +26,7 @@ from weight_tools.folder.reader import Reader, read_config
 from weight_tools.folder.source import Source
 from weight_tools.model.export import input_scale_name, layer_specs
 from weight_tools.model.fp8 import Fp8Weight, fitting_tile
+from weight_tools.model.fused import SingleExpertReader, has_fused_codes
 from weight_tools.model.roles import Role, find_roles, in_block_order
 from weight_tools.model.settings import quantization_settings
 from weight_tools.model.values import check_values
@@ -76,7 +77,10 @@ class Checkpoint:
             form = read_format(settings)
         except NVFP4Error as error:  # it starts with the name of the file
             raise NVFP4Error(f"{source.folder}/{error}") from None
-        return cls(config, form, source.reader())
+        reader = source.reader()
+        if has_fused_codes(reader.specs):
+            reader = SingleExpertReader(reader.folder, config)
+        return cls(config, form, reader)
 
     @property
     def left_alone(self) -> dict[str, Role]:

@@ -1,0 +1,69 @@
+"""Read the NVFP4 experts that ModelOpt stores fused, for gpt-oss and Llama 4, as single layers.
+
+<tensor>                   uint8 [E, K / 2, N]
+<tensor>_weight_scale      E4M3 [E, K / 16, N]
+<tensor>_weight_scale_2    one for all experts, as is <tensor>_input_scale
+"""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from weight_tools.folder.header import Spec
+from weight_tools.folder.reader import Reader
+from weight_tools.model.views import View, split_experts
+
+
+class SingleExpertReader(Reader):
+    """Lists each such tensor's parts in its place. Any other is listed as it is."""
+
+    def __init__(self, folder: Path, config: Mapping[str, Any]) -> None:
+        super().__init__(folder)
+        self._stored, self._views = Reader(folder), _views(config, self.specs)
+        for name, view in self._views.items():
+            spec = self._stored.specs[view.tensor]
+            self.specs[name] = spec if view.expert is None else Spec(spec.dtype, view.shape(spec))
+            self.specs.pop(view.tensor, None)
+
+    def read(self, name: str, index: int | None = None) -> Tensor:
+        if (view := self._views.get(name)) is None:
+            return super().read(name, index)
+        stored = self._stored.read(view.tensor, view.expert)
+        single = stored if view.expert is None else view.cut(stored).contiguous()
+        return single if index is None else single[index]
+
+    def read_pieces(self, name: str) -> Iterator[Tensor]:
+        if name in self._views:
+            return iter([self.read(name).flatten()])
+        return super().read_pieces(name)
+
+
+def has_fused_codes(specs: Mapping[str, Spec]) -> bool:
+    return any(_is_fused_codes(spec) for spec in specs.values())
+
+
+def _is_fused_codes(spec: Spec) -> bool:
+    return spec.dtype == torch.uint8 and len(spec.shape) == 3
+
+
+def _views(config: Mapping[str, Any], specs: Mapping[str, Spec]) -> dict[str, View]:
+    unpacked = {name: spec for name, spec in specs.items() if name.endswith("_bias")}
+    for name, spec in specs.items():
+        if _is_fused_codes(spec):
+            count, pairs, rows = spec.shape
+            unpacked[name] = Spec(torch.float32, (count, 2 * pairs, rows))
+    views = {}
+    for name, view in split_experts(config, unpacked).items():
+        views[name] = view
+        if name.endswith(".weight"):
+            layer, (count, _, rows) = name.removesuffix(".weight"), specs[view.tensor].shape
+            scales = f"{view.tensor}_weight_scale"
+            if scales in specs and specs[scales].shape[::2] == (count, rows):
+                views[f"{layer}.weight_scale"] = view._replace(tensor=scales)
+            for kind in "weight_scale_2", "input_scale":
+                if (shared := f"{view.tensor}_{kind}") in specs:
+                    views[f"{layer}.{kind}"] = View(shared)
+    return views
