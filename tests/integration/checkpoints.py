@@ -12,7 +12,7 @@ from weight_tools.folder.header import Spec
 from weight_tools.folder.source import Source
 from weight_tools.model.checkpoint import Checkpoint
 from weight_tools.model.roles import Role
-from weight_tools.model.views import fused_specs, split_experts
+from weight_tools.model.views import fused_specs, released_name, split_experts
 from weight_tools.quantizer.pipeline import quantize_checkpoint
 
 VOCABULARY = 128
@@ -190,6 +190,10 @@ def dequantized_model(quantized, changes=None):
         tensors[f"{layer}.weight"] = weight.T if checkpoint.roles[layer] == Role.CONV1D else weight
     for layer, change in (changes or {}).items():
         tensors[f"{layer}.weight"] += change
+    for layer in checkpoint.layers:
+        tensors[f"{released_name(checkpoint.config, layer)}.weight"] = tensors.pop(
+            f"{layer}.weight"
+        )
     singles = {name: Spec(tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
     fused = fused_specs(checkpoint.config, singles)
     tensors |= {name: torch.empty(spec.shape) for name, spec in fused.items()}

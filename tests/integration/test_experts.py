@@ -146,21 +146,6 @@ def test_weights_can_be_reloaded(run, original, quantized, tmp_path, family, is_
     assert_matches_model(answer, dequantized_model(quantized(family)))
 
 
-def serve_with_experts_moved(folder):
-    """As the load balancer moves experts, and then reroutes their tokens. It needs GPUs itself."""
-    llm = engine.start(folder)
-    for layer in engine.model_of(llm).model.layers:
-        assert layer.mlp.experts.routed_experts.quant_method.supports_eplb
-        for rows in [*layer.mlp.experts.get_expert_weights(), layer.mlp.gate.weight]:
-            rows.data[[0, 1, 2]] = rows.data[[1, 2, 0]]
-    return engine.answer(llm)
-
-
-def test_experts_can_be_moved_as_the_load_balancer_does(run, quantized):
-    answer = run(serve_with_experts_moved, quantized("qwen3_moe")).value
-    assert_matches_model(answer, dequantized_model(quantized("qwen3_moe")))
-
-
 def ours_and_vllms_activations():
     from types import SimpleNamespace
 

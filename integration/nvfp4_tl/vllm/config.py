@@ -18,7 +18,7 @@ from vllm.model_executor.layers.quantization.base_config import (
     QuantizeMethodBase,
 )
 
-from nvfp4_linear.checkpoint.base import FP8_KV_CACHE, Format
+from nvfp4_linear.checkpoint.base import FP8_KV_CACHE, OUR_NAMES, Format
 from nvfp4_linear.checkpoint.config import QUANT_METHOD
 from nvfp4_linear.checkpoint.names import is_head_or_router
 from nvfp4_linear.checkpoint.native import Native
@@ -30,8 +30,9 @@ from nvfp4_tl.vllm.checks import lacking
 from nvfp4_tl.vllm.claim import claimed_format
 from nvfp4_tl.vllm.completeness import missing_tensors
 from nvfp4_tl.vllm.experts import gpt_oss
+from nvfp4_tl.vllm.experts.names import ExpertNames
 from nvfp4_tl.vllm.headers import Headers, damage_in
-from nvfp4_tl.vllm.layers import Layers
+from nvfp4_tl.vllm.layers import Layers, Mixture
 from nvfp4_tl.vllm.settings import Settings
 
 if TYPE_CHECKING:
@@ -42,7 +43,6 @@ if TYPE_CHECKING:
     from vllm.model_executor.models.utils import WeightsMapper
 
 _DRAFT = "draft_model."  # comes before the names of a speculative draft's layers
-_EXPERT_TENSOR = re.compile(r"(\.experts\.\d+\.\w+)\.(\w+)$")
 
 
 class NVFP4Config(QuantizationConfig):
@@ -56,12 +56,14 @@ class NVFP4Config(QuantizationConfig):
     damage: str | None
     missing: list[str] | None
     model_type: str
+    expert_names: ExpertNames
     ties_head: bool
 
     def __init__(self, quantization: dict[str, Any] | None = None) -> None:
         super().__init__()
         self.quantization = quantization
-        self._has_head = self._needs_head = self._has_wrapped_experts = False
+        self._has_head = self._needs_head = False
+        self._mixtures: list[Mixture] = []  # of the model that is being built
 
     @classmethod
     def get_name(cls) -> str:
@@ -107,6 +109,8 @@ class NVFP4Config(QuantizationConfig):
         self.layers = Layers(self.form, headers.tensors)
         self.damage = headers.damage
         self.model_type = hf_config.model_type
+        names = self.form.names if self.form else OUR_NAMES
+        self.expert_names = ExpertNames(self.model_type, names.codes)
         configs = hf_config, hf_config.get_text_config()
         self.ties_head = any(getattr(config, "tie_word_embeddings", False) for config in configs)
         self.missing = missing_tensors(headers.tensors, hf_config)
@@ -130,17 +134,7 @@ class NVFP4Config(QuantizationConfig):
         from vllm.model_executor.models.utils import WeightsMapper
 
         dropped = {".input_scale": None} if isinstance(self.form, Native) else {}
-        transforms = []
-        if self.model_type == gpt_oss.MODEL_TYPE:
-            transforms = [gpt_oss.split_fused] * (self.form is None) + [gpt_oss.address_singles]
-        renamed = {_EXPERT_TENSOR: r"\1.base_layer.\2"} if self._has_wrapped_experts else {}
-        return WeightsMapper(
-            weights_transforms=transforms, orig_to_new_regex=renamed, orig_to_new_suffix=dropped
-        )
-
-    def note_wrapped_experts(self) -> None:
-        """Once LoRA has wrapped them, a reload would pass over experts that lack PEFT's names."""
-        self._has_wrapped_experts = True
+        return self.expert_names.mapper() | WeightsMapper(orig_to_new_suffix=dropped)
 
     @property
     def kv_cache_scheme(self) -> dict[str, Any] | None:
@@ -211,20 +205,23 @@ class NVFP4Config(QuantizationConfig):
         from nvfp4_tl.vllm.experts.lora import AdaptableExpertsMethod, is_lora_target
         from nvfp4_tl.vllm.experts.method import NVFP4ExpertsMethod
         from nvfp4_tl.vllm.experts.stored import StoredExpertLoader
+        from nvfp4_tl.vllm.experts.support import refuse_unbalanceable
         from nvfp4_tl.vllm.fp8 import fp8_experts_method
 
         count = layer.moe_config.num_logical_experts
         mixture = self.layers.mixture(prefix, layer.ckpt_gate_proj_name, count)
         if self.model_type == gpt_oss.MODEL_TYPE and mixture.scheme.storage != Storage.NVFP4:
             gpt_oss.refuse_singles(mixture.name, self.layers.stored)
+        self._mixtures.append(mixture)
+        refuse_unbalanceable(layer, mixture, self._mixtures[0])
         if mixture.scheme == UNQUANTIZED:
             return None
-        method = AdaptableExpertsMethod if is_lora_target(layer) else NVFP4ExpertsMethod
-        if self.form is None:
-            return method(layer, QuantizingExpertLoader(), mixture, self.settings)
-        if mixture.scheme.storage == Storage.FP8:
+        if self.form and mixture.scheme.storage == Storage.FP8:
             return fp8_experts_method(self.form, mixture.scheme, layer)
-        loader = StoredExpertLoader(self.form, mixture.is_fused)
+        self.expert_names.counts[mixture.name] = count
+        is_fused = mixture.is_fused and not self.expert_names.splits_fused
+        loader = StoredExpertLoader(self.form, is_fused) if self.form else QuantizingExpertLoader()
+        method = AdaptableExpertsMethod if is_lora_target(layer) else NVFP4ExpertsMethod
         return method(layer, loader, mixture, self.settings)
 
     def _head_method(self, layer: ParallelLMHead, prefix: str) -> QuantizeMethodBase | None:
@@ -259,6 +256,7 @@ class NVFP4Config(QuantizationConfig):
 
     def check_built_model(self) -> None:
         """Refuse what shows only once every layer has asked for its method."""
+        self._mixtures.clear()  # a draft may be built next, and is balanced on its own
         if self._needs_head and not self._has_head:
             raise NVFP4Error(
                 f"quantize_lm_head is set, but vLLM's {self.model_type} model has no output head "

@@ -7,6 +7,7 @@ from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
     CompressedTensorsConfig,
 )
+from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.modelopt import ModelOptFp8Config, build_linear_method
 
 from nvfp4_linear.checkpoint.base import Contents, Format
@@ -29,13 +30,18 @@ def fp8_method(form: Format, scheme: Scheme, layer: LinearBase) -> LinearMethodB
 def fp8_experts_method(form: Format, scheme: Scheme, layer: RoutedExperts) -> FusedMoEMethodBase:
     """Likewise, for a layer's experts."""
     is_modelopt = isinstance(form, ModelOpt)
-    if is_modelopt and scheme != ALGORITHMS["FP8"]:
+    if is_modelopt and scheme == ALGORITHMS["FP8_PER_CHANNEL_PER_TOKEN"]:
         raise NVFP4Error(
-            f"{layer.layer_name} is FP8 with a scale for each row or tile, which nvfp4_tl cannot "
-            "hand to vLLM's kernels. Drop the flag to serve the whole model on those."
+            f"{layer.layer_name} is FP8 with a scale for each row, which vLLM runs only in "
+            "compressed-tensors' format. Use `weight_tools convert --format compressed-tensors`."
         )
-    vllm_class = ModelOptFp8Config if is_modelopt else CompressedTensorsConfig
-    config = vllm_class.from_config(_config(form, scheme, layer.layer_name))
+    settings = _config(form, scheme, layer.layer_name)
+    if is_modelopt and scheme == ALGORITHMS["FP8_PB_WO"]:
+        config = Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=list(scheme.tile))
+    else:
+        config = (ModelOptFp8Config if is_modelopt else CompressedTensorsConfig).from_config(
+            settings
+        )
     return config.get_quant_method(layer, layer.layer_name)
 
 

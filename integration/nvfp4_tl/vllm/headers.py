@@ -16,7 +16,7 @@ _INDEX = "model.safetensors.index.json"
 
 class Entry(NamedTuple):
     dtype: str  # as safetensors spells it
-    ndim: int
+    shape: tuple[int, ...]
 
     @property
     def is_narrow(self) -> bool:
@@ -43,7 +43,7 @@ class Headers:
             with safe_open(path, framework="numpy") as file:
                 for name in file.offset_keys():
                     view = file.get_slice(name)
-                    tensors[name] = Entry(view.get_dtype(), len(view.get_shape()))
+                    tensors[name] = Entry(view.get_dtype(), tuple(view.get_shape()))
         return cls(tensors)
 
 
@@ -78,7 +78,7 @@ def _hub_tensors(model: str, revision: str | None) -> dict[str, Entry]:
         logger.debug("The safetensors headers of %s cannot be read", model, exc_info=True)
         return {}
     entries = ((name, entry) for name, entry in found.items() if name != "__metadata__")
-    return {name: Entry(entry["dtype"], len(entry["shape"])) for name, entry in entries}
+    return {name: Entry(entry["dtype"], tuple(entry["shape"])) for name, entry in entries}
 
 
 def _cached_damage(model: str, revision: str | None) -> str | None:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from nvfp4_linear.checkpoint.base import FP8_INPUT_SCALE, FP8_SCALE, FP8_WEIGHT, Format
+from nvfp4_linear.checkpoint.modelopt import ALGORITHMS, ModelOpt
 from nvfp4_linear.checkpoint.names import is_head_or_router, is_tower
 from nvfp4_linear.checkpoint.scheme import UNQUANTIZED, W4A4, W4A16, Scheme, Storage
 from nvfp4_linear.errors import NVFP4Error
@@ -51,7 +52,9 @@ class Layers:
                 self.quantized.add(layer)
             if kind in _SCALES or kind in _WEIGHTS:
                 self.stored.add(layer)
-            elif entry.ndim == 3 and _EXPERT.fullmatch(name) and kind.endswith(_FUSED_EXPERTS):
+            elif (
+                len(entry.shape) == 3 and _EXPERT.fullmatch(name) and kind.endswith(_FUSED_EXPERTS)
+            ):
                 self.stored.add(name)
                 self.quantized.update([name] if entry.is_narrow else [])
         known = self.stored.union(form.named_layers() if form else ())
@@ -151,7 +154,10 @@ class Layers:
         # Calibration may never reach an expert, which is then left without an input scale.
         is_calibrated = self._is_calibrated and not _EXPERT.fullmatch(layer)
         kinds = [form.names.input_scale] if scheme == W4A4 and is_calibrated else []
-        if scheme.storage == Storage.FP8:
+        is_tiled = isinstance(form, ModelOpt) and scheme == ALGORITHMS["FP8_PB_WO"]
+        if is_tiled_expert := is_tiled and _EXPERT.fullmatch(layer):
+            kinds = [FP8_WEIGHT]
+        elif scheme.storage == Storage.FP8:
             kinds = [FP8_WEIGHT, FP8_SCALE] + [FP8_INPUT_SCALE] * (scheme.activations == "static")
         if missing := [f"{layer}.{kind}" for kind in kinds if not self.has_tensor([layer], kind)]:
             raise lacking(missing)
@@ -160,3 +166,20 @@ class Layers:
             raise NVFP4Error(
                 f"{weight} is {found}; expected F8_E4M3, as the config says {scheme}. {REMEDY}"
             )
+        if is_tiled_expert:
+            self._check_tile_scales(layer, scheme)
+
+    def _check_tile_scales(self, expert: str, scheme: Scheme) -> None:
+        """vLLM loads those of ModelOpt's FP8 experts only under the name that DeepSeek uses."""
+        name = f"{expert}.weight_scale_inv"
+        if name not in self.tensors and self.has_tensor([expert], FP8_SCALE):
+            raise NVFP4Error(
+                f"{expert} has its tiles' scales in {FP8_SCALE}, where vLLM does not look for an "
+                "expert's. Use `weight_tools convert --format compressed-tensors`."
+            )
+        if name not in self.tensors:
+            raise lacking([name])
+        sizes = zip(self.tensors[f"{expert}.{FP8_WEIGHT}"].shape, scheme.tile, strict=False)
+        grid = [-(-size // side) for size, side in sizes]
+        if (shape := list(self.tensors[name].shape)) != grid:
+            raise NVFP4Error(f"{name} is {shape}; expected {grid}, for {scheme}. {REMEDY}")

@@ -10,4 +10,5 @@ def platform():
 
 
 def install_ops():
+    import cpu_shim_experts  # noqa: F401
     import cpu_shim_ops  # noqa: F401

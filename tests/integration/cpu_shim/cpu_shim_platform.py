@@ -15,6 +15,10 @@ class ShimPlatform(CpuPlatform):
         return True  # the runner without Triton, normally for CPUs other than x86
 
     @classmethod
+    def supports_eplb(cls):
+        return True  # though the CPU runner leaves it to the test to drive the load balancer
+
+    @classmethod
     def get_punica_wrapper(cls):
         return "cpu_shim_lora.ShimPunicaWrapper"
 

@@ -8,5 +8,6 @@ share.py       which experts this rank holds, and which rows and columns of each
 loader.py      checked loading of their tensors ...
 stored.py      ... from a checkpoint that is already NVFP4
 at_load.py     ... from one that is quantized as it loads
-gpt_oss.py     gets single experts past that model's own loading code
+names.py       gets their tensors past a model's own loading code ...
+gpt_oss.py     ... and past that model's
 """

@@ -1,12 +1,12 @@
 """Get single experts past the loading code of vLLM's gpt-oss.
 
 That code copies fused tensors straight into the parameters, and drops single gates and ups. Only
-what is called `experts.<e>.w13_weight` or `w2_weight` reaches a loader. So every tensor of the
-experts travels under such a name, and carries its true address as an attribute.
+what is called after a parameter, as `experts.<e>.w2_weight`, reaches a loader. So every tensor of
+the experts travels under such a name, and carries its true address as an attribute.
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from torch import Tensor
 
@@ -14,7 +14,7 @@ from nvfp4_linear.errors import NVFP4Error
 
 MODEL_TYPE = "gpt_oss"
 _SINGLE = re.compile(r"(.*\.experts)\.(\d+)\.(gate_proj|up_proj|down_proj)\.(\w+)")
-_FUSED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(_bias)?")
+_FUSED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(?:_(bias|\w+_scale\w*))?")
 _SHARDS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 _ADDRESS = "nvfp4_tl_address"
 
@@ -35,24 +35,30 @@ def refuse_singles(mixture: str, stored_layers: Collection[str]) -> None:
         )
 
 
-def address_singles(weights: Weights) -> Iterator[tuple[str, Tensor]]:
+def address_singles(codes: str, weights: Weights) -> Iterator[tuple[str, Tensor]]:
+    """`codes` is what the format calls them: "weight" or "weight_packed"."""
     for name, tensor in weights:
         if match := _SINGLE.fullmatch(name):
             mixture, expert, leaf, kind = match.groups()
-            name = f"{mixture}.{expert}.{'w2' if leaf == 'down_proj' else 'w13'}_weight"
+            name = f"{mixture}.{expert}.{'w2' if leaf == 'down_proj' else 'w13'}_{codes}"
             setattr(tensor, _ADDRESS, (_SHARDS[leaf], kind))
         yield name, tensor
 
 
-def split_fused(weights: Weights) -> Iterator[tuple[str, Tensor]]:
-    """Fused weights are [experts, in, out], and the outputs of gate and up alternate."""
+def split_fused(counts: Mapping[str, int], weights: Weights) -> Iterator[tuple[str, Tensor]]:
+    """`counts` has the mixtures to split, and how many experts each has.
+
+    Fused weights are [experts, in, out], and the outputs of gate and up alternate. ModelOpt's codes
+    and block scales lie the same way, and all experts share its other scales.
+    """
     for name, tensor in weights:
-        if not (match := _FUSED.fullmatch(name)):
+        if not (match := _FUSED.fullmatch(name)) or match[1] not in counts:
             yield name, tensor
             continue
-        mixture, fused, is_bias = match.groups()
+        mixture, fused, kind = match.groups("weight")
         leaves = ["down_proj"] if fused == "down_proj" else ["gate_proj", "up_proj"]
-        for expert, whole in enumerate(tensor):
+        is_shared = tensor.ndim < 2
+        for expert in range(counts[mixture] if is_shared else len(tensor)):
             for index, leaf in enumerate(leaves):
-                single = f"{mixture}.{expert}.{leaf}.{'bias' if is_bias else 'weight'}"
-                yield single, whole.t()[index :: len(leaves)]
+                part = tensor.detach() if is_shared else tensor[expert].t()[index :: len(leaves)]
+                yield f"{mixture}.{expert}.{leaf}.{kind}", part

@@ -35,8 +35,8 @@ class AdaptableExpertsMethod(NVFP4ExpertsMethod):
                 "let --max-loras hold them all."
             )
         super().create_weights(layer, **sizes)
-        run, on_wrapped = partial(self.run, layer), layer.quant_config.note_wrapped_experts
-        experts = ModularExperts(self.moe, run, on_wrapped)
+        names = layer.quant_config.expert_names
+        experts = ModularExperts(self.moe, partial(self.run, layer), names)
         exchange = maybe_make_prepare_finalize(
             self.moe, experts.quant_config, allow_new_interface=True
         )

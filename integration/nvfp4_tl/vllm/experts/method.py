@@ -58,6 +58,7 @@ class NVFP4ExpertsMethod(FusedMoEMethodBase):
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         if getattr(layer, PROCESSED, False):
             return
+        layer.quant_config.check_built_model()
         self.loader.check_complete(self.is_dummy)
         device = getattr(layer, self._held[UP][0]).device
         requested, activations = self.settings.backend, self.settings.activations

@@ -53,6 +53,7 @@ class Share:
     experts: Sequence[int]  # the model's numbers for those that this rank holds, in its order
     parts: dict[str, Part]  # by vLLM's shard id: w1 is the gate, or the up of ungated experts
     adds_down_bias: bool  # the ranks' outputs are summed, so only one does
+    stored_count: int  # numbers from here on are the load balancer's replicas, of 0 onwards
 
     @classmethod
     def of(cls, layer: RoutedExperts, mixture: str, is_numbered: bool) -> Self:
@@ -74,11 +75,12 @@ class Share:
 
         places = range(moe.num_experts) if layer.expert_map is None else layer.expert_map.tolist()
         held = sorted((place, expert) for expert, place in enumerate(places) if place >= 0)
-        return cls(mixture, [expert for _, expert in held], parts, moe.tp_rank == 0)
+        experts = [expert for _, expert in held]
+        return cls(mixture, experts, parts, moe.tp_rank == 0, moe.num_logical_experts)
 
     def parts_of(self, projection: str) -> list[Part]:
         return [part for part in self.parts.values() if part.projection == projection]
 
     def name(self, place: int, part: Part) -> str:
         """The checkpoint's layer for a part of the expert that this rank holds at `place`."""
-        return f"{self.mixture}.{self.experts[place]}.{part.leaf}"
+        return f"{self.mixture}.{self.experts[place] % self.stored_count}.{part.leaf}"

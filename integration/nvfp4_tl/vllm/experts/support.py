@@ -7,6 +7,7 @@ from vllm.model_executor.layers.fused_moe import FusedMoEConfig, RoutedExperts
 
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.moe.activation import KINDS, Activation, silu_reaches
+from nvfp4_tl.vllm.layers import Mixture
 
 _ALL_TO_ALL = "allgather_reducescatter"  # the others need vLLM's own expert kernels
 _DEFAULT_LIMIT = 7.0
@@ -59,6 +60,22 @@ def refuse_unsupported(layer: RoutedExperts, config: VllmConfig) -> None:
         raise NVFP4Error(
             f"{name} weights each expert's input, and gives a token {moe.experts_per_token} "
             "experts; vLLM defines that only for one. Check num_experts_per_tok in config.json."
+        )
+
+
+def refuse_unbalanceable(layer: RoutedExperts, mixture: Mixture, first: Mixture) -> None:
+    """The load balancer moves every layer's experts through buffers that fit the `first`."""
+    moe = layer.moe_config
+    if moe.moe_parallel_config.enable_eplb and mixture.scheme.storage != first.scheme.storage:
+        raise NVFP4Error(
+            f"{first.name} is {first.scheme} and {mixture.name} is {mixture.scheme}, but "
+            "--enable-eplb needs all layers' experts alike. Leave it out, or quantize them all."
+        )
+    if mixture.is_fused and moe.num_experts > moe.num_logical_experts:
+        raise NVFP4Error(
+            f"{mixture.name} is stored in 3-D tensors, from which vLLM loads no redundant experts. "
+            "Set --eplb-config.num_redundant_experts to 0, or store the experts singly with "
+            "`weight_tools quantize` or `convert`."
         )
 
 

@@ -1,0 +1,104 @@
+"""Mixtures that ModelOpt and llm-compressor wrote, against those tools' own dequantized weights."""
+
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.integration import engine
+from tests.integration.checkpoints import (
+    PROMPT,
+    TOLERANCE,
+    assert_matches_model,
+    dequantized_model,
+    edited,
+    write_original,
+    write_quantized,
+)
+from tests.integration.engine import FLAG
+from tests.nvfp4_linear.support import DATA
+from weight_tools.checker.faults import verify_checkpoint
+from weight_tools.converter.pipeline import convert_checkpoint
+
+MIXTURES = DATA / "other_tools_moe"
+EXPECTED = load_file(MIXTURES / "logprobs.safetensors")
+FP8_EXPERTS = "model.layers.1.mlp.experts"
+assert_close = partial(torch.testing.assert_close, atol=TOLERANCE, rtol=0)
+
+
+def serve(folder):
+    """Gives the answer, and the type of each layer's expert weights."""
+    llm = engine.start(folder, **FLAG)
+    held = engine.model_of(llm).state_dict()
+    kinds = ".w2_weight", ".w2_weight_packed"
+    return engine.answer(llm), [t.dtype for name, t in held.items() if name.endswith(kinds)]
+
+
+@pytest.mark.parametrize("sample", sorted(EXPECTED))
+def test_vllm_serves_it(run, sample):
+    (_, logprobs), dtypes = run(serve, MIXTURES / sample).value
+    assert_close(logprobs[: len(PROMPT)], EXPECTED[sample])
+    assert dtypes == [torch.uint8] + [torch.float8_e4m3fn] * sample.endswith("mixed")
+
+
+@pytest.mark.parametrize("sample", sorted(EXPECTED))
+def test_weight_tools_verifies_and_converts_it(sample, tmp_path):
+    assert verify_checkpoint(str(MIXTURES / sample)).faults == []
+    target = "compressed-tensors" if sample.endswith("mixed") else "nvfp4_tl"
+    convert_checkpoint(str(MIXTURES / sample), tmp_path / "out", target)
+    logits = dequantized_model(tmp_path / "out")(torch.tensor([PROMPT]) % 32).logits[0]
+    assert_close(logits.log_softmax(dim=-1), EXPECTED[sample])
+
+
+@pytest.mark.parametrize(
+    ("kind", "damage"),
+    [("weight_scale", None), ("weight_scale", lambda t: t[1:]), ("weight_scale_2", torch.neg)],
+)
+def test_verify_finds_damage_to_fused_experts(tmp_path, kind, damage):
+    with edited(MIXTURES / "modelopt_gpt_oss", tmp_path) as (tensors, _):
+        name = f"model.layers.0.mlp.experts.down_proj_{kind}"
+        tensor = tensors.pop(name)
+        tensors |= {name: damage(tensor)} if damage else {}
+    faults = [fault.message for fault in verify_checkpoint(str(tmp_path)).faults]
+    assert any(f"experts.2.down_proj.{kind} is " in fault for fault in faults)
+
+
+@pytest.fixture(scope="module")
+def tiled(tmp_path_factory):
+    """ModelOpt's format, with one layer's experts in FP8 and a scale for each 128 x 128 tile."""
+    work = tmp_path_factory.mktemp("tiled")
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 256, "num_experts": 2}
+    floats = write_original(work / "floats", "qwen3_moe", **sizes)
+    ours = write_quantized(floats, work / "ours", [FP8_EXPERTS])
+    convert_checkpoint(str(ours), work / "tiled", "modelopt")
+    (work / "tiled" / "hf_quant_config.json").unlink()
+    with edited(work / "tiled", work / "tiled") as (tensors, config):
+        layers = [name.rpartition(".")[0] for name in tensors if name.endswith("weight_scale")]
+        recipes = {layer: {"quant_algo": "W4A16_NVFP4"} for layer in layers}
+        recipes[FP8_EXPERTS] = {"quant_algo": "FP8_PB_WO"}
+        settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": recipes}
+        config["quantization_config"] = {"quant_method": "modelopt", **settings}
+        for name in [name for name in tensors if name.startswith(FP8_EXPERTS)]:
+            rows, columns = tensors[name].shape
+            tensors[name] = (tensors[name] * 100).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale"] = (1 + torch.rand(rows // 128, 1, columns // 128, 1)) / 100
+    return work / "tiled"
+
+
+def with_scales_as_vllm_loads_them(tiled, folder, shaped):
+    with edited(tiled, folder) as (tensors, _):
+        for name in [n for n in tensors if n.startswith(FP8_EXPERTS) and n.endswith("_scale")]:
+            tensors[f"{name}_inv"] = shaped(tensors.pop(name).squeeze((1, 3)))
+    return folder
+
+
+def test_fp8_experts_with_a_scale_for_each_tile(run, tiled, tmp_path):
+    answer, _ = run(serve, with_scales_as_vllm_loads_them(tiled, tmp_path, torch.clone)).value
+    assert_matches_model(answer, dequantized_model(tiled))
+
+
+def test_scales_of_tiles_that_vllm_would_miss_or_crop_are_refused(run, tiled, tmp_path):
+    assert "convert --format compressed-tensors" in run(serve, tiled).refusal
+    finer = with_scales_as_vllm_loads_them(tiled, tmp_path, lambda scales: scales.repeat(2, 2))
+    assert "down_proj.weight_scale_inv is [2, 4]; expected [1, 2]" in run(serve, finer).refusal
