@@ -6,6 +6,7 @@ A command imports torch inside its function, so that `--help` is quick.
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
@@ -18,6 +19,7 @@ from weight_tools.inspect import inspect
 from weight_tools.quantize import quantize
 from weight_tools.terminal import plain
 from weight_tools.verify import verify
+from weight_tools.versions import package_version
 
 app = typer.Typer(
     add_completion=False,
@@ -35,8 +37,19 @@ app.command()(doctor)
 app.command()(build)
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print("nvfp4-tl", package_version("nvfp4-tl") or "is not installed")
+        raise typer.Exit
+
+
 @app.callback()
-def _overview() -> None:
+def _overview(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, help="Print the version and exit."),
+    ] = False,
+) -> None:
     """Tools for models with 4-bit NVFP4 weights."""
 
 

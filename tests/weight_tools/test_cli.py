@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 
@@ -14,6 +15,11 @@ def test_help_does_not_import_torch(arguments):
     assert "NVFP4" in result.stdout
     assert "typer" in imported
     assert "torch" not in imported
+
+
+def test_the_version_is_the_installed_one(run):
+    result = run("--version")
+    assert (result.status, result.stdout) == (0, f"nvfp4-tl {metadata.version('nvfp4-tl')}\n")
 
 
 def test_an_unknown_method_is_a_usage_error(run, source):

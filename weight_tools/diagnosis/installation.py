@@ -8,9 +8,9 @@ from packaging.version import Version
 
 from weight_tools.diagnosis import probes
 from weight_tools.diagnosis.isolation import isolated
-from weight_tools.diagnosis.machine import package_version
 from weight_tools.diagnosis.problems import REINSTALL_TILELANG, UPGRADE_TILELANG, Problem
 from weight_tools.terminal import shell_command
+from weight_tools.versions import package_version
 
 _OLDEST_FOR_AMD, _OLDEST_FOR_NVIDIA = Version("0.1.10"), Version("0.1.12")
 _IMPORT_SECONDS = 120

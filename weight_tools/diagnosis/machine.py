@@ -7,7 +7,6 @@ import shutil
 import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Self
 
@@ -16,6 +15,7 @@ import torch
 from nvfp4_linear.backends.kernel_cache import cache_root
 from nvfp4_linear.backends.mi300.compiler import find_clang
 from nvfp4_linear.errors import CompileError
+from weight_tools.versions import package_version
 
 _PACKAGES = ("nvfp4-tl", "torch", "tilelang", "apache-tvm-ffi", "vllm", "transformers")
 _VARIABLES = re.compile(
@@ -53,13 +53,6 @@ class Machine:
             kernel_cache=str(cache_root()),
             variables={k: v for k, v in sorted(os.environ.items()) if _VARIABLES.fullmatch(k)},
         )
-
-
-def package_version(name: str) -> str | None:
-    try:
-        return metadata.version(name)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def _clang() -> str | None:
