@@ -67,6 +67,10 @@ def load(folder, **options):
     return held_tensors(start(folder, **options))
 
 
+def ask(folder, **options):
+    return answer(start(folder, **options))
+
+
 def serve(folder, **options):
     """Start an engine and ask it once. Gives its answer, and the tensors that its model holds."""
     llm = start(folder, **options)

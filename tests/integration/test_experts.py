@@ -77,7 +77,7 @@ def test_another_tools_checkpoint_with_unequal_scales(run, calibrated, tmp_path,
 def write_fused_llama4(folder):
     """As ModelOpt writes it: 3-D and transposed, with one global scale for all experts.
 
-    Gives the model in floats that it stands for.
+    The second layer's are FP8. Gives the model in floats that it stands for.
     """
     from transformers import Llama4Config, Llama4ForConditionalGeneration
 
@@ -90,22 +90,30 @@ def write_fused_llama4(folder):
     with edited(folder, folder) as (tensors, config):
         for name in [name for name in tensors if ".experts." in name]:
             experts = model.get_parameter(name).data.mT
+            tensors[f"{name}_input_scale"] = torch.tensor(0.01)
+            if ".layers.1." in name:
+                scale = tensors[f"{name}_weight_scale"] = experts.abs().max() / 448
+                tensors[name] = (experts.mT / scale).to(torch.float8_e4m3fn)
+                experts.copy_(tensors[name].float().mT * scale)
+                continue
             weight = quantize(experts.flatten(0, 1))
             experts.copy_(weight.dequantize().view(experts.shape))
             stored = ModelOpt.stored_weight(weight)
             for suffix, kind in ("", "weight"), ("_weight_scale", "weight_scale"):
                 tensors[name + suffix] = stored[kind].unflatten(0, experts.shape[:2]).mT
             tensors[f"{name}_weight_scale_2"] = weight.global_scale
-            tensors[f"{name}_input_scale"] = torch.tensor(0.01)
-        config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+        recipes = {
+            f"language_model.model.layers.{layer}.feed_forward.experts": {"quant_algo": algorithm}
+            for layer, algorithm in enumerate(["NVFP4", "FP8"])
+        }
+        settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": recipes}
+        config["quantization_config"] = {"quant_method": "modelopt", **settings}
     return model.eval()
 
 
 def test_modelopts_fused_llama4(run, tmp_path):
     model = write_fused_llama4(tmp_path)
-    assert_matches_model(
-        run(engine.serve, tmp_path, language_model_only=True, **FLAG).value[0], model
-    )
+    assert_matches_model(run(engine.ask, tmp_path, language_model_only=True, **FLAG).value, model)
 
 
 def test_experts_that_are_left_alone_stay_with_vllm(run, original, tmp_path):

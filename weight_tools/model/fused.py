@@ -1,8 +1,7 @@
-"""Read the NVFP4 experts that ModelOpt stores fused, for gpt-oss and Llama 4, as single layers.
+"""Read the experts that ModelOpt stores fused, for gpt-oss and Llama 4, as single layers.
 
-<tensor>                   uint8 [E, K / 2, N]
-<tensor>_weight_scale      E4M3 [E, K / 16, N]
-<tensor>_weight_scale_2    one for all experts, as is <tensor>_input_scale
+NVFP4 codes are uint8 [E, K / 2, N], with `<tensor>_weight_scale` [E, K / 16, N]. FP8 weights are
+[E, K, N]. Any other scale, such as `<tensor>_weight_scale_2`, is one number for all experts.
 """
 
 from collections.abc import Iterator, Mapping
@@ -42,28 +41,27 @@ class SingleExpertReader(Reader):
 
 
 def has_fused_codes(specs: Mapping[str, Spec]) -> bool:
-    return any(_is_fused_codes(spec) for spec in specs.values())
+    return any(_is_fused_codes(name, spec) for name, spec in specs.items())
 
 
-def _is_fused_codes(spec: Spec) -> bool:
-    return spec.dtype == torch.uint8 and len(spec.shape) == 3
+def _is_fused_codes(name: str, spec: Spec) -> bool:
+    return name.endswith("_proj") and spec.dtype.itemsize == 1 and len(spec.shape) == 3
 
 
 def _views(config: Mapping[str, Any], specs: Mapping[str, Spec]) -> dict[str, View]:
     unpacked = {name: spec for name, spec in specs.items() if name.endswith("_bias")}
     for name, spec in specs.items():
-        if _is_fused_codes(spec):
-            count, pairs, rows = spec.shape
-            unpacked[name] = Spec(torch.float32, (count, 2 * pairs, rows))
+        if _is_fused_codes(name, spec):
+            (count, columns, rows), per_byte = spec.shape, 2 if spec.dtype == torch.uint8 else 1
+            unpacked[name] = Spec(torch.float32, (count, per_byte * columns, rows))
     views = {}
     for name, view in split_experts(config, unpacked).items():
         views[name] = view
         if name.endswith(".weight"):
             layer, (count, _, rows) = name.removesuffix(".weight"), specs[view.tensor].shape
-            scales = f"{view.tensor}_weight_scale"
-            if scales in specs and specs[scales].shape[::2] == (count, rows):
-                views[f"{layer}.weight_scale"] = view._replace(tensor=scales)
-            for kind in "weight_scale_2", "input_scale":
-                if (shared := f"{view.tensor}_{kind}") in specs:
-                    views[f"{layer}.{kind}"] = View(shared)
+            for kind in "weight_scale", "weight_scale_2", "input_scale":
+                if scales := specs.get(tensor := f"{view.tensor}_{kind}"):
+                    is_fused = scales.shape[::2] == (count, rows)
+                    part = view._replace(tensor=tensor) if is_fused else View(tensor)
+                    views[f"{layer}.{kind}"] = part
     return views

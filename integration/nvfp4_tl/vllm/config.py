@@ -217,6 +217,8 @@ class NVFP4Config(QuantizationConfig):
         if mixture.scheme == UNQUANTIZED:
             return None
         if self.form and mixture.scheme.storage == Storage.FP8:
+            if mixture.is_fused:
+                self.expert_names.refuse_fused_fp8(mixture.name)
             return fp8_experts_method(self.form, mixture.scheme, layer)
         self.expert_names.counts[mixture.name] = count
         is_fused = mixture.is_fused and not self.expert_names.splits_fused

@@ -159,15 +159,22 @@ class Layers:
             kinds = [FP8_WEIGHT]
         elif scheme.storage == Storage.FP8:
             kinds = [FP8_WEIGHT, FP8_SCALE] + [FP8_INPUT_SCALE] * (scheme.activations == "static")
-        if missing := [f"{layer}.{kind}" for kind in kinds if not self.has_tensor([layer], kind)]:
+        names = [self._tensor(layer, kind) for kind in kinds]
+        if missing := [name for name in names if name not in self.tensors]:
             raise lacking(missing)
-        weight = f"{layer}.{FP8_WEIGHT}"
+        weight = self._tensor(layer, FP8_WEIGHT)
         if scheme.storage == Storage.FP8 and (found := self.tensors[weight].dtype) != "F8_E4M3":
             raise NVFP4Error(
                 f"{weight} is {found}; expected F8_E4M3, as the config says {scheme}. {REMEDY}"
             )
         if is_tiled_expert:
             self._check_tile_scales(layer, scheme)
+
+    def _tensor(self, layer: str, kind: str) -> str:
+        """A fused tensor of experts is a layer's weight and its name at once."""
+        if layer not in self.tensors:
+            return f"{layer}.{kind}"
+        return layer if kind == FP8_WEIGHT else f"{layer}_{kind}"
 
     def _check_tile_scales(self, expert: str, scheme: Scheme) -> None:
         """vLLM loads those of ModelOpt's FP8 experts only under the name that DeepSeek uses."""

@@ -24,6 +24,8 @@ class Fp8Experts(cpu_moe.CPUExpertsFp8):
 
     def apply(self, output, hidden_states, w1, w2, topk_weights, topk_ids, expert_map, **kw):
         assert expert_map is None
+        if kw["apply_router_weight_on_input"]:
+            topk_weights = torch.ones_like(topk_weights)
         output.zero_()
         for expert in range(len(w1)):
             up = dequantized(w1[expert], self.w1_scale[expert])
