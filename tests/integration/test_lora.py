@@ -72,7 +72,7 @@ def test_pefts_adapter_for_fused_experts_that_are_quantized_at_load(
     )
     torch.manual_seed(0)
     model = peft.get_peft_model(dequantized_model(quantized("gpt_oss")), config)
-    model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path, save_embedding_layers=False)  # or PEFT asks the hub
     cases = [Adapted(tmp_path, model), unadapted(quantized("gpt_oss"))]
     assert_all_match(run(serve(original("gpt_oss"), cases)).value, cases)
 

@@ -4,11 +4,13 @@ With this folder on PYTHONPATH, vLLM finds the two entry points below through th
 them. It then uses its own CPU runner, with plain PyTorch standing in for the native ops.
 """
 
+import importlib
+
 
 def platform():
     return "cpu_shim_platform.ShimPlatform"
 
 
 def install_ops():
-    import cpu_shim_experts  # noqa: F401
-    import cpu_shim_ops  # noqa: F401
+    importlib.import_module("cpu_shim_ops")  # first, since what the next imports binds those ops
+    importlib.import_module("cpu_shim_experts")
