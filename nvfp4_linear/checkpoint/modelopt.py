@@ -28,6 +28,7 @@ ALGORITHMS = {
     "FP8_PB_WO": Scheme(Storage.FP8, "dynamic", (128, 128)),
 }
 _ALGORITHM_OF = {scheme: algorithm for algorithm, scheme in ALGORITHMS.items()}
+_FORMER_NAMES = {"FP8_BLOCK_SCALES": "FP8_PB_WO"}
 _PRODUCER = {
     "name": "modelopt",
     "version": "0.49.0",
@@ -43,7 +44,8 @@ class _Recipe(Section):
     weight_scale_encoding: None = None
 
     def scheme(self, where: str) -> Scheme:
-        if (scheme := ALGORITHMS.get(self.quant_algo.upper())) is None:
+        name = self.quant_algo.upper()
+        if (scheme := ALGORITHMS.get(_FORMER_NAMES.get(name, name))) is None:
             raise unsupported(f"{where}.quant_algo", self.quant_algo, " or ".join(ALGORITHMS))
         if scheme.storage == Storage.NVFP4 and self.group_size not in (None, BLOCK):
             raise unsupported(f"{where}.group_size", self.group_size, str(BLOCK))

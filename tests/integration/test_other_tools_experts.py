@@ -13,17 +13,15 @@ from tests.integration.checkpoints import (
     assert_matches_model,
     dequantized_model,
     edited,
-    write_original,
-    write_quantized,
 )
 from tests.integration.engine import FLAG
+from tests.integration.fp8_experts import with_scales_as_vllm_loads_them, write_tiled
 from tests.nvfp4_linear.support import DATA
 from weight_tools.checker.faults import verify_checkpoint
 from weight_tools.converter.pipeline import convert_checkpoint
 
 MIXTURES = DATA / "other_tools_moe"
 EXPECTED = load_file(MIXTURES / "logprobs.safetensors")
-FP8_EXPERTS = "model.layers.1.mlp.experts"
 assert_close = partial(torch.testing.assert_close, atol=TOLERANCE, rtol=0)
 
 
@@ -81,36 +79,20 @@ def test_sound_fp8_experts_whose_scales_vllm_would_lose_are_refused(run, tmp_pat
 
 @pytest.fixture(scope="module")
 def tiled(tmp_path_factory):
-    """ModelOpt's format, with one layer's experts in FP8 and a scale for each 128 x 128 tile."""
-    work = tmp_path_factory.mktemp("tiled")
-    sizes = {"hidden_size": 128, "moe_intermediate_size": 256, "num_experts": 2}
-    floats = write_original(work / "floats", "qwen3_moe", **sizes)
-    ours = write_quantized(floats, work / "ours", [FP8_EXPERTS])
-    convert_checkpoint(str(ours), work / "tiled", "modelopt")
-    (work / "tiled" / "hf_quant_config.json").unlink()
-    with edited(work / "tiled", work / "tiled") as (tensors, config):
-        layers = [name.rpartition(".")[0] for name in tensors if name.endswith("weight_scale")]
-        recipes = {layer: {"quant_algo": "W4A16_NVFP4"} for layer in layers}
-        recipes[FP8_EXPERTS] = {"quant_algo": "FP8_PB_WO"}
-        settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": recipes}
-        config["quantization_config"] = {"quant_method": "modelopt", **settings}
-        for name in [name for name in tensors if name.startswith(FP8_EXPERTS)]:
-            rows, columns = tensors[name].shape
-            tensors[name] = (tensors[name] * 100).to(torch.float8_e4m3fn)
-            tensors[f"{name}_scale"] = (1 + torch.rand(rows // 128, 1, columns // 128, 1)) / 100
-    return work / "tiled"
-
-
-def with_scales_as_vllm_loads_them(tiled, folder, shaped):
-    with edited(tiled, folder) as (tensors, _):
-        for name in [n for n in tensors if n.startswith(FP8_EXPERTS) and n.endswith("_scale")]:
-            tensors[f"{name}_inv"] = shaped(tensors.pop(name).squeeze((1, 3)))
-    return folder
+    return write_tiled(tmp_path_factory.mktemp("tiled"))
 
 
 def test_fp8_experts_with_a_scale_for_each_tile(run, tiled, tmp_path):
     answer, _ = run(serve, with_scales_as_vllm_loads_them(tiled, tmp_path, torch.clone)).value
     assert_matches_model(answer, dequantized_model(tiled))
+
+
+def test_weight_tools_reads_those_scales_under_either_name(tiled, tmp_path):
+    folder = with_scales_as_vllm_loads_them(tiled, tmp_path / "renamed", torch.clone)
+    assert verify_checkpoint(str(folder)).faults == []
+    convert_checkpoint(str(folder), tmp_path / "out", "compressed-tensors")
+    converted, original = (dequantized_model(f).state_dict() for f in (tmp_path / "out", tiled))
+    torch.testing.assert_close(converted, original)
 
 
 def test_scales_of_tiles_that_vllm_would_miss_or_crop_are_refused(run, tiled, tmp_path):

@@ -90,7 +90,8 @@ class Checkpoint:
         """The stored tensors that make up a quantized layer's weight and scales."""
         is_fp8 = self.layers[layer].storage == Storage.FP8
         leaves = (FP8_WEIGHT, FP8_SCALE, FP8_INPUT_SCALE) if is_fp8 else self.format.names
-        return [name for leaf in leaves if (name := f"{layer}.{leaf}") in self.reader.specs]
+        names = (self._as_stored(layer, f"{layer}.{leaf}") for leaf in leaves)
+        return [name for name in names if name in self.reader.specs]
 
     def shape(self, layer: str) -> tuple[int, int]:
         rows, columns = self.reader.specs[self._weight_name(layer)].shape
@@ -124,8 +125,8 @@ class Checkpoint:
         for name, expected in layer_specs(
             type(self.format), layer, scheme, self.shape(layer)
         ).items():
-            found = specs.get(name, "missing")
-            if scheme.storage == Storage.FP8 and name.endswith("scale") and name in specs:
+            found = specs.get(self._as_stored(layer, name), "missing")
+            if scheme.storage == Storage.FP8 and name.endswith("scale") and found != "missing":
                 continue  # of any float type; the shape is checked as it is read
             is_scalar = found in (Spec(torch.float32, ()), Spec(torch.float32, (1,)))
             if found != expected and not (is_scalar and len(expected.shape) < 2):
@@ -144,7 +145,8 @@ class Checkpoint:
         return weight
 
     def fp8(self, layer: str) -> Fp8Weight:
-        name, scale, specs = f"{layer}.{FP8_WEIGHT}", f"{layer}.{FP8_SCALE}", self.reader.specs
+        name, specs = f"{layer}.{FP8_WEIGHT}", self.reader.specs
+        scale = self._as_stored(layer, f"{layer}.{FP8_SCALE}")
         tile = fitting_tile(scale, specs[scale], specs[name], [self.layers[layer].tile])
         return Fp8Weight(name, scale, tile)
 
@@ -185,6 +187,12 @@ class Checkpoint:
             is_calibrated = f"{layer}.{self.format.names.input_scale}" in self.reader.specs
             return W4A4 if is_calibrated and self.format.config.activations != "a16" else scheme
         return scheme
+
+    def _as_stored(self, layer: str, name: str) -> str:
+        """FP8 scales may have DeepSeek's name, which ends in _inv though they still multiply."""
+        is_fp8_scale = self.layers[layer].storage == Storage.FP8 and name.endswith(FP8_SCALE)
+        specs, other = self.reader.specs, f"{name}_inv"
+        return other if is_fp8_scale and name not in specs and other in specs else name
 
     def _weight_name(self, layer: str) -> str:
         is_fp8 = self.layers[layer].storage == Storage.FP8

@@ -42,6 +42,7 @@ def fp8_model(tile, suffix, as_stored=lambda scales: scales):
         ({"quant_method": "fbgemm_fp8"}, (1, 99), "_scale", torch.clone),
         (BY_CHANNEL, (1, 99), "_scale", torch.Tensor.bfloat16),
         ({"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, (1, 99), "_scale", torch.flatten),
+        ({"quant_algo": "FP8_BLOCK_SCALES"}, (128, 128), "_scale_inv", lambda s: s),
         ({"quant_algo": "FP8_PB_WO"}, (128, 128), "_scale", lambda s: s[:, None, :, None]),
     ],
 )
