@@ -3,6 +3,7 @@
 A command imports torch inside its function, so that `--help` is quick.
 """
 
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -55,6 +56,8 @@ def _overview(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit. What a user can mend gets one message; a bug gets its traceback."""
+    # torch's threads spin while they wait, which is several times slower when cores are shared.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # clean up
     try:
         app(args=arguments, prog_name="weight_tools")

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from importlib import metadata
@@ -15,6 +16,17 @@ def test_help_does_not_import_torch(arguments):
     assert "NVFP4" in result.stdout
     assert "typer" in imported
     assert "torch" not in imported
+
+
+@pytest.mark.parametrize("asked, spins", [({}, False), ({"OMP_WAIT_POLICY": "active"}, True)])
+def test_waiting_threads_spin_only_if_asked_to(tmp_path, asked, spins):
+    """OpenMP reads its settings when torch is imported, and can print them."""
+    environment = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    environment |= {"OMP_DISPLAY_ENV": "verbose", **asked}
+    command = [sys.executable, "-m", "weight_tools", "verify", tmp_path]
+    printed = subprocess.run(command, env=environment, capture_output=True, text=True).stderr
+    assert "GOMP_SPINCOUNT" in printed
+    assert ("GOMP_SPINCOUNT = '0'" not in printed) == spins
 
 
 def test_the_version_is_the_installed_one(run):
