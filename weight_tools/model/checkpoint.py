@@ -79,7 +79,7 @@ class Checkpoint:
             raise NVFP4Error(f"{source.folder}/{error}") from None
         reader = source.reader()
         if has_fused_codes(reader.specs):
-            reader = SingleExpertReader(reader.folder, config)
+            reader = SingleExpertReader(reader, config)
         return cls(config, form, reader)
 
     @property

@@ -5,23 +5,24 @@ NVFP4 codes are uint8 [E, K / 2, N], with `<tensor>_weight_scale` [E, K / 16, N]
 """
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from weight_tools.folder.header import Spec
-from weight_tools.folder.reader import Reader
+from weight_tools.folder.reader import Listing, Reader
 from weight_tools.model.views import View, split_experts
 
 
 class SingleExpertReader(Reader):
     """Lists each such tensor's parts in its place. Any other is listed as it is."""
 
-    def __init__(self, folder: Path, config: Mapping[str, Any]) -> None:
-        super().__init__(folder)
-        self._stored, self._views = Reader(folder), _views(config, self.specs)
+    def __init__(self, stored: Reader, config: Mapping[str, Any]) -> None:
+        """Opens no file itself: `stored` has checked them, and does all the reading."""
+        Listing.__init__(self, stored.folder, dict(stored.specs), stored.shards)
+        self.tied = stored.tied
+        self._stored, self._views = stored, _views(config, stored.specs)
         for name, view in self._views.items():
             spec = self._stored.specs[view.tensor]
             self.specs[name] = spec if view.expert is None else Spec(spec.dtype, view.shape(spec))
@@ -29,7 +30,7 @@ class SingleExpertReader(Reader):
 
     def read(self, name: str, index: int | None = None) -> Tensor:
         if (view := self._views.get(name)) is None:
-            return super().read(name, index)
+            return self._stored.read(name, index)
         stored = self._stored.read(view.tensor, view.expert)
         single = stored if view.expert is None else view.cut(stored).contiguous()
         return single if index is None else single[index]
@@ -37,7 +38,7 @@ class SingleExpertReader(Reader):
     def read_pieces(self, name: str) -> Iterator[Tensor]:
         if name in self._views:
             return iter([self.read(name).flatten()])
-        return super().read_pieces(name)
+        return self._stored.read_pieces(name)
 
 
 def has_fused_codes(specs: Mapping[str, Spec]) -> bool:
