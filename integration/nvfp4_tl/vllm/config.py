@@ -63,7 +63,7 @@ class NVFP4Config(QuantizationConfig):
         super().__init__()
         self.quantization = quantization
         self._has_head = self._needs_head = False
-        self._mixtures: list[Mixture] = []  # of the model that is being built
+        self._first_mixture: Mixture | None = None  # of the model that is being built
 
     @classmethod
     def get_name(cls) -> str:
@@ -212,8 +212,8 @@ class NVFP4Config(QuantizationConfig):
         mixture = self.layers.mixture(prefix, layer.ckpt_gate_proj_name, count)
         if self.model_type == gpt_oss.MODEL_TYPE and mixture.scheme.storage != Storage.NVFP4:
             gpt_oss.refuse_singles(mixture.name, self.layers.stored)
-        self._mixtures.append(mixture)
-        refuse_unbalanceable(layer, mixture, self._mixtures[0])
+        self._first_mixture = self._first_mixture or mixture
+        refuse_unbalanceable(layer, mixture, self._first_mixture)
         if mixture.scheme == UNQUANTIZED:
             return None
         if self.form and mixture.scheme.storage == Storage.FP8:
@@ -258,7 +258,7 @@ class NVFP4Config(QuantizationConfig):
 
     def check_built_model(self) -> None:
         """Refuse what shows only once every layer has asked for its method."""
-        self._mixtures.clear()  # a draft may be built next, and is balanced on its own
+        self._first_mixture = None  # a draft may be built next, and is balanced on its own
         if self._needs_head and not self._has_head:
             raise NVFP4Error(
                 f"quantize_lm_head is set, but vLLM's {self.model_type} model has no output head "

@@ -35,13 +35,11 @@ def fp8_experts_method(form: Format, scheme: Scheme, layer: RoutedExperts) -> Fu
             f"{layer.layer_name} is FP8 with a scale for each row, which vLLM runs only in "
             "compressed-tensors' format. Use `weight_tools convert --format compressed-tensors`."
         )
-    settings = _config(form, scheme, layer.layer_name)
     if is_modelopt and scheme == ALGORITHMS["FP8_PB_WO"]:
         config = Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=list(scheme.tile))
     else:
-        config = (ModelOptFp8Config if is_modelopt else CompressedTensorsConfig).from_config(
-            settings
-        )
+        vllm_class = ModelOptFp8Config if is_modelopt else CompressedTensorsConfig
+        config = vllm_class.from_config(_config(form, scheme, layer.layer_name))
     return config.get_quant_method(layer, layer.layer_name)
 
 
