@@ -127,3 +127,6 @@ def multiply_stage(
                     *(x.codes[strip, token_word(0, r, half)] for half in (0, 1)),
                     x.scales[strip, r],
                 )
+    # The stage is released next. TMA refills it through the async proxy, which the barrier alone
+    # does not order after shared-memory loads that are still in flight.
+    T.fence_proxy_async()

@@ -9,6 +9,7 @@ from nvfp4_linear.errors import CompileError
 from tests.nvfp4_linear.backends.cuda.machine_code import compile_all
 
 SHARED_BYTES = 101_376
+RELEASE = r"SYNCS\.ARRIVE\.TRANS64\.A1T0"
 
 
 @pytest.mark.parametrize("arch, dtype", [("sm_120a", torch.bfloat16), ("sm_121a", torch.float16)])
@@ -20,6 +21,7 @@ def test_machine_code(arch, dtype):
         instruction = r"OMMA\.SF\.16864\.F32\.E2M1\.E2M1\.UE4M3\.4X"
         assert code.count(instruction) == tiling.across * tiling.strips * tiling.octets
         assert code.count("UTMALDG") == 2 and not code.count(r"\bCALL\b")
+        assert code.last_before(RELEASE, r"\bLDS\b|FENCE\.VIEW\.ASYNC") == {"FENCE.VIEW.ASYNC"}
         assert code.shared_bytes(tiling) <= SHARED_BYTES
         assert code.offsets["x"] % 128 == code.offsets["w"] % 128 == 0, "for TMA"
         if tiling.lends_registers(arch):
