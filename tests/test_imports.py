@@ -1,0 +1,45 @@
+"""Imports point one way: the tool and the integrations use the library, and never each other."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+# What each package or subpackage may not import, even inside a function.
+FORBIDDEN = {
+    "nvfp4_linear": "nvfp4_tl weight_tools transformers vllm",
+    "nvfp4_linear/backends": "nvfp4_linear.checkpoint nvfp4_linear.linear nvfp4_linear.model",
+    "nvfp4_linear/checkpoint": "nvfp4_linear.backends nvfp4_linear.model",
+    "nvfp4_linear/quantize": "nvfp4_linear.backends nvfp4_linear.model",
+    "integration/nvfp4_tl": "weight_tools",
+    "integration/nvfp4_tl/transformers": "nvfp4_tl.vllm vllm",
+    "weight_tools": "nvfp4_tl vllm",
+}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("folder", FORBIDDEN)
+def test_imports_point_one_way(folder):
+    paths = list((ROOT / folder).rglob("*.py"))
+    forbidden = tuple(f"{name}." for name in FORBIDDEN[folder].split())
+    assert paths
+    assert not [(p, name) for p in paths for name in imports(p) if f"{name}.".startswith(forbidden)]
+
+
+def test_importing_our_packages_loads_no_engine_and_no_compiler():
+    """vLLM imports every plugin in every process."""
+    script = "import sys, nvfp4_linear, nvfp4_tl, weight_tools.cli; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "torch" in loaded
+    assert not {"tilelang", "transformers", "vllm"} & set(loaded)
