@@ -23,8 +23,7 @@ from torch import Tensor
 
 from nvfp4_linear.backends import hopper, mma, sm120
 from nvfp4_linear.backends.cuda.cost import Chip, CostModel, Rates
-from nvfp4_linear.backends.cuda.launch import Launch
-from nvfp4_linear.backends.cuda.proof import proven_kernels
+from nvfp4_linear.backends.cuda.launch import Launch, checked_kernels
 from nvfp4_linear.backends.cuda.schedule import Plan, Problem, Schedule
 from nvfp4_linear.backends.reference import rounded_tokens, rounded_weight
 from nvfp4_linear.quantize import quantize
@@ -47,20 +46,20 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 @app.command()
 def measure(name: str, output: Path, shapes: str = SHAPES, tokens: str = TOKENS) -> None:
     family, chip = FAMILIES[name], Chip.of(0)
-    kernels = proven_kernels(family, 0, torch.bfloat16)
+    kernels = checked_kernels(family, 0, torch.bfloat16)
 
-    def call(launch: Launch, bricks: Tensor, scale: Tensor, rows: int, x: Tensor) -> Tensor:
+    def call(launch: Launch, atoms: Tensor, scale: Tensor, rows: int, x: Tensor) -> Tensor:
         y = x.new_empty(len(x), rows)
-        launch(x, bricks, scale, None, y)
+        launch(x, atoms, scale, None, y)
         return y
 
     with output.open("w", buffering=1) as log:
         for shape in parse_shapes(shapes):
             weight = quantize(torch.randn(shape, device="cuda", dtype=torch.bfloat16), "rtn")
             dense = rounded_weight(weight, family.activations).bfloat16()
-            bricks = family.layout.pack(weight)
+            atoms = family.layout.pack(weight)
             scale = weight.global_scale.reshape(1)
-            copies = [bricks.clone() for _ in range(min(copies_needed(shape), 48))]
+            copies = [atoms.clone() for _ in range(min(copies_needed(shape), 48))]
             for problem in (Problem(count, *shape) for count in parse_tokens(tokens)):
                 if math.prod(problem) > MAX_PRODUCTS:
                     continue
@@ -100,8 +99,8 @@ def fit(name: str, times: Path) -> None:
 
     def estimates(logarithms: Sequence[float]) -> list[dict[Plan, float]]:
         values = [math.exp(value) for value in logarithms]
-        bricks = dict(zip(present.tilings, values, strict=False))
-        model = dataclasses.replace(present, tilings=bricks, rates=Rates(*values[len(bricks) :]))
+        atoms = dict(zip(present.tilings, values, strict=False))
+        model = dataclasses.replace(present, tilings=atoms, rates=Rates(*values[len(atoms) :]))
         return [
             {p: model.nanoseconds(problem, p, chip) / 1e3 for p in measured}
             for (problem, chip), measured in cells.items()

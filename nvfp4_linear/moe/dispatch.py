@@ -16,7 +16,7 @@ from nvfp4_linear.moe.adapter import Adapter
 from nvfp4_linear.moe.grouped import fits_grouped_kernels, run_grouped
 from nvfp4_linear.moe.loop import loop_over_experts
 from nvfp4_linear.moe.stack import Experts
-from nvfp4_linear.moe.steps import proven_steps
+from nvfp4_linear.moe.steps import checked_steps
 
 logger = logging.getLogger("nvfp4_linear")
 
@@ -66,7 +66,7 @@ def run_experts(
 @functools.cache
 def _failure(device: int, dtype: torch.dtype) -> str | None:
     try:
-        proven_steps(device, kernel_dtype(dtype))
+        checked_steps(device, kernel_dtype(dtype))
     except KernelError as error:
         return str(error)
     return None

@@ -13,13 +13,12 @@ from nvfp4_linear.backends.cuda.cost import Chip
 from nvfp4_linear.backends.cuda.experts import MAX_EXPERTS
 from nvfp4_linear.backends.cuda.experts.plan import Load, choose_tiles
 from nvfp4_linear.backends.cuda.family import empty
-from nvfp4_linear.backends.cuda.launch import Launch
-from nvfp4_linear.backends.cuda.proof import proven_kernels
+from nvfp4_linear.backends.cuda.launch import Launch, checked_kernels
 from nvfp4_linear.backends.cuda.schedule import Plan, Problem, whole_tiles
 from nvfp4_linear.backends.cuda.tiling import ROW_ALIGNMENT
 from nvfp4_linear.moe.adapter import Adapter
 from nvfp4_linear.moe.stack import Experts
-from nvfp4_linear.moe.steps import proven_steps
+from nvfp4_linear.moe.steps import checked_steps
 
 
 class _Plan(NamedTuple):
@@ -54,7 +53,7 @@ def run_grouped(
     shapes = ids.shape, up.weight.shape, down.weight.shape, up.weight_scale_2.shape
     sizes = x.shape[1], experts.intermediate_size
     plan = _plan_call(backend, device, dtype, *shapes, *sizes, batch_invariant, activations)
-    steps = proven_steps(device, dtype)
+    steps = checked_steps(device, dtype)
     rows, groups = steps.route(ids, len(up.weight), plan.tile_tokens)
     inputs = steps.scatter(aligned(x), rows, (len(groups) - 1) * plan.tile_tokens)
     projected = empty((len(inputs), up.weight_scale_2.shape[1]), dtype)
@@ -94,11 +93,11 @@ def _plan_call(
     for held, shape in zip((up_shape, down_shape), shapes, strict=True):
         backend.check_shapes(held[1:] if held[0] == count else held, torch.Size([1]), *shape)
     family = backend.expert_family(ids_shape[0], batch_invariant, activations)
-    kernels, load = proven_kernels(family, device, dtype), Load(ids_shape.numel(), count)
+    kernels, load = checked_kernels(family, device, dtype), Load(ids_shape.numel(), count)
     tile_tokens, tilings = choose_tiles(family.costs, chip, load, shapes, batch_invariant)
     launches = []
     for tiling, shape in zip(tilings, shapes, strict=True):
-        fullest = Problem(load.most_tiles(tile_tokens) * tiling.tokens, *shape)
+        fullest = Problem(load.most_tiles(tile_tokens) * tiling.block_m, *shape)
         plan = Plan(tiling, whole_tiles(fullest, tiling, chip.sms))
         launches.append(kernels.launch(fullest, plan, tile_tokens=tile_tokens))
     return _Plan(tile_tokens, *launches)

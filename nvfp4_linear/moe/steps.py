@@ -56,17 +56,17 @@ class Steps:
 
 
 @functools.cache
-def proven_steps(device_index: int, dtype: torch.dtype) -> Steps:
+def checked_steps(device_index: int, dtype: torch.dtype) -> Steps:
     """Raises `KernelError` unless they are right on this GPU."""
     device = torch.device("cuda", device_index)
     with torch.cuda.device(device):
         steps = Steps(device, dtype)
         with launching("for experts"):
-            _prove(steps, device, dtype)
+            _check(steps, device, dtype)
     return steps
 
 
-def _prove(steps: Steps, device: torch.device, dtype: torch.dtype) -> None:
+def _check(steps: Steps, device: torch.device, dtype: torch.dtype) -> None:
     """With experts whose first matrix is the identity, and whose second is 2 to the expert."""
     tokens, top, experts, tile_tokens, width = 77, 3, 5, 16, 48
     options: dict[str, Any] = {"generator": torch.Generator().manual_seed(0), "device": "cpu"}

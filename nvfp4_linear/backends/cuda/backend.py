@@ -11,9 +11,8 @@ from nvfp4_linear.backends.base import Backend, Prepared, kernel_dtype
 from nvfp4_linear.backends.cuda.cost import Chip
 from nvfp4_linear.backends.cuda.experts import step_specs
 from nvfp4_linear.backends.cuda.family import Family, allocate
-from nvfp4_linear.backends.cuda.launch import Launch
+from nvfp4_linear.backends.cuda.launch import Launch, checked_kernels
 from nvfp4_linear.backends.cuda.layout import Layout
-from nvfp4_linear.backends.cuda.proof import proven_kernels
 from nvfp4_linear.backends.cuda.schedule import Problem
 from nvfp4_linear.backends.cuda.tiling import ROW_ALIGNMENT
 from nvfp4_linear.backends.kernel_cache import KernelSpec
@@ -87,7 +86,7 @@ class CudaBackend(Backend):
 
     def warm_up(self, device: torch.device, dtype: torch.dtype, activations: str = "auto") -> None:
         for family in self.families(activations):
-            proven_kernels(family, device_index(device), kernel_dtype(dtype))
+            checked_kernels(family, device_index(device), kernel_dtype(dtype))
 
     def check_shapes(
         self, packed_shape: torch.Size, scale_shape: torch.Size, rows: int, columns: int
@@ -127,7 +126,7 @@ def _plan_call(
 ) -> Launch:
     backend.check_shapes(packed_shape, scale_shape, out_features, in_features)
     problem = Problem(tokens, out_features, in_features)
-    proven = {f: proven_kernels(f, device, dtype) for f in backend.families(activations)}
+    checked = {f: checked_kernels(f, device, dtype) for f in backend.families(activations)}
     chip = Chip.of(device)
     family = backend.choose_family(problem, chip, batch_invariant, activations)
-    return proven[family].launch(problem, family.costs.choose_plan(problem, chip, batch_invariant))
+    return checked[family].launch(problem, family.costs.choose_plan(problem, chip, batch_invariant))

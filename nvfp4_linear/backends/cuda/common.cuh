@@ -8,7 +8,7 @@ __device__ __forceinline__ unsigned shared_address(const void *pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
-// The shuffle makes the compiler keep it, where it would read a special register in every step.
+// The shuffle makes the compiler keep it, where it would read a special register in every K tile.
 __device__ __forceinline__ unsigned kept_address(const void *pointer) {
   return __shfl_sync(~0u, shared_address(pointer), 0);
 }

@@ -10,7 +10,7 @@ import torch
 from nvfp4_linear.backends.cuda.schedule import Plan, Problem, ceildiv, schedules, whole_tiles
 from nvfp4_linear.backends.cuda.tiling import Tiling
 
-BRICK_WEIGHTS = 64 * 64
+ATOM_WEIGHTS = 64 * 64
 
 
 class Chip(NamedTuple):
@@ -27,11 +27,11 @@ class Rates(NamedTuple):
     """Nanoseconds, as fitted on an H100 by benchmarks/tilings.py."""
 
     launch: float = 1280
-    piece: float = 1100  # to begin one and drain its last multiplies
+    work_tile: float = 1100  # to begin one and drain its last multiplies
     output: float = 0.045  # to round and stage one
     signal: float = 1500  # from one worker to another; the fit's 900 splits tiny layers too soon
-    send: float = 0.045  # one sum
-    collect: float = 0.05  # one sum
+    send: float = 0.045  # one partial sum
+    collect: float = 0.05  # one partial sum
     byte: float = 2.6e-4  # from the GPU's memory, with all SMs reading
     throttle: float = 1.08  # times an SM's mean load: the clock drops when all are busy
     reread: float = 7e-5  # a byte that missed L2: memory's power comes out of the SMs' budget
@@ -59,43 +59,45 @@ class CostModel:
 
     def candidate_plans(self, problem: Problem, sms: int) -> list[Plan]:
         """Every schedule of the tilings that are neither far too wide nor far too narrow."""
-        widest = max(problem.tokens * 2, 16, min(tiling.tokens for tiling in self.tilings))
+        widest = max(problem.tokens * 2, 16, min(tiling.block_m for tiling in self.tilings))
         return [
             Plan(tiling, schedule)
             for tiling in self.tilings
-            if min(problem.tokens // 4, 64) <= tiling.tokens <= widest
+            if min(problem.tokens // 4, 64) <= tiling.block_m <= widest
             for schedule in schedules(problem, tiling, sms)
         ]
 
     def nanoseconds(self, problem: Problem, plan: Plan, chip: Chip, more_bytes: float = 0) -> float:
         """The slowest of the busiest worker, memory and the power limit, and what none hides."""
-        tiling, (workers, shared_tiles, span, share), rates = *plan, self.rates
-        tiles, steps = problem.tiles(tiling), problem.steps(tiling)
-        step = self.tilings[tiling] * tiling.rows * tiling.depth / BRICK_WEIGHTS
-        sums = tiling.tokens * tiling.rows
-        piece = rates.piece + rates.output * sums
+        tiling, (workers, split_tiles, span, share), rates = *plan, self.rates
+        tiles, k_tiles = problem.tiles(tiling), problem.k_tiles(tiling)
+        k_tile = self.tilings[tiling] * tiling.block_n * tiling.block_k / ATOM_WEIGHTS
+        outputs = tiling.block_m * tiling.block_n
+        overhead = rates.work_tile + rates.output * outputs
 
-        busiest = ceildiv(tiles - shared_tiles, workers) * (steps * step + piece)
-        exchange = reread = 0.0
+        busiest = ceildiv(tiles - split_tiles, workers) * (k_tiles * k_tile + overhead)
+        reduction = reread = 0.0
         read = problem.rows * problem.columns * self.weight_bytes + more_bytes
-        if shared_tiles:
-            in_step, lead = span % share == 0, (steps - span) * step
-            pieces = share // span + (1 if in_step else 2)
-            busiest += share * step + lead + pieces * piece
-            on_the_way = rates.signal + rates.send * sums
-            exchange = max(on_the_way - lead, 0) + (ceildiv(span, share) - 1) * rates.collect * sums
+        if split_tiles:
+            in_step, lead = span % share == 0, (k_tiles - span) * k_tile
+            splits = share // span + (1 if in_step else 2)
+            busiest += share * k_tile + lead + splits * overhead
+            on_the_way = rates.signal + rates.send * outputs
+            reduction = (
+                max(on_the_way - lead, 0) + (ceildiv(span, share) - 1) * rates.collect * outputs
+            )
             if not in_step:
-                reread = shared_tiles * steps * self._bytes_missed(problem, tiling, chip)
-        mean_load = tiles * steps * step / chip.sms
+                reread = split_tiles * k_tiles * self._bytes_missed(problem, tiling, chip)
+        mean_load = tiles * k_tiles * k_tile / chip.sms
         throttled = rates.throttle * mean_load + reread * rates.reread
         slowest = _smooth_max(busiest, (read + reread) * rates.byte, throttled)
-        return rates.launch + exchange + slowest
+        return rates.launch + reduction + slowest
 
     def _bytes_missed(self, problem: Problem, tiling: Tiling, chip: Chip) -> float:
-        """What a step reads from memory again when tiles do not pass the same columns together."""
+        """What a K tile reads from memory again when workers are at different columns."""
         x_stays_in_l2 = problem.tokens * problem.columns * self.token_bytes <= chip.l2_bytes / 2
-        weights = (problem.token_tiles(tiling) > 1) * tiling.rows * self.weight_bytes
-        return (weights + (not x_stays_in_l2) * tiling.tokens * self.token_bytes) * tiling.depth
+        weights = (problem.token_tiles(tiling) > 1) * tiling.block_n * self.weight_bytes
+        return (weights + (not x_stays_in_l2) * tiling.block_m * self.token_bytes) * tiling.block_k
 
 
 @functools.lru_cache(maxsize=1 << 14)

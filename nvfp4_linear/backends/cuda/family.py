@@ -2,7 +2,7 @@
 
 Every such program takes its family's operands, and then the same arguments:
 
-    Scale, Bias, Y, Groups, Slots, Stalled, tile_tokens, workers, shared_tiles, span, share
+    Scale, Bias, Y, Groups, Partials, Stalled, tile_tokens, workers, split_tiles, span, share
 """
 
 import functools
@@ -38,7 +38,7 @@ def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class Converter:
+class Quantizer:
     """A kernel that runs first, to bring operands to a lower precision."""
 
     module: str
@@ -51,14 +51,14 @@ class Family:
     activations: str
     layout: Layout
     costs: CostModel
-    converter: Converter | None = None  # without one, the operands are x and W
+    quantizer: Quantizer | None = None  # without one, the operands are x and W
     takes_experts: bool = True
     more_trials: tuple[Problem, ...] = ()  # for the self-check, if its usual one misses a path
 
     def specs(self, arch: str, dtype: torch.dtype) -> list[KernelSpec]:
-        """The kernel of each tiling, then the converter's."""
+        """The kernel of each tiling, then the quantizer's."""
         specs = [kernel_spec(self.module, arch, dtype, tiling) for tiling in self.costs.tilings]
-        return specs + ([kernel_spec(self.converter.module, arch, dtype)] if self.converter else [])
+        return specs + ([kernel_spec(self.quantizer.module, arch, dtype)] if self.quantizer else [])
 
 
 def kernel_spec(module: str, arch: str, dtype: torch.dtype, *form: object) -> KernelSpec:

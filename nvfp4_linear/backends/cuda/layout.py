@@ -1,7 +1,7 @@
 """Repack weights into the order that a kernel's threads want them, and back.
 
-A layout cuts a matrix into strips of `height` rows and each strip into bricks of 64 columns, padded
-with zeros. It is int32 [strips, bricks across, words]: a brick's codes, then its scales.
+A layout cuts a matrix into strips of `height` rows and each strip into atoms of 64 columns, padded
+with zeros. It is int32 [strips, atoms across, words]: an atom's codes, then its scales.
 """
 
 import functools
@@ -22,7 +22,7 @@ _CHUNK_WEIGHTS = 1 << 23  # repacked at a time
 class Layout:
     height: int
     # The axes of the bytes, outermost first, as stored and as packed. "down" and "across" count
-    # bricks, and the other axes have `axis_sizes`.
+    # atoms, and the other axes have `axis_sizes`.
     code_axes: tuple[str, str]
     scale_axes: tuple[str, str]
     axis_sizes: Mapping[str, int]
@@ -42,26 +42,26 @@ class Layout:
         return -(-rows // self.height), -(-columns // WORD_COLUMNS), self.words
 
     def pack(self, weight: NVFP4Weight) -> Tensor:
-        """The bricks that hold `weight`'s codes and block scales."""
+        """The atoms that hold `weight`'s codes and block scales."""
         shape = self.packed_shape(weight.out_features, weight.in_features)
-        bricks, across = weight.codes.new_empty(shape, dtype=torch.int32), shape[1]
-        for strips, span in self._chunks(bricks):
+        atoms, across = weight.codes.new_empty(shape, dtype=torch.int32), shape[1]
+        for strips, span in self._chunks(atoms):
             rows = weight.rows(span)
             padding = (0, 0, 0, -rows.out_features % self.height)
             codes = self._reorder(pad(rows.codes, padding), across, *self.code_axes)
             scales = self._reorder(pad(rows.scales, padding), across, *self.scale_axes)
-            code_words, scale_words = bricks[strips].tensor_split([self.code_words], dim=2)
+            code_words, scale_words = atoms[strips].tensor_split([self.code_words], dim=2)
             code_words.copy_(_move_bits(codes, self.code_bits).view_as(code_words))
             scale_words.copy_(self.encode_scales(scales).view(torch.int32).view_as(scale_words))
-        return bricks
+        return atoms
 
-    def unpack(self, bricks: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    def unpack(self, atoms: Tensor, rows: int) -> tuple[Tensor, Tensor]:
         """The codes and block scales that `pack` was given."""
-        across, stored_bits = bricks.shape[1], tuple(map(self.code_bits.index, range(32)))
-        codes = bricks.new_empty(rows, across * WORD_COLUMNS // 2, dtype=torch.uint8)
-        scales = bricks.new_empty(rows, across * WORD_COLUMNS // BLOCK, dtype=torch.uint8)
-        for strips, span in self._chunks(bricks):
-            code_words, scale_words = bricks[strips].tensor_split([self.code_words], dim=2)
+        across, stored_bits = atoms.shape[1], tuple(map(self.code_bits.index, range(32)))
+        codes = atoms.new_empty(rows, across * WORD_COLUMNS // 2, dtype=torch.uint8)
+        scales = atoms.new_empty(rows, across * WORD_COLUMNS // BLOCK, dtype=torch.uint8)
+        for strips, span in self._chunks(atoms):
+            code_words, scale_words = atoms[strips].tensor_split([self.code_words], dim=2)
             code_bytes = _bytes(_move_bits(_bytes(code_words), stored_bits))
             for target, data, axes in (
                 (codes, code_bytes, self.code_axes),
@@ -71,9 +71,9 @@ class Layout:
                 target[span] = stored[: len(target[span])]
         return codes, scales
 
-    def _chunks(self, bricks: Tensor) -> list[tuple[slice, slice]]:
+    def _chunks(self, atoms: Tensor) -> list[tuple[slice, slice]]:
         """Runs of strips, each with its rows."""
-        down, across, _ = bricks.shape
+        down, across, _ = atoms.shape
         runs = row_spans(down if across else 0, across * WORD_COLUMNS * self.height, _CHUNK_WEIGHTS)
         return [(run, slice(run.start * self.height, run.stop * self.height)) for run in runs]
 

@@ -11,22 +11,22 @@ ROW_ALIGNMENT = 8  # the rows of X and Y lie a multiple of 16 bytes apart
 
 @dataclass(frozen=True)
 class Tiling(ABC):
-    """A block computes tiles of `tokens` x `rows`, a step of `depth` columns at a time."""
+    """A block computes tiles of `block_m` tokens by `block_n` rows, `block_k` columns at a time."""
 
-    tokens: int
+    block_m: int
     k_groups: int  # groups of consumers that take different columns of the same tile
-    stages: int  # steps that shared memory holds
+    stages: int  # K tiles that shared memory holds
 
     def __str__(self) -> str:
         return "_".join(map(str, astuple(self)))
 
     @property
     @abstractmethod
-    def rows(self) -> int: ...
+    def block_n(self) -> int: ...
 
     @property
     @abstractmethod
-    def depth(self) -> int: ...
+    def block_k(self) -> int: ...
 
     @property
     @abstractmethod
@@ -53,23 +53,23 @@ class Tiling(ABC):
         return self.consumers // self.k_groups // WARP
 
     @property
-    def sums(self) -> int:
+    def acc_size(self) -> int:
         """Accumulators a thread."""
-        return self.tokens * self.rows // (self.group_warps * WARP)
+        return self.block_m * self.block_n // (self.group_warps * WARP)
 
     @property
-    def slot_shape(self) -> tuple[int, int]:
-        """What a worker sends to a tile's owner: for each warp its sums, then a line for a flag."""
-        return self.group_warps, (self.sums + 1) * WARP
+    def partials_shape(self) -> tuple[int, int]:
+        """What a worker sends to a tile's owner: for each warp its accumulators and a flag."""
+        return self.group_warps, (self.acc_size + 1) * WARP
 
     @property
-    def exchange_bytes(self) -> int:
-        """The shared memory through which K groups add their sums."""
-        return (self.k_groups - 1) * self.tokens * self.rows * 4
+    def reduction_bytes(self) -> int:
+        """The shared memory through which K groups are reduced."""
+        return (self.k_groups - 1) * self.block_m * self.block_n * 4
 
 
 @dataclass(frozen=True)
-class Place:
+class ThreadCoord:
     """Where a consumer thread stands in its block. The fields are TileLang expressions."""
 
     k_group: Any

@@ -2,7 +2,7 @@
 
 Ours are as many tokens tall as a tile really has. A row that TMA must fill with zeros costs it
 several times a row that it loads: on an H100, 96 tokens in a box of 128 took 1.4 times as long as
-128. A stage's other rows keep stale values, which reach only sums that are never stored.
+128. A stage's other rows keep stale values, which reach only outputs that are never stored.
 
 Shapes, boxes and corners are written outermost size first, as a buffer's are.
 """
@@ -13,7 +13,7 @@ import tilelang.language as T
 from tvm.ir import Op
 from tvm.tirx import Buffer, BufferLoad, PrimExpr
 
-from nvfp4_linear.backends.cuda.ring import Ring
+from nvfp4_linear.backends.cuda.pipeline import Pipeline
 
 # Values of CUtensorMapDataType, CUtensorMapSwizzle and CUtensorMapL2promotion.
 _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2}  # by size in bytes
@@ -47,12 +47,12 @@ def load(
     source: PrimExpr,
     corner: Sequence[PrimExpr],
     target: BufferLoad,
-    ring: Ring,
+    pipeline: Pipeline,
     stage: PrimExpr,
     evict_first: bool = False,
 ) -> PrimExpr:
     """Start copying a box of the map `source` to a `stage`. What lies beyond it is zeros."""
-    route = source, ring.barriers[stage], T.access_ptr(target, "w")
+    route = source, pipeline.barriers[stage], T.access_ptr(target, "w")
     policy = _EVICT_FIRST if evict_first else _EVICT_NORMAL
     return T.tma_load(*route, *corner[::-1], policy)
 

@@ -5,10 +5,10 @@ from nvfp4_linear.backends.cuda.cost import Chip, CostModel
 from nvfp4_linear.backends.cuda.family import Family
 from nvfp4_linear.backends.cuda.schedule import Problem
 from nvfp4_linear.backends.hopper.fp8 import FP8, conversion_nanoseconds
-from nvfp4_linear.backends.hopper.layout import BRICKS
+from nvfp4_linear.backends.hopper.layout import ATOMS
 from nvfp4_linear.backends.hopper.tiling import TILINGS
 
-A16 = Family("hopper.kernel", "a16", BRICKS, CostModel(TILINGS))
+A16 = Family("hopper.kernel", "a16", ATOMS, CostModel(TILINGS))
 
 
 class HopperBackend(CudaBackend):
@@ -16,7 +16,7 @@ class HopperBackend(CudaBackend):
     summary = "TileLang WGMMA kernels"
     precisions = ("a16", "fp8")
     needs = "an NVIDIA GPU of compute capability 9.0"
-    layout = BRICKS
+    layout = ATOMS
 
     def runs_on(self, arch: str) -> bool:
         return arch == "sm_90a"

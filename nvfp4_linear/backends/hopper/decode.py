@@ -1,4 +1,4 @@
-"""A brick's words as WGMMA operands, in registers. layout.py draws the bits.
+"""An atom's words as WGMMA operands, in registers. layout.py draws the bits.
 
 Every operand is exactly code x block scale / 2^7, in bfloat16 and in float16:
 
@@ -10,7 +10,7 @@ Every operand is exactly code x block scale / 2^7, in bfloat16 and in float16:
 import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr
 
-from nvfp4_linear.backends.cuda.pairs import both_halves, scale_pair
+from nvfp4_linear.backends.cuda.intrinsics import both_halves, scale_pair
 
 OPERAND_SCALE = 2.0**7  # what the sums are still to be multiplied by
 

@@ -12,13 +12,13 @@ from tilelang.layout import make_full_bank_swizzled_layout
 from tvm.tirx import Buffer, PrimExpr
 
 from nvfp4_linear.backends.cuda import tma
-from nvfp4_linear.backends.cuda.exchange import CONSUMERS_BARRIER
+from nvfp4_linear.backends.cuda.scheduler import TileScheduler, WorkTile, row_terms
+from nvfp4_linear.backends.cuda.split_k import CONSUMERS_BARRIER
 from nvfp4_linear.backends.cuda.tiling import WARPGROUP
-from nvfp4_linear.backends.cuda.walk import Piece, Walk, row_terms
 from nvfp4_linear.backends.hopper.decode import OPERAND_SCALE
-from nvfp4_linear.backends.hopper.layout import BRICK
+from nvfp4_linear.backends.hopper.layout import ATOM
 from nvfp4_linear.backends.hopper.pipeline import panels
-from nvfp4_linear.backends.hopper.tiling import HopperPlace, HopperTiling
+from nvfp4_linear.backends.hopper.tiling import HopperCoord, HopperTiling
 
 _FIRST_GROUP_BARRIER = CONSUMERS_BARRIER + 1
 
@@ -33,44 +33,44 @@ class RowTerms:
 
 @T.macro
 def load_row_terms(
-    walk: Walk, piece: Piece, place: HopperPlace, Scale: Buffer, Bias: Buffer
+    scheduler: TileScheduler, work: WorkTile, coord: HopperCoord, Scale: Buffer, Bias: Buffer
 ) -> RowTerms:
     scales, biases = T.alloc_local((2,), T.float32), T.alloc_local((2,), Bias.dtype)
     for r in T.unroll(2):
-        row = place.row_group * BRICK + place.quad * 2 + r
-        scales[r], biases[r] = row_terms(walk, piece, row, Scale, Bias)
+        row = coord.row_group * ATOM + coord.quad * 2 + r
+        scales[r], biases[r] = row_terms(scheduler, work, row, Scale, Bias)
     return RowTerms(scales, biases)
 
 
 @T.macro
 def store_tile(
     tiling: HopperTiling,
-    walk: Walk,
-    piece: Piece,
-    place: HopperPlace,
-    sums: Buffer,
+    scheduler: TileScheduler,
+    work: WorkTile,
+    coord: HopperCoord,
+    acc: Buffer,
     terms: RowTerms,
     Y: Buffer,
 ) -> None:
     """Write the tile to shared memory, and let TMA store it while the next is multiplied."""
-    staging = T.alloc_shared((tiling.row_groups, tiling.tokens, BRICK), Y.dtype)
+    staging = T.alloc_shared((tiling.row_groups, tiling.block_m, ATOM), Y.dtype)
     T.annotate_layout({staging: make_full_bank_swizzled_layout(staging)})
     pair = T.alloc_local((2,), T.float32)
-    await_store(place.thread)
-    T.sync_threads(_FIRST_GROUP_BARRIER + place.row_group, WARPGROUP)
-    for i in T.unroll(tiling.tokens // 8):
+    await_store(coord.thread)
+    T.sync_threads(_FIRST_GROUP_BARRIER + coord.row_group, WARPGROUP)
+    for i in T.unroll(tiling.block_m // 8):
         for j in T.unroll(2):
             for r in T.unroll(2):
                 scale, bias = terms.scales[r] * OPERAND_SCALE, T.cast(terms.biases[r], T.float32)
-                pair[r] = sums[4 * i + 2 * r + j] * scale + bias
-            token = 8 * i + 2 * (place.thread % 4) + j
+                pair[r] = acc[4 * i + 2 * r + j] * scale + bias
+            token = 8 * i + 2 * (coord.thread % 4) + j
             for r in T.vectorized(2):
-                staging[place.row_group, token, 2 * place.quad + r] = T.cast(pair[r], Y.dtype)
+                staging[coord.row_group, token, 2 * coord.quad + r] = T.cast(pair[r], Y.dtype)
     T.fence_proxy_async()
-    T.sync_threads(_FIRST_GROUP_BARRIER + place.row_group, WARPGROUP)
-    if place.thread == 0:
-        corner = piece.token, piece.row + place.row_group * BRICK
-        tma.store(staging[place.row_group, 0, 0], panels(Y, walk), corner)
+    T.sync_threads(_FIRST_GROUP_BARRIER + coord.row_group, WARPGROUP)
+    if coord.thread == 0:
+        corner = work.token, work.row + coord.row_group * ATOM
+        tma.store(staging[coord.row_group, 0, 0], panels(Y, scheduler), corner)
         T.tma_store_arrive()
 
 

@@ -18,15 +18,15 @@ import tilelang.language as T
 from tvm.tirx import Buffer, PrimFunc
 
 from nvfp4_linear.backends.cuda.compiler import prelude
-from nvfp4_linear.backends.cuda.exchange import finish_piece
-from nvfp4_linear.backends.cuda.ring import alloc_ring, start_cursor
+from nvfp4_linear.backends.cuda.pipeline import alloc_pipeline, start_state
 from nvfp4_linear.backends.cuda.schedule import Schedule
+from nvfp4_linear.backends.cuda.scheduler import TileScheduler, get_work, make_scheduler
+from nvfp4_linear.backends.cuda.split_k import reduce_and_store
 from nvfp4_linear.backends.cuda.tiling import WARP
-from nvfp4_linear.backends.cuda.walk import Walk, find_piece, start_walk
 from nvfp4_linear.backends.hopper import epilogue
-from nvfp4_linear.backends.hopper.layout import BRICK_WORDS
-from nvfp4_linear.backends.hopper.pipeline import Stages, alloc_stages, multiply_piece, produce
-from nvfp4_linear.backends.hopper.tiling import HopperPlace, HopperTiling
+from nvfp4_linear.backends.hopper.layout import ATOM_WORDS
+from nvfp4_linear.backends.hopper.pipeline import Stages, alloc_stages, mainloop, produce
+from nvfp4_linear.backends.hopper.tiling import HopperCoord, HopperTiling
 
 HEADER = Path(__file__).with_suffix(".cuh")
 PRELUDE = prelude(HEADER)
@@ -34,28 +34,32 @@ PRELUDE = prelude(HEADER)
 
 def program(tiling: HopperTiling, dtype: str, arch: str) -> PrimFunc:
     tokens, columns, rows, down, across = T.dynamic("tokens, columns, rows, down, across")
-    scales, biases, groups, slots, watched = T.dynamic("scales, biases, groups, slots, watched")
+    scales, biases, groups, partials, watched = T.dynamic(
+        "scales, biases, groups, partials, watched"
+    )
 
     @T.prim_func
     def nvfp4_linear(
         X: T.Tensor((tokens, columns), dtype),
-        W: T.Tensor((down, across, BRICK_WORDS), T.int32),
+        W: T.Tensor((down, across, ATOM_WORDS), T.int32),
         Scale: T.Tensor((scales,), T.float32),
         Bias: T.Tensor((biases,), dtype),
         Y: T.Tensor((tokens, rows), dtype),
         Groups: T.Tensor((groups,), T.int32),
-        Slots: T.Tensor((slots, *tiling.slot_shape), T.float32),
+        Partials: T.Tensor((partials, *tiling.partials_shape), T.float32),
         Stalled: T.Tensor((watched,), T.int32),
         tile_tokens: T.int32,
         workers: T.int32,
-        shared_tiles: T.int32,
+        split_tiles: T.int32,
         span: T.int32,
         share: T.int32,
     ) -> None:
         with T.Kernel(workers, threads=tiling.threads, prelude=PRELUDE) as block:
-            stages = alloc_stages(tiling, alloc_ring(tiling, 1, Stalled), dtype)
-            schedule = Schedule(workers, shared_tiles, span, share)
-            walk = start_walk(tiling, arch, schedule, block, tile_tokens, columns, Y, Groups)
+            stages = alloc_stages(tiling, alloc_pipeline(tiling, 1, Stalled), dtype)
+            schedule = Schedule(workers, split_tiles, span, share)
+            scheduler = make_scheduler(
+                tiling, arch, schedule, block, tile_tokens, columns, Y, Groups
+            )
             thread = T.get_thread_binding()
             warp = T.alloc_var(T.int32, init=T.shfl_sync(thread // WARP, 0))
             T.sync_threads()
@@ -64,12 +68,12 @@ def program(tiling: HopperTiling, dtype: str, arch: str) -> PrimFunc:
                 if tiling.lends_registers:
                     T.dec_max_nreg(tiling.producer_registers)
                 if warp == tiling.consumers // WARP:
-                    produce(tiling, stages, walk, X, W, thread % WARP)
+                    produce(tiling, stages, scheduler, X, W, thread % WARP)
             else:
                 if tiling.lends_registers:
                     T.inc_max_nreg(tiling.consumer_registers)
-                place = HopperPlace.of(tiling, warp, thread)
-                consume(tiling, stages, walk, place, Scale, Bias, Y, Slots)
+                coord = HopperCoord.of(tiling, warp, thread)
+                consume(tiling, stages, scheduler, coord, Scale, Bias, Y, Partials)
 
     return nvfp4_linear
 
@@ -78,21 +82,21 @@ def program(tiling: HopperTiling, dtype: str, arch: str) -> PrimFunc:
 def consume(
     tiling: HopperTiling,
     stages: Stages,
-    walk: Walk,
-    place: HopperPlace,
+    scheduler: TileScheduler,
+    coord: HopperCoord,
     Scale: Buffer,
     Bias: Buffer,
     Y: Buffer,
-    Slots: Buffer,
+    Partials: Buffer,
 ) -> None:
-    sums = T.alloc_local((tiling.sums,), T.float32)
-    cursor = start_cursor(is_producer=False)
-    for index in T.serial(walk.pieces):
-        piece = find_piece(tiling, walk, index)
+    acc = T.alloc_local((tiling.acc_size,), T.float32)
+    state = start_state(is_producer=False)
+    for index in T.serial(scheduler.work_count):
+        work = get_work(tiling, scheduler, index)
         if index == 0:
             T.pdl_sync()
-        terms = epilogue.load_row_terms(walk, piece, place, Scale, Bias)
-        multiply_piece(tiling, stages, cursor, piece, place, sums)
-        store = partial(epilogue.store_tile, tiling, walk, piece, place, sums, terms, Y)
-        finish_piece(tiling, stages.ring, walk, piece, place, sums, Slots, store)
-    epilogue.await_store(place.thread)
+        terms = epilogue.load_row_terms(scheduler, work, coord, Scale, Bias)
+        mainloop(tiling, stages, state, work, coord, acc)
+        store = partial(epilogue.store_tile, tiling, scheduler, work, coord, acc, terms, Y)
+        reduce_and_store(tiling, stages.pipeline, scheduler, work, coord, acc, Partials, store)
+    epilogue.await_store(coord.thread)

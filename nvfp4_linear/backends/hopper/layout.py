@@ -1,6 +1,6 @@
-"""The Hopper weight layout: 64 x 64 bricks, in the order that a warpgroup's threads want them.
+"""The Hopper weight layout: 64 x 64 atoms, in the order that a warpgroup's threads want them.
 
-A matrix is int32 [N/64, K/64, 576], padded with zeros. A brick is 512 words of codes, then 64 of
+A matrix is int32 [N/64, K/64, 576], padded with zeros. An atom is 512 words of codes, then 64 of
 scales, and is cut into four slices of 16 columns, one for each WGMMA. With thread = 4 q + t:
 
     word 4 thread + slice          the thread's 8 codes of that slice, as four pairs
@@ -28,7 +28,7 @@ from torch import Tensor
 from nvfp4_linear.backends.cuda.layout import Layout
 from nvfp4_linear.format import decode_e4m3, encode_e4m3
 
-BRICK = 64  # rows, and columns
+ATOM = 64  # rows, and columns
 
 # Where each pair's first code keeps m, f, e and s. The second code lies 16 bits further round.
 _FIRST_CODE_BITS = ((6, 7, 8, 15), (9, 10, 11, 18), (12, 13, 14, 21), (4, 0, 1, 3))
@@ -42,8 +42,8 @@ def _decode_scales(held: Tensor) -> Tensor:
     return encode_e4m3((held.to(torch.int16) << 7).view(torch.float16).float() * 2**-7)
 
 
-BRICKS = Layout(
-    height=BRICK,
+ATOMS = Layout(
+    height=ATOM,
     code_axes=("down q row across slice half t", "down across q t slice half row"),
     scale_axes=("down q row across word odd", "down across q word row odd"),
     axis_sizes={"q": 32, "row": 2, "slice": 4, "half": 2, "t": 4, "word": 2, "odd": 2},
@@ -53,4 +53,4 @@ BRICKS = Layout(
     encode_scales=_encode_scales,
     decode_scales=_decode_scales,
 )
-CODE_WORDS, BRICK_WORDS, BRICK_BYTES = BRICKS.code_words, BRICKS.words, BRICKS.words * 4
+CODE_WORDS, ATOM_WORDS, ATOM_BYTES = ATOMS.code_words, ATOMS.words, ATOMS.words * 4

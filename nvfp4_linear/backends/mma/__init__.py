@@ -4,13 +4,13 @@ from nvfp4_linear.backends.chips import capability
 from nvfp4_linear.backends.cuda.backend import CudaBackend
 from nvfp4_linear.backends.cuda.cost import CostModel, Rates
 from nvfp4_linear.backends.cuda.family import Family
-from nvfp4_linear.backends.mma.layout import BRICKS
+from nvfp4_linear.backends.mma.layout import ATOMS
 from nvfp4_linear.backends.mma.tiling import TILINGS
 
 # Fitted on an H200. What counts on other GPUs is how the plans compare, which should be alike.
 RATES = Rates(
     launch=2260,
-    piece=740,
+    work_tile=740,
     output=0.001,
     signal=830,
     send=0.034,
@@ -18,7 +18,7 @@ RATES = Rates(
     throttle=0.6,
     reread=2e-8,
 )
-A16 = Family("mma.kernel", "a16", BRICKS, CostModel(TILINGS, RATES))
+A16 = Family("mma.kernel", "a16", ATOMS, CostModel(TILINGS, RATES))
 
 
 class MMABackend(CudaBackend):
@@ -26,7 +26,7 @@ class MMABackend(CudaBackend):
     summary = "TileLang mma.sync kernels with 16-bit activations"
     precisions = ("a16",)
     needs = "an NVIDIA GPU of compute capability 8.0 or more"
-    layout = BRICKS
+    layout = ATOMS
 
     def runs_on(self, arch: str) -> bool:
         return capability(arch) >= (8, 0)

@@ -1,4 +1,4 @@
-"""A brick's words as operands of 16-bit MMAs, in registers. layout.py draws the words.
+"""An atom's words as operands of 16-bit MMAs, in registers. layout.py draws the words.
 
 Every operand is exactly code x block scale / 2^7, in bfloat16 and in float16:
 
@@ -12,9 +12,9 @@ from typing import NamedTuple
 import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr
 
-from nvfp4_linear.backends.cuda.pairs import both_halves, scale_pair
+from nvfp4_linear.backends.cuda.intrinsics import both_halves, scale_pair
 
-OPERAND_SCALE = 2.0**7  # what the sums are still to be multiplied by
+OPERAND_SCALE = 2.0**7  # what the accumulator is still to be multiplied by
 
 
 class _Format(NamedTuple):

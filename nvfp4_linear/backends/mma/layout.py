@@ -1,6 +1,6 @@
-"""The weight layout of `mma` and `sm120`: 16 x 64 bricks, each one operand of a block-scaled MMA.
+"""The weight layout of `mma` and `sm120`: 16 x 64 atoms, each one operand of a block-scaled MMA.
 
-A matrix is int32 [N/16, K/64, 144]. A brick is 128 words of codes, then 16 of scales. With
+A matrix is int32 [N/16, K/64, 144]. An atom is 128 words of codes, then 16 of scales. With
 lane = 4 g + t:
 
     word 4 lane + 2 half + r       row 2g + r, the eight columns from 32 half + 8t on
@@ -17,8 +17,8 @@ from typing import Any
 
 from nvfp4_linear.backends.cuda.layout import Layout
 
-STRIP = 16  # a brick's rows
-BRICK = 64  # its columns
+STRIP = 16  # an atom's rows
+ATOM = 64  # its columns
 
 
 def nibble_of(column: int) -> int:
@@ -26,14 +26,14 @@ def nibble_of(column: int) -> int:
     return column // 2 + 4 * (column % 2)
 
 
-BRICKS = Layout(
+ATOMS = Layout(
     height=STRIP,
     code_axes=("down g r across half t byte", "down across g t half r byte"),
     scale_axes=("down row across byte", "down across row byte"),
     axis_sizes={"g": 8, "r": 2, "half": 2, "t": 4, "byte": 4, "row": STRIP},
     code_bits=tuple(4 * nibble_of(column) + bit for column in range(8) for bit in range(4)),
 )
-BRICK_WORDS, BRICK_BYTES = BRICKS.words, BRICKS.words * 4
+ATOM_WORDS, ATOM_BYTES = ATOMS.words, ATOMS.words * 4
 
 
 def code_word(lane: Any, half: Any = 0, r: Any = 0) -> Any:
@@ -42,4 +42,4 @@ def code_word(lane: Any, half: Any = 0, r: Any = 0) -> Any:
 
 def scale_word(lane: Any, r: Any) -> Any:
     """The scales of the row that `lane` holds as its `r`th."""
-    return BRICKS.code_words + lane // 4 * 2 + r
+    return ATOMS.code_words + lane // 4 * 2 + r

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from nvfp4_linear.backends.chips import capability
-from nvfp4_linear.backends.cuda.tiling import WARP, WARPGROUP, Place, Tiling
-from nvfp4_linear.backends.mma.layout import BRICK, BRICK_BYTES, STRIP
+from nvfp4_linear.backends.cuda.tiling import WARP, WARPGROUP, ThreadCoord, Tiling
+from nvfp4_linear.backends.mma.layout import ATOM, ATOM_BYTES, STRIP
 
-OCTET = 8  # an MMA's tokens
+MMA_TOKENS = 8  # an MMA's tokens
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class WarpTiling(Tiling):
     token_warps: int
     row_warps: int
     strips: int  # that one warp takes
-    across: int  # bricks of each strip that one warp takes in a step
+    k_atoms: int  # atoms of each strip that one warp takes of a K tile
 
     @property
     def consumers(self) -> int:
@@ -28,13 +28,13 @@ class WarpTiling(Tiling):
         return self.consumers + WARPGROUP
 
     @property
-    def octets(self) -> int:
+    def token_frags(self) -> int:
         """That one warp takes."""
-        return self.tokens // self.token_warps // OCTET
+        return self.block_m // self.token_warps // MMA_TOKENS
 
     @property
     def is_large(self) -> bool:
-        return self.sums >= 64
+        return self.acc_size >= 64
 
     def lends_registers(self, arch: str) -> bool:
         """Whether producers give consumers some of the 168 that each thread starts with."""
@@ -42,59 +42,59 @@ class WarpTiling(Tiling):
 
     @property
     def consumer_registers(self) -> int:
-        return 216 if self.sums == 64 else 232
+        return 216 if self.acc_size == 64 else 232
 
     @property
     def producer_registers(self) -> int:
         return 168 - 2 * (self.consumer_registers - 168)
 
     @property
-    def step_bricks(self) -> int:
-        return self.k_groups * self.across
+    def stage_atoms(self) -> int:
+        return self.k_groups * self.k_atoms
 
     @property
-    def rows(self) -> int:
+    def block_n(self) -> int:
         return self.row_warps * self.strips * STRIP
 
     @property
-    def depth(self) -> int:
-        return self.step_bricks * BRICK
+    def block_k(self) -> int:
+        return self.stage_atoms * ATOM
 
     def stage_bytes(self, tokens: Any) -> Any:
-        return self.step_bricks * (tokens * BRICK * 2 + self.rows // STRIP * BRICK_BYTES)
+        return self.stage_atoms * (tokens * ATOM * 2 + self.block_n // STRIP * ATOM_BYTES)
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * self.stage_bytes(self.tokens) + self.exchange_bytes
+        return self.stages * self.stage_bytes(self.block_m) + self.reduction_bytes
 
 
 @dataclass(frozen=True)
-class WarpPlace(Place):
-    """The warp's share of a step begins at these."""
+class WarpCoord(ThreadCoord):
+    """The warp's share of a K tile begins at these."""
 
-    octet: Any
+    frag: Any
     strip: Any
-    brick: Any
+    atom: Any
 
     @classmethod
     def of(cls, tiling: WarpTiling, thread: Any) -> Self:
         k_group, warp = 0, thread // WARP
         if tiling.k_groups > 1:
             k_group, warp = warp // tiling.group_warps, warp % tiling.group_warps
-        octet = warp % tiling.token_warps * tiling.octets
+        frag = warp % tiling.token_warps * tiling.token_frags
         strip = warp // tiling.token_warps * tiling.strips
-        return cls(k_group, warp, thread % WARP, octet, strip, k_group * tiling.across)
+        return cls(k_group, warp, thread % WARP, frag, strip, k_group * tiling.k_atoms)
 
 
-def first_sum(tiling: WarpTiling, strip: Any, octet: Any) -> Any:
-    """Where one MMA's four sums begin. Sum 2r + j is of row 2g + r and token 2t + j."""
-    return (strip * tiling.octets + octet) * 4
+def acc_offset(tiling: WarpTiling, strip: Any, frag: Any) -> Any:
+    """Where one MMA's four accumulators begin. 2r + j is of row 2g + r and token 2t + j."""
+    return (strip * tiling.token_frags + frag) * 4
 
 
 # With the nanoseconds that each takes for 64 x 64 weights on an H200. All fit in the 99 KB of
 # shared memory that the smallest of these GPUs has.
 TILINGS: dict[Tiling, float] = {
-    # tokens, k_groups, stages, token_warps, row_warps, strips, across
+    # block_m, k_groups, stages, token_warps, row_warps, strips, k_atoms
     WarpTiling(8, 4, 3, 1, 2, 2, 2): 84,
     WarpTiling(16, 4, 4, 1, 2, 2, 1): 111,
     WarpTiling(16, 2, 3, 1, 4, 2, 2): 105,

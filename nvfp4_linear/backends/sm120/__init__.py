@@ -9,10 +9,10 @@ from nvfp4_linear.backends import mma
 from nvfp4_linear.backends.chips import capability
 from nvfp4_linear.backends.cuda.backend import CudaBackend
 from nvfp4_linear.backends.cuda.cost import Chip, CostModel
-from nvfp4_linear.backends.cuda.family import Converter, Family, Kernel, empty
+from nvfp4_linear.backends.cuda.family import Family, Kernel, Quantizer, empty
 from nvfp4_linear.backends.cuda.schedule import Problem
-from nvfp4_linear.backends.mma.layout import BRICKS
-from nvfp4_linear.backends.sm120.layout import TOKEN_BRICKS
+from nvfp4_linear.backends.mma.layout import ATOMS
+from nvfp4_linear.backends.sm120.layout import TOKEN_ATOMS
 from nvfp4_linear.backends.sm120.tiling import TILINGS
 
 # Up to this many tokens, 16-bit MMAs keep up with an RTX 5090's memory, by its published rates:
@@ -22,20 +22,20 @@ _RATES = mma.RATES._replace(byte=1 / 1790)
 
 
 def quantize_operands(quantizer: Kernel, x: Tensor, w: Tensor) -> tuple[Tensor, ...]:
-    bricks = empty(TOKEN_BRICKS.packed_shape(*x.shape), torch.int32)
+    atoms = empty(TOKEN_ATOMS.packed_shape(*x.shape), torch.int32)
     token_scales = empty((len(x),), torch.float32)
-    quantizer(x, bricks, token_scales)
-    return bricks, token_scales, w
+    quantizer(x, atoms, token_scales)
+    return atoms, token_scales, w
 
 
 FP4 = Family(
     "sm120.kernel",
     "fp4",
-    BRICKS,
+    ATOMS,
     CostModel(TILINGS, _RATES, token_bytes=9 / 16),
-    Converter("sm120.quantizer", quantize_operands),
+    Quantizer("sm120.quantizer", quantize_operands),
 )
-_NARROW = {t: cost for t, cost in mma.A16.costs.tilings.items() if t.tokens <= FEW_TOKENS}
+_NARROW = {t: cost for t, cost in mma.A16.costs.tilings.items() if t.block_m <= FEW_TOKENS}
 A16_FOR_FEW = dataclasses.replace(mma.A16, costs=CostModel(_NARROW, _RATES))
 
 
@@ -44,7 +44,7 @@ class SM120Backend(CudaBackend):
     summary = "TileLang block-scaled FP4 kernels, and mma.sync for 16-bit activations"
     precisions = ("a16", "fp4")
     needs = "an NVIDIA GPU of compute capability 12.x"
-    layout = BRICKS
+    layout = ATOMS
 
     def runs_on(self, arch: str) -> bool:
         return capability(arch)[0] == 12

@@ -1,21 +1,21 @@
 // The block-scaled MMA of SM120, which TileLang 0.1.12 cannot say.
 namespace nvfp4 {
 
-// sums[16 x 8] += A[16 x 64] B[8 x 64]^T, in E2M1 with an E4M3 scale for every 16 columns.
+// acc[16 x 8] += A[16 x 64] B[8 x 64]^T, in E2M1 with an E4M3 scale for every 16 columns.
 // With lane = 4 g + t, and each register's lowest nibble or byte first:
 //
 //     a0, a1   rows g and g + 8, columns 8t to 8t + 7       a2, a3   the same, 32 columns on
 //     b0       row g, columns 8t to 8t + 7                  b1       the same, 32 columns on
 //     a_scales of row g where t = 0, and of row g + 8 where t = 1
 //     b_scales of row g where t = 0
-//     sums[2r + j]   row g + 8r of A with row 2t + j of B
-__device__ __forceinline__ void block_scaled_mma(float *sums, unsigned a0, unsigned a1, unsigned a2,
+//     acc[2r + j]   row g + 8r of A with row 2t + j of B
+__device__ __forceinline__ void block_scaled_mma(float *acc, unsigned a0, unsigned a1, unsigned a2,
                                                  unsigned a3, unsigned a_scales, unsigned b0,
                                                  unsigned b1, unsigned b_scales) {
   asm volatile(
       "mma.sync.aligned.kind::mxf4nvf4.block_scale.scale_vec::4X.m16n8k64.row.col.f32.e2m1.e2m1.f32.ue4m3 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}, {%10}, {0, 0}, {%11}, {0, 0};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1), "r"(a_scales), "r"(b_scales));
 }
 

@@ -1,4 +1,4 @@
-"""Activations to NVFP4 bricks. A block takes a token: it finds the largest value, then rounds.
+"""Activations to NVFP4 atoms. A block takes a token: it finds the largest value, then rounds.
 
 Every step is the float32 operation that quantize/tokens.py does, so the codes are the same.
 """
@@ -13,11 +13,10 @@ from nvfp4_linear.backends.cuda.compiler import (
     await_inputs,
     prelude,
 )
-from nvfp4_linear.backends.cuda.reduce import block_max, lanes_max
-from nvfp4_linear.backends.cuda.vectors import VECTOR, load_vector
+from nvfp4_linear.backends.cuda.intrinsics import VECTOR, block_max, lanes_max, load_vector
 from nvfp4_linear.backends.mma.layout import (
-    BRICK,
-    BRICK_WORDS,
+    ATOM,
+    ATOM_WORDS,
     STRIP,
     nibble_of,
     scale_word,
@@ -35,11 +34,11 @@ def program(dtype: str, arch: str) -> PrimFunc:
     @T.prim_func
     def nvfp4_quantize(
         X: T.Tensor((tokens, columns), dtype),
-        Bricks: T.Tensor((strips, across, BRICK_WORDS), T.int32),
+        Atoms: T.Tensor((strips, across, ATOM_WORDS), T.int32),
         TokenScale: T.Tensor((tokens,), T.float32),
     ) -> None:
         with T.Kernel(tokens, threads=THREADS, prelude=prelude(E4M3_HEADER)) as token:
-            thread, rounds = T.get_thread_binding(), T.ceildiv(across * BRICK, THREADS * VECTOR)
+            thread, rounds = T.get_thread_binding(), T.ceildiv(across * ATOM, THREADS * VECTOR)
             await_inputs(arch)
             admit_next_kernel(arch)
             scale = find_token_scale(X, token, rounds)
@@ -48,7 +47,7 @@ def program(dtype: str, arch: str) -> PrimFunc:
             for i in T.serial(rounds):
                 word = i * THREADS + thread
                 codes, scale_byte = round_word(load_vector(X, token, word * VECTOR), scale)
-                store_word(Bricks, token, word, codes, scale_byte)
+                store_word(Atoms, token, word, codes, scale_byte)
 
     return nvfp4_quantize
 
@@ -96,18 +95,18 @@ def encode_e2m1(value: PrimExpr) -> PrimExpr:
 
 @T.macro
 def store_word(
-    Bricks: Buffer, token: PrimExpr, word: PrimExpr, codes: PrimExpr, scale_byte: PrimExpr
+    Atoms: Buffer, token: PrimExpr, word: PrimExpr, codes: PrimExpr, scale_byte: PrimExpr
 ) -> None:
-    """Eight lanes hold a token's words of one brick."""
+    """Eight lanes hold a token's words of one atom."""
     strip, r, g = token // STRIP, token // 8 % 2, token % 8
-    brick, half, t = word // 8, word // 4 % 2, word % 4
+    atom, half, t = word // 8, word // 4 % 2, word % 4
     scales = T.alloc_var(T.int32, init=scale_byte << word % 8 // 2 * 8)
     scales |= T.shfl_xor(scales, 2)
     scales |= T.shfl_xor(scales, 4)
-    if brick < Bricks.shape[1]:
-        Bricks[strip, brick, token_word(4 * g + t, r, half)] = T.reinterpret(codes, T.int32)
+    if atom < Atoms.shape[1]:
+        Atoms[strip, atom, token_word(4 * g + t, r, half)] = T.reinterpret(codes, T.int32)
         if word % 8 == 0:
-            Bricks[strip, brick, scale_word(4 * g, r)] = scales
+            Atoms[strip, atom, scale_word(4 * g, r)] = scales
 
 
 def _bits(value: PrimExpr) -> PrimExpr:

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from nvfp4_linear.backends.cuda.tiling import Tiling
-from nvfp4_linear.backends.mma.layout import BRICK_BYTES, STRIP
+from nvfp4_linear.backends.mma.layout import ATOM_BYTES, STRIP
 from nvfp4_linear.backends.mma.tiling import WarpTiling
 
 
 @dataclass(frozen=True)
 class FP4Tiling(WarpTiling):
-    """Activations come in bricks as the weights do, a strip to two octets."""
+    """Activations come in atoms as the weights do, a strip to two MMAs' tokens."""
 
     @property
     def token_unit(self) -> int:
@@ -21,13 +21,13 @@ class FP4Tiling(WarpTiling):
         return 2048
 
     def stage_bytes(self, tokens: Any) -> Any:
-        return self.step_bricks * (tokens + self.rows) // STRIP * BRICK_BYTES
+        return self.stage_atoms * (tokens + self.block_n) // STRIP * ATOM_BYTES
 
 
 # With the nanoseconds that each should take for 64 x 64 weights. These are not measured. They
 # follow from an SM's 2048 FP4 products a clock at 2.4 GHz, and from 25 bytes a clock out of L2.
 TILINGS: dict[Tiling, float] = {
-    # tokens, k_groups, stages, token_warps, row_warps, strips, across
+    # block_m, k_groups, stages, token_warps, row_warps, strips, k_atoms
     FP4Tiling(16, 4, 7, 1, 2, 2, 1): 48,
     FP4Tiling(32, 1, 4, 1, 8, 1, 4): 48,
     FP4Tiling(64, 2, 4, 2, 2, 2, 2): 77,

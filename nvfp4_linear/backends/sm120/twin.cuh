@@ -31,14 +31,14 @@ __device__ __noinline__ float twin_sum(unsigned a_low, unsigned a_high, unsigned
   return sum;
 }
 
-__device__ __forceinline__ void block_scaled_mma(float *sums, unsigned a0, unsigned a1, unsigned a2,
+__device__ __forceinline__ void block_scaled_mma(float *acc, unsigned a0, unsigned a1, unsigned a2,
                                                  unsigned a3, unsigned a_scales, unsigned b0,
                                                  unsigned b1, unsigned b_scales) {
   const int a_quad = threadIdx.x % 32 / 4 * 4, t = threadIdx.x % 4;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int r = i / 2, b_quad = 4 * (2 * t + i % 2);
-    sums[i] += twin_sum(r ? a1 : a0, r ? a3 : a2, __shfl_sync(~0u, a_scales, a_quad + r), a_quad,
+    acc[i] += twin_sum(r ? a1 : a0, r ? a3 : a2, __shfl_sync(~0u, a_scales, a_quad + r), a_quad,
                         b0, b1, __shfl_sync(~0u, b_scales, b_quad), b_quad);
   }
 }

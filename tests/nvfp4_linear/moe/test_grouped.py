@@ -74,7 +74,7 @@ def test_every_tiling_serves_experts(backend, activations, monkeypatch):
     arguments += (case.held(backend.name, "cuda"), backend, False, activations)
     expected = loop_over_experts(*arguments).float()
     tilings = backend.expert_family(300, False, activations).costs.tilings
-    for tiles in (Tiles(n, [t, t]) for t in tilings for n in (t.tokens, min(t.tokens, 16))):
+    for tiles in (Tiles(n, [t, t]) for t in tilings for n in (t.block_m, min(t.block_m, 16))):
         monkeypatch.setattr(grouped, "choose_tiles", lambda *_, tiles=tiles: tiles)
         grouped._plan_call.cache_clear()
         error = (grouped.run_grouped(*arguments) - expected).norm()

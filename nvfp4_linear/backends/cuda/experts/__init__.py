@@ -2,7 +2,7 @@
 
 A slot is one token's choice of one expert. Each gets a row in a buffer that is sorted by expert and
 padded so that a tile of rows never spans two. The dense kernels then multiply such buffers, told of
-the tiles by `Groups` (see walk.py). Padding holds whatever it held, and no result is read from it.
+the tiles by `Groups` (see scheduler.py). No result is read from the padding.
 
     route      ids            ->  Rows (each slot's row, or -1) and Groups
     scatter    x              ->  sorted rows                  ->  first product

@@ -4,7 +4,7 @@ import tilelang.language as T
 from tvm.tirx import PrimFunc
 
 from nvfp4_linear.backends.cuda.experts.grid import BATCH, load_rows, start_vector, vector_grid
-from nvfp4_linear.backends.cuda.vectors import VECTOR, load_vector, store_vector
+from nvfp4_linear.backends.cuda.intrinsics import VECTOR, load_vector, store_vector
 
 
 def program(dtype: str, arch: str) -> PrimFunc:

@@ -4,7 +4,7 @@ import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr
 
 from nvfp4_linear.backends.cuda.compiler import admit_next_kernel, await_inputs
-from nvfp4_linear.backends.cuda.vectors import VECTOR
+from nvfp4_linear.backends.cuda.intrinsics import VECTOR
 
 THREADS = 128
 BATCH = 8  # slots whose loads are in flight together

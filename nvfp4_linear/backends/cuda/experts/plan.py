@@ -39,7 +39,7 @@ def choose_tiles(
 
     def nanoseconds(tokens: int, shape: tuple[int, int], tiling: Tiling) -> float:
         (rows, columns), tiles = shape, load.likely_tiles(tokens)
-        problem = Problem(tiles * tiling.tokens, rows, columns)
+        problem = Problem(tiles * tiling.block_m, rows, columns)
         other_matrices = (load.likely_busy - 1) * rows * columns * model.weight_bytes
         padded_rows = tiles * tokens * (columns * model.token_bytes + rows * 2)
         plan = Plan(tiling, whole_tiles(problem, tiling, chip.sms))
@@ -47,8 +47,8 @@ def choose_tiles(
 
     usable = [tiling for tiling in model.tilings if tiling.k_groups == 1 or not batch_invariant]
     options = []
-    for tokens in sorted({tiling.tokens for tiling in model.tilings}):
-        roomy = [tiling for tiling in usable if tiling.tokens >= tokens]
+    for tokens in sorted({tiling.block_m for tiling in model.tilings}):
+        roomy = [tiling for tiling in usable if tiling.block_m >= tokens]
         tilings = [min(roomy, key=partial(nanoseconds, tokens, shape)) for shape in shapes]
         time = sum(map(partial(nanoseconds, tokens), shapes, tilings))
         options.append((time, Tiles(tokens, tilings)))

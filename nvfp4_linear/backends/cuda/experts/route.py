@@ -8,8 +8,8 @@ from tvm.tirx import Buffer, PrimExpr, PrimFunc
 
 from nvfp4_linear.backends.cuda.compiler import admit_next_kernel, await_inputs
 from nvfp4_linear.backends.cuda.experts import MAX_EXPERTS
-from nvfp4_linear.backends.cuda.reduce import block_running_sum
-from nvfp4_linear.backends.cuda.walk import once
+from nvfp4_linear.backends.cuda.intrinsics import block_running_sum
+from nvfp4_linear.backends.cuda.scheduler import once
 
 THREADS = MAX_EXPERTS
 _BATCH = 8  # slots that a thread loads before it looks at any

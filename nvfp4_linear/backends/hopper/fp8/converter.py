@@ -6,14 +6,13 @@ X's columns come out in the order of W's, which weights.py draws.
 import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr, PrimFunc
 
-from nvfp4_linear.backends.cuda.reduce import lanes_max
+from nvfp4_linear.backends.cuda.intrinsics import VECTOR, lanes_max, load_vector
+from nvfp4_linear.backends.cuda.scheduler import divide
 from nvfp4_linear.backends.cuda.tiling import WARP
-from nvfp4_linear.backends.cuda.vectors import VECTOR, load_vector
-from nvfp4_linear.backends.cuda.walk import divide
 from nvfp4_linear.backends.hopper.fp8.kernel import PRELUDE
 from nvfp4_linear.backends.hopper.fp8.supply import start_progress
 from nvfp4_linear.backends.hopper.fp8.weights import Weights, convert_block, to_e4m3
-from nvfp4_linear.backends.hopper.layout import BRICK_WORDS
+from nvfp4_linear.backends.hopper.layout import ATOM_WORDS
 from nvfp4_linear.backends.hopper.tiling import SLICE
 from nvfp4_linear.format import E4M3_MAX
 from nvfp4_linear.fp8 import FP8_BLOCK, LEAST_LARGEST
@@ -31,7 +30,7 @@ def program(dtype: str, arch: str) -> PrimFunc:
         X: T.Tensor((tokens, columns), dtype),
         X8: T.Tensor((pitch, padded), T.uint8),
         XScales: T.Tensor((across, pitch), T.float32),
-        W: T.Tensor((height, width, BRICK_WORDS), T.int32),
+        W: T.Tensor((height, width, ATOM_WORDS), T.int32),
         W8: T.Tensor((down, across, FP8_BLOCK, FP8_BLOCK), T.uint8),
         WScales: T.Tensor((down, across), T.float32),
         Progress: T.Tensor((counters,), T.int32),

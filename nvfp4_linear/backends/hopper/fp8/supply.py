@@ -13,7 +13,7 @@ import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr
 
 from nvfp4_linear.backends.cuda.compiler import call
-from nvfp4_linear.backends.cuda.ring import Ring, watchdog
+from nvfp4_linear.backends.cuda.pipeline import Pipeline, watchdog
 from nvfp4_linear.backends.cuda.tiling import WARP
 from nvfp4_linear.backends.hopper.fp8.weights import Weights, convert_block
 
@@ -49,6 +49,6 @@ def claim_block(Progress: Buffer) -> PrimExpr:
     return T.shfl_sync(block, 0)
 
 
-def await_row(ring: Ring, Progress: Buffer, w: Weights, down: PrimExpr) -> PrimExpr:
+def await_row(pipeline: Pipeline, Progress: Buffer, w: Weights, down: PrimExpr) -> PrimExpr:
     counter = T.access_ptr(Progress[1 + down], "r")
-    return call("await_count", counter, w.scales.shape[1], *watchdog(ring))
+    return call("await_count", counter, w.scales.shape[1], *watchdog(pipeline))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from nvfp4_linear.backends.cuda.tiling import WARP, WARPGROUP, Place, Tiling
+from nvfp4_linear.backends.cuda.tiling import WARP, WARPGROUP, ThreadCoord, Tiling
 from nvfp4_linear.fp8 import FP8_BLOCK
 
 PART = 64  # WGMMA's M: the tokens whose products are promoted together
@@ -17,11 +17,11 @@ class FP8Tiling(Tiling):
     """A thread block takes one block of weights a step."""
 
     @property
-    def rows(self) -> int:
+    def block_n(self) -> int:
         return FP8_BLOCK
 
     @property
-    def depth(self) -> int:
+    def block_k(self) -> int:
         return FP8_BLOCK
 
     @property
@@ -34,7 +34,7 @@ class FP8Tiling(Tiling):
 
     @property
     def token_unit(self) -> int:
-        return self.tokens
+        return self.block_m
 
     @property
     def band_tokens(self) -> int:
@@ -42,7 +42,7 @@ class FP8Tiling(Tiling):
 
     @property
     def group_tokens(self) -> int:
-        return self.tokens // GROUPS
+        return self.block_m // GROUPS
 
     @property
     def parts(self) -> int:
@@ -51,16 +51,16 @@ class FP8Tiling(Tiling):
 
     @property
     def stage_bytes(self) -> int:
-        return (self.tokens + FP8_BLOCK) * FP8_BLOCK + self.tokens * 4
+        return (self.block_m + FP8_BLOCK) * FP8_BLOCK + self.block_m * 4
 
     @property
     def shared_bytes(self) -> int:
-        staging_and_terms = (self.tokens * 2 + GROUPS * 8) * FP8_BLOCK
+        staging_and_terms = (self.block_m * 2 + GROUPS * 8) * FP8_BLOCK
         return self.stages * self.stage_bytes + staging_and_terms
 
 
 @dataclass(frozen=True)
-class FP8Place(Place):
+class FP8Coord(ThreadCoord):
     group: Any
     thread: Any  # within its warpgroup
     token: Any  # its first, in the tile
@@ -72,5 +72,5 @@ class FP8Place(Place):
         return cls(0, warp, thread % WARP, group, thread, token)
 
 
-TILING = FP8Tiling(tokens=256, k_groups=1, stages=3)
-BRICK_NANOSECONDS = 175  # for 64 x 64 weights
+TILING = FP8Tiling(block_m=256, k_groups=1, stages=3)
+ATOM_NANOSECONDS = 175  # for 64 x 64 weights

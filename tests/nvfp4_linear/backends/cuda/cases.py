@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nvfp4_linear.backends import BACKENDS, hopper, mma, sm120
-from nvfp4_linear.backends.cuda.proof import proven_kernels
+from nvfp4_linear.backends.cuda.launch import checked_kernels
 from nvfp4_linear.backends.cuda.schedule import Plan, Problem
 from nvfp4_linear.format import BLOCK, decode_e2m1, pack_codes, padded_columns
 from nvfp4_linear.weight import NVFP4Weight
@@ -94,7 +94,7 @@ class Case(NamedTuple):
     def by_plans(self, family, plans: list[Plan]) -> Tensor:
         """The kernel's output under each plan, checking that it writes nothing on either side."""
         operands = self.x, family.layout.pack(self.weight), self.weight.global_scale.reshape(-1)
-        kernels = proven_kernels(family, self.x.get_device(), self.x.dtype)
+        kernels = checked_kernels(family, self.x.get_device(), self.x.dtype)
         fenced = self.x.new_full((len(plans), len(self.x) + 2, len(self.bias)), torch.nan)
         for plan, y in zip(plans, fenced[:, 1:-1], strict=True):
             kernels.launch(self.problem, plan)(*operands, self.bias, y)

@@ -24,7 +24,7 @@ def exact(family, dtype):
 
 
 def plans(case, tiling, sm_counts=(5, 132)):
-    """Pretending to have few SMs gives small cases several waves and every kind of piece."""
+    """Pretending to have few SMs gives small cases several waves and every kind of split."""
     real = torch.cuda.get_device_properties().multi_processor_count
     counts = [min(count, real) for count in sm_counts]
     return [Plan(tiling, s) for sms in counts for s in schedules(case.problem, tiling, sms)]
@@ -37,26 +37,28 @@ def assert_exact(case, family, plans):
     assert not wrong, case.problem
 
 
-def test_each_kind_of_piece(family, tiling, exact):
+def test_each_kind_of_split(family, tiling, exact):
     """Small enough to run under compute-sanitizer, and deep enough to go round the ring."""
-    case = exact(tiling.tokens + 3, 3 * tiling.rows + 8, (tiling.stages + 3) * tiling.depth - 56)
+    case = exact(
+        tiling.block_m + 3, 3 * tiling.block_n + 8, (tiling.stages + 3) * tiling.block_k - 56
+    )
     assert_exact(case, family, plans(case, tiling, [6]))
 
 
 def test_tokens_on_each_side_of_a_tile_boundary(family, tiling, exact):
-    for tokens in (1, *(n * tiling.tokens + offset for n in (1, 2) for offset in (-1, 0, 1))):
-        case = exact(tokens, 3 * tiling.rows + 8, 5 * tiling.depth + 72)
+    for tokens in (1, *(n * tiling.block_m + offset for n in (1, 2) for offset in (-1, 0, 1))):
+        case = exact(tokens, 3 * tiling.block_n + 8, 5 * tiling.block_k + 72)
         assert_exact(case, family, plans(case, tiling))
 
 
 def test_rows_and_columns_on_each_side_of_a_boundary(family, tiling, exact):
-    for rows in (8, tiling.rows - 8, tiling.rows, tiling.rows + 8):
-        for columns in (8, tiling.depth - 8, tiling.depth, tiling.depth + 8):
-            case = exact(tiling.tokens, rows, columns)
+    for rows in (8, tiling.block_n - 8, tiling.block_n, tiling.block_n + 8):
+        for columns in (8, tiling.block_k - 8, tiling.block_k, tiling.block_k + 8):
+            case = exact(tiling.block_m, rows, columns)
             assert_exact(case, family, plans(case, tiling))
 
 
-def test_many_bands_of_tokens_and_many_pieces_of_a_tile(family, tiling, exact):
+def test_many_bands_of_tokens_and_many_splits_of_a_tile(family, tiling, exact):
     for case in exact(2500, 520, 1024), exact(3, 64, 16384):
         assert_exact(case, family, plans(case, tiling, (37, 132)))
 
@@ -74,14 +76,14 @@ def test_every_scale_byte_with_every_code_in_every_column(family, tiling, dtype)
 
 
 def test_a_repeat_gives_the_same_bits(family, tiling, dtype):
-    case = Case.rounding(tiling.tokens + 5, 1000, 4096, dtype)
+    case = Case.rounding(tiling.block_m + 5, 1000, 4096, dtype)
     first = case.by_plans(family, plans(case, tiling))
     assert all(torch.equal(case.by_plans(family, plans(case, tiling)), first) for _ in range(5))
 
 
 def test_nan_stays_in_its_token_and_is_not_left_behind(family, tiling, exact):
     """Rows of a stage that a short tile leaves unwritten still hold the last kernel's NaNs."""
-    full = exact(tiling.tokens, 264, 4096)
+    full = exact(tiling.block_m, 264, 4096)
     full.x[1:, 77] = torch.nan
     alone = full._replace(x=full.x[:1])
     for plan in plans(full, tiling, [132]):

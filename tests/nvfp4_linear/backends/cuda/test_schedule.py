@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nvfp4_linear.backends.cuda.cost import Chip
-from nvfp4_linear.backends.cuda.schedule import MAX_PIECES, Problem, schedules
+from nvfp4_linear.backends.cuda.schedule import MAX_SPLITS, Problem, schedules
 from nvfp4_linear.backends.hopper import A16
 from tests.nvfp4_linear.backends.cuda.cases import FAMILIES
 
@@ -19,21 +19,21 @@ L2_BYTES = 50 << 20
 
 @settings(max_examples=200)
 @given(problems, st.sampled_from(TILINGS), sm_counts)
-def test_every_step_of_every_tile_has_one_worker(problem, tiling, sms):
-    tiles, steps = problem.tiles(tiling), problem.steps(tiling)
-    for workers, shared_tiles, span, share in schedules(problem, tiling, sms):
-        assert 1 <= workers <= sms and shared_tiles <= tiles and 1 <= span <= steps
+def test_every_k_tile_of_every_tile_has_one_worker(problem, tiling, sms):
+    tiles, steps = problem.tiles(tiling), problem.k_tiles(tiling)
+    for workers, split_tiles, span, share in schedules(problem, tiling, sms):
+        assert 1 <= workers <= sms and split_tiles <= tiles and 1 <= span <= steps
         sharers = defaultdict(set)
-        for place in range(shared_tiles * span):
+        for place in range(split_tiles * span):
             sharers[place // span].add(place // share)
         assert all(max(group) < workers for group in sharers.values())
-        assert all(len(group) <= MAX_PIECES for group in sharers.values())
+        assert all(len(group) <= MAX_SPLITS for group in sharers.values())
 
 
 @given(problems, st.sampled_from(TILINGS))
 def test_evened_tiles_are_as_many_and_no_wider(problem, tiling):
     tokens = problem.tile_tokens(tiling)
-    assert 1 <= tokens <= tiling.tokens and tokens < problem.tokens + tiling.token_unit
+    assert 1 <= tokens <= tiling.block_m and tokens < problem.tokens + tiling.token_unit
     assert tokens % tiling.token_unit == 0
     assert -(-problem.tokens // tokens) == problem.token_tiles(tiling)
 
@@ -47,7 +47,7 @@ def test_a_chosen_plan_is_one_of_the_problems_own(problem, sms, model):
 @given(problems, sm_counts, st.sampled_from(MODELS))
 def test_a_batch_invariant_plan_never_splits_a_sum(problem, sms, model):
     tiling, schedule = model.choose_plan(problem, Chip(sms, L2_BYTES), True)
-    assert (tiling.k_groups, schedule.shared_tiles) == (1, 0)
+    assert (tiling.k_groups, schedule.split_tiles) == (1, 0)
 
 
 def test_a_narrow_layer_is_spread_over_the_gpu():

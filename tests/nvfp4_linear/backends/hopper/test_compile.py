@@ -20,8 +20,8 @@ SM_SHARED_BYTES = 228 << 10
 def test_the_16_bit_kernels(dtype):
     for tiling, code in zip(TILINGS, compile_all(A16.specs("sm_90a", dtype)), strict=True):
         code.assert_sound("sm_90a")
-        wgmma = rf"HGMMA\.64x{tiling.tokens}x16\.F32{'.BF16' * (dtype == torch.bfloat16)} "
-        assert code.count(wgmma) == code.count("GMMA") == tiling.across * SLICES
+        wgmma = rf"HGMMA\.64x{tiling.block_m}x16\.F32{'.BF16' * (dtype == torch.bfloat16)} "
+        assert code.count(wgmma) == code.count("GMMA") == tiling.k_atoms * SLICES
         assert code.count("gsb0, 0x0") == 1, "ptxas waits for each WGMMA before it issues the next"
         assert tiling.shared_bytes + code.used["SHARED"] <= SM_SHARED_BYTES
         assert code.offsets["x"] % 1024 == code.offsets["staging"] % 1024 == 0, "for the swizzle"

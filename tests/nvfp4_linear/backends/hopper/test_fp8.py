@@ -5,11 +5,11 @@ import torch
 
 from nvfp4_linear import fp8
 from nvfp4_linear.backends.cuda.cost import Chip
-from nvfp4_linear.backends.cuda.proof import proven_kernels
+from nvfp4_linear.backends.cuda.launch import checked_kernels
 from nvfp4_linear.backends.cuda.schedule import Plan, Problem, Schedule
 from nvfp4_linear.backends.hopper import A16, FP8
 from nvfp4_linear.backends.hopper.fp8 import rows_converted_first
-from nvfp4_linear.backends.hopper.layout import BRICKS
+from nvfp4_linear.backends.hopper.layout import ATOMS
 from tests.nvfp4_linear.backends.cuda.cases import (
     DTYPES,
     HOPPER,
@@ -37,8 +37,8 @@ def test_the_operands_are_the_references(rows, columns, dtype):
     for block, scales in enumerate(weight.scales.split(8, dim=1)):  # so that every lift occurs
         for down, part in enumerate(scales.split(fp8.FP8_BLOCK)):
             part %= (11 * block + down) % 127 + 1
-    convert = proven_kernels(FP8, 0, dtype).convert
-    x8, x_scales, _, w8, w_scales, _ = convert(x.cuda(), BRICKS.pack(weight).cuda())
+    convert = checked_kernels(FP8, 0, dtype).convert
+    x8, x_scales, _, w8, w_scales, _ = convert(x.cuda(), ATOMS.pack(weight).cuda())
 
     tokens = fp8.FP8Matrix(in_column_order(x8[: len(x)]), x_scales.T[: len(x)].cpu()).dequantize(
         columns

@@ -8,12 +8,12 @@ from tests.nvfp4_linear.backends.cuda.cases import random_weight
 from tests.nvfp4_linear.support import scale_value
 
 
-def test_a_brick_is_as_drawn():
+def test_a_atom_is_as_drawn():
     drawing = next(line for line in layout.__doc__.splitlines() if " s0 " in line).split()[:16]
     weight = random_weight(128, 128, "cpu")
-    codes, brick = unpack_codes(weight.codes)[64:, :64].tolist(), layout.BRICKS.pack(weight)[1, 0]
+    codes, atom = unpack_codes(weight.codes)[64:, :64].tolist(), layout.ATOMS.pack(weight)[1, 0]
     scales = weight.scales[64:, :4].tolist()
-    words, scale_bytes = brick[:512].tolist(), brick[512:].view(torch.uint8).tolist()
+    words, scale_bytes = atom[:512].tolist(), atom[512:].view(torch.uint8).tolist()
 
     for index, word in enumerate(words):
         (q, t), piece = divmod(index // 4, 4), index % 4

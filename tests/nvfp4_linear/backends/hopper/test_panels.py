@@ -19,28 +19,28 @@ from tests.nvfp4_linear.backends.cuda.cases import DTYPES
 from tests.nvfp4_linear.support import same_bits
 
 DEPTHS = (64, 128, 256)
-FORMS = [(tokens, dtype) for tokens in sorted({t.tokens for t in TILINGS}) for dtype in DTYPES]
+FORMS = [(tokens, dtype) for tokens in sorted({t.block_m for t in TILINGS}) for dtype in DTYPES]
 
 
 def running_sums(tokens, dtype, sliced):
     """A kernel that gives each thread's sums after each 64 columns of X."""
-    tiling = HopperTiling(tokens, row_groups=1, k_groups=1, across=4, stages=1)
+    tiling = HopperTiling(tokens, row_groups=1, k_groups=1, k_atoms=4, stages=1)
 
     @T.macro
     def add_panel(panels, first_slice, panel, A, operands, sums, thread):
         for i in T.unroll(16):
             operands[i] = T.reinterpret(A[thread, panel * 16 + i], T.uint32)
-        T.warpgroup_fence_operand(sums, num_regs=tiling.sums)
+        T.warpgroup_fence_operand(sums, num_regs=tiling.acc_size)
         T.warpgroup_arrive()
         for i in T.unroll(4):
             multiply_slice(tiling, first_slice + i, operands, i * 4, panels, sums, dtype)
         T.warpgroup_commit_batch()
         T.warpgroup_wait(0)
-        T.warpgroup_fence_operand(sums, num_regs=tiling.sums)
+        T.warpgroup_fence_operand(sums, num_regs=tiling.acc_size)
 
     @T.macro
     def save(Out, panel, sums, thread):
-        for i in T.unroll(tiling.sums):
+        for i in T.unroll(tiling.acc_size):
             Out[panel, thread, i] = sums[i]
 
     @T.macro
@@ -58,13 +58,13 @@ def running_sums(tokens, dtype, sliced):
     def panels(
         X: T.Tensor((tokens, 256), dtype),
         A: T.Tensor((128, 64), T.int32),
-        Out: T.Tensor((4, 128, tiling.sums), T.float32),
+        Out: T.Tensor((4, 128, tiling.acc_size), T.float32),
     ):
         with T.Kernel(1, threads=128, prelude=PRELUDE):
             thread = T.get_thread_binding()
             operands = T.alloc_local((16,), T.uint32)
-            sums = T.alloc_local((tiling.sums,), T.float32)
-            for i in T.unroll(tiling.sums):
+            sums = T.alloc_local((tiling.acc_size,), T.float32)
+            for i in T.unroll(tiling.acc_size):
                 sums[i] = 0
             if sliced:
                 whole = T.alloc_shared((4, tokens, 64), dtype)

@@ -26,7 +26,7 @@ def test_the_products(arch):
     for tiling, code in zip(TILINGS, compile_all(A16.specs(arch, DTYPES[arch])), strict=True):
         code.assert_sound(arch)
         mma = rf"HMMA\.16816\.F32{'.BF16' * (DTYPES[arch] == torch.bfloat16)} "
-        assert code.count(mma) == 4 * tiling.across * tiling.strips * tiling.octets
+        assert code.count(mma) == 4 * tiling.k_atoms * tiling.strips * tiling.token_frags
         assert code.count(r"LDGSTS\S*\.128")
         assert code.shared_bytes(tiling) <= SHARED_KB[arch] << 10
         if tiling.lends_registers(arch):

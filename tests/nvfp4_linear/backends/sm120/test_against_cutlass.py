@@ -1,4 +1,4 @@
-"""Our bricks, our instruction and its twin, held to the CUTLASS in TileLang. Needs no GPU."""
+"""Our atoms, our instruction and its twin, held to the CUTLASS in TileLang. Needs no GPU."""
 
 import re
 import shutil
@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from nvfp4_linear.backends import sm120
-from nvfp4_linear.backends.mma.layout import BRICKS, code_word, scale_word
-from nvfp4_linear.backends.sm120.layout import TOKEN_BRICKS, token_word
+from nvfp4_linear.backends.mma.layout import ATOMS, code_word, scale_word
+from nvfp4_linear.backends.sm120.layout import TOKEN_ATOMS, token_word
 from tests.nvfp4_linear.backends.cuda.cases import random_weight
 
 CUTLASS = Path(find_spec("tilelang").origin).parent / "3rdparty/cutlass/include"
@@ -36,27 +36,27 @@ def probe(tmp_path_factory):
 
 
 @pytest.mark.parametrize("scale_bytes", [(0, 127), (0, 12), (0x38, 0x48)])
-@pytest.mark.parametrize("octet", [0, 1])
-def test_an_mma_of_our_bricks_is_their_product(octet, scale_bytes, probe):
+@pytest.mark.parametrize("frag", [0, 1])
+def test_an_mma_of_our_atoms_is_their_product(frag, scale_bytes, probe):
     """The registers are the words that kernel.py passes, and the sums are where roles.py stores."""
     w, x = (random_weight(16, 64, "cpu", scale_bytes) for _ in "wx")
     for matrix in w, x:
         matrix.global_scale.fill_(1)
     [[w_words]], [[x_words]] = (
         layout.pack(matrix).view(torch.uint32).tolist()
-        for layout, matrix in ((BRICKS, w), (TOKEN_BRICKS, x))
+        for layout, matrix in ((ATOMS, w), (TOKEN_ATOMS, x))
     )
     registers = []
     for lane in range(32):
         registers += [*w_words[code_word(lane) :][:4], w_words[scale_word(lane, lane % 2)]]
-        registers += [x_words[token_word(lane, octet, half)] for half in (0, 1)]
-        registers += [x_words[scale_word(lane, octet)]]
+        registers += [x_words[token_word(lane, frag, half)] for half in (0, 1)]
+        registers += [x_words[scale_word(lane, frag)]]
     output = subprocess.check_output([probe], input=" ".join(map(str, registers)), text=True)
     sums = torch.tensor([float(line) for line in output.split()], dtype=torch.float64)
 
     # Lane 4g + t has, as its sum 2r + j, row 2g + r and token 2t + j.
     by_cutlass, by_twin = sums.view(2, 8, 4, 2, 2).transpose(2, 3).reshape(2, 16, 8)
-    rows, tokens = w.dequantize().double(), x.dequantize().double()[8 * octet :][:8]
+    rows, tokens = w.dequantize().double(), x.dequantize().double()[8 * frag :][:8]
     assert torch.equal(by_cutlass, rows @ tokens.T)
     assert ((by_twin - by_cutlass).abs() <= 2**-21 * (rows.abs() @ tokens.abs().T)).all()
 

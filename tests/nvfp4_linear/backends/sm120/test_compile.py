@@ -19,7 +19,7 @@ def test_machine_code(arch, dtype):
     for tiling, code in zip(TILINGS, products, strict=True):
         code.assert_sound(arch)
         instruction = r"OMMA\.SF\.16864\.F32\.E2M1\.E2M1\.UE4M3\.4X"
-        assert code.count(instruction) == tiling.across * tiling.strips * tiling.octets
+        assert code.count(instruction) == tiling.k_atoms * tiling.strips * tiling.token_frags
         assert code.count("UTMALDG") == 2 and not code.count(r"\bCALL\b")
         assert code.last_before(RELEASE, r"\bLDS\b|FENCE\.VIEW\.ASYNC") == {"FENCE.VIEW.ASYNC"}
         assert code.shared_bytes(tiling) <= SHARED_BYTES

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from nvfp4_linear.backends.cuda.proof import proven_kernels
+from nvfp4_linear.backends.cuda.launch import checked_kernels
 from nvfp4_linear.backends.sm120 import FP4
-from nvfp4_linear.backends.sm120.layout import TOKEN_BRICKS
+from nvfp4_linear.backends.sm120.layout import TOKEN_ATOMS
 from nvfp4_linear.quantize.tokens import quantize_tokens
 from tests.nvfp4_linear.backends.cuda.cases import DTYPES, awkward_tokens
 
@@ -16,8 +16,8 @@ pytestmark = pytest.mark.nvidia(9, 12)
 @pytest.mark.parametrize("columns", [8, 72, 2048, 4104])
 def test_codes_and_scales(columns, dtype):
     x = awkward_tokens(columns, dtype)
-    bricks, token_scales, _ = proven_kernels(FP4, 0, dtype).convert(x.cuda(), None)
-    codes, scales = TOKEN_BRICKS.unpack(bricks.cpu(), len(x))
+    atoms, token_scales, _ = checked_kernels(FP4, 0, dtype).convert(x.cuda(), None)
+    codes, scales = TOKEN_ATOMS.unpack(atoms.cpu(), len(x))
     for expected in quantize_tokens(x), quantize_tokens(x.cuda()).to("cpu"):
         assert torch.equal(codes, expected.codes) and torch.equal(scales, expected.scales)
         exactly = {"rtol": 0, "atol": 0, "equal_nan": True}

@@ -1,9 +1,46 @@
-"""The largest, or the running sum, of values that several threads hold."""
+"""Small device-side tools: packed pairs, 16-byte vectors, and warp and block reductions."""
 
 import tilelang.language as T
-from tvm.tirx import PrimExpr
+from tvm.tirx import Buffer, PrimExpr
 
-from nvfp4_linear.backends.cuda.tiling import WARP
+from nvfp4_linear.backends.cuda.tiling import ROW_ALIGNMENT, WARP
+
+MMA_TYPES = {"bfloat16": "bf16", "float16": "fp16"}  # as TileLang's matrix intrinsics name them
+_PAIR_TYPES = {"bfloat16": "__nv_bfloat162", "float16": "__half2"}
+
+
+def both_halves(bits: int) -> PrimExpr:
+    return T.uint32(bits << 16 | bits)
+
+
+def scale_pair(pair: PrimExpr, scales: PrimExpr, high: PrimExpr, dtype: str) -> PrimExpr:
+    """Both floats of `pair`, times the low or the high one of `scales`."""
+    multiply = f"nvfp4::scale_pair<{_PAIR_TYPES[str(dtype)]}>"
+    return T.call_pure_extern("uint32", multiply, pair, scales, high)
+
+
+VECTOR = ROW_ALIGNMENT  # columns
+
+
+@T.macro
+def load_vector(X: Buffer, row: PrimExpr, column: PrimExpr) -> Buffer:
+    """As float32; zeros outside X."""
+    bits, values = T.alloc_local((4,), T.uint32), T.alloc_local((VECTOR,), T.float32)
+    is_there = row >= 0 and row < X.shape[0] and column < X.shape[1]
+    bits[T.Ramp(0, 1, 4)] = T.ldg128(X[row, column], is_there)
+    for i in T.unroll(VECTOR):
+        values[i] = T.cast(T.view(bits, (VECTOR,), X.dtype)[i], T.float32)
+    return values
+
+
+@T.macro
+def store_vector(values: Buffer, Y: Buffer, row: PrimExpr, column: PrimExpr) -> None:
+    """Rounded to Y's type, unless it lies beyond Y."""
+    rounded = T.alloc_local((VECTOR,), Y.dtype)
+    for i in T.unroll(VECTOR):
+        rounded[i] = values[i]
+    if row < Y.shape[0] and column < Y.shape[1]:
+        T.stg128(Y[row, column], T.view(rounded, (4,), T.uint32)[T.Ramp(0, 1, 4)])
 
 
 @T.macro

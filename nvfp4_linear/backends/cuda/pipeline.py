@@ -1,0 +1,103 @@
+"""The pipeline: a ring of stages in shared memory, which producers fill and consumers empty.
+
+Every wait is told of `Stalled`. That is empty in service, and a wait lasts as long as it must.
+In a self-check it is given, and a wait that gives up leaves a 1 in it.
+"""
+
+from dataclasses import dataclass
+
+import tilelang.language as T
+from tvm.tirx import Buffer, PrimExpr
+
+from nvfp4_linear.backends.cuda.compiler import call, is_given
+from nvfp4_linear.backends.cuda.tiling import WARP, Tiling
+
+_BARRIER_BYTES = 8
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """A stage is full when it has landed, and empty when every consumer warp is done with it."""
+
+    stages: int
+    barriers: Buffer  # each stage's "full", then each stage's "empty"
+    address: PrimExpr  # of the barriers
+    Stalled: Buffer
+
+    def full(self, stage: PrimExpr) -> PrimExpr:
+        return self.address + stage * _BARRIER_BYTES
+
+    def empty(self, stage: PrimExpr) -> PrimExpr:
+        return self.full(self.stages + stage)
+
+
+@dataclass(frozen=True)
+class PipelineState:
+    """A thread's stage, and the phase that it waits for there."""
+
+    registers: Buffer
+
+    @property
+    def stage(self) -> PrimExpr:
+        return self.registers[0]
+
+    @property
+    def phase(self) -> PrimExpr:
+        return self.registers[1]
+
+
+@T.macro
+def alloc_pipeline(tiling: Tiling, producers: int, Stalled: Buffer) -> Pipeline:
+    """A stage is full once `producers` threads and their copies have arrived.
+
+    The block must be synchronised before it uses the pipeline.
+    """
+    barriers = T.alloc_shared((2 * tiling.stages,), T.uint64, scope="shared")
+    address = T.alloc_var(T.int32)
+    address = T.call_extern("int32", "nvfp4::kept_address", T.access_ptr(barriers, "r"))
+    pipeline = Pipeline(tiling.stages, barriers, address, Stalled)
+    thread = T.get_thread_binding()
+    if thread < 2 * tiling.stages:
+        arrivals = T.Select(thread < tiling.stages, producers, tiling.consumers // WARP)
+        call("init_barrier", pipeline.full(thread), arrivals)
+    return pipeline
+
+
+@T.macro
+def start_state(is_producer: bool) -> PipelineState:
+    registers = T.alloc_local((2,), T.int32)
+    registers[0] = 0
+    registers[1] = int(is_producer)  # a new barrier counts as having ended phase 1
+    return PipelineState(registers)
+
+
+@T.macro
+def advance(pipeline: Pipeline, state: PipelineState) -> None:
+    state.registers[0] += 1
+    if state.stage == pipeline.stages:
+        state.registers[0] = 0
+        state.registers[1] ^= 1
+
+
+def consumer_wait(pipeline: Pipeline, state: PipelineState) -> PrimExpr:
+    return call("await_phase", pipeline.full(state.stage), state.phase, *watchdog(pipeline))
+
+
+def producer_acquire(pipeline: Pipeline, state: PipelineState) -> PrimExpr:
+    return call("await_phase", pipeline.empty(state.stage), state.phase, *watchdog(pipeline))
+
+
+def expect_bytes(pipeline: Pipeline, stage: PrimExpr, size: PrimExpr) -> PrimExpr:
+    """A TMA producer's arrival."""
+    return call("expect_bytes", pipeline.full(stage), size)
+
+
+@T.macro
+def consumer_release(pipeline: Pipeline, stage: PrimExpr, lane: PrimExpr) -> None:
+    """This warp is done with `stage`. If TMA refills it, the warp's loads must have ended."""
+    if lane == 0:
+        call("arrive", pipeline.empty(stage))
+
+
+def watchdog(pipeline: Pipeline) -> tuple[PrimExpr, PrimExpr]:
+    return T.access_ptr(pipeline.Stalled[0], "rw"), is_given(pipeline.Stalled)

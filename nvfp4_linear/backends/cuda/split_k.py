@@ -1,0 +1,95 @@
+"""Split-K reduction: within a block, then between workers, always in the same order."""
+
+from collections.abc import Callable
+
+import tilelang.language as T
+from tvm.tirx import Buffer, PrimExpr
+
+from nvfp4_linear.backends.cuda.compiler import call
+from nvfp4_linear.backends.cuda.pipeline import Pipeline, watchdog
+from nvfp4_linear.backends.cuda.scheduler import TileScheduler, WorkTile
+from nvfp4_linear.backends.cuda.tiling import WARP, ThreadCoord, Tiling
+
+CONSUMERS_BARRIER = 1
+
+
+@T.macro
+def reduce_and_store(
+    tiling: Tiling,
+    pipeline: Pipeline,
+    scheduler: TileScheduler,
+    work: WorkTile,
+    coord: ThreadCoord,
+    acc: Buffer,
+    Partials: Buffer,
+    store_tile: Callable[[], None],
+) -> None:
+    """Hand `acc` to the tile's owner or, in the owner's warps, complete and store it."""
+    if tiling.k_groups > 1:
+        reduce_k_groups(tiling, coord, acc)
+    if coord.k_group == 0:
+        if work.k_begin > 0:
+            store_partials(tiling, coord, acc, Partials, scheduler.worker)
+        else:
+            add_partials(tiling, pipeline, coord, acc, Partials, scheduler.worker + 1, work.peers)
+            store_tile()
+
+
+@T.macro
+def reduce_k_groups(tiling: Tiling, coord: ThreadCoord, acc: Buffer) -> None:
+    """Add the accumulators of a block's later K groups to the first's, through shared memory."""
+    shape = (tiling.k_groups - 1, tiling.group_warps, tiling.acc_size * WARP)
+    partials = T.alloc_shared(shape, T.float32)
+    T.sync_threads(CONSUMERS_BARRIER, tiling.consumers)  # the last tile's have been read
+    if coord.k_group > 0:
+        for i in T.unroll(tiling.acc_size // 4):
+            for j in T.vectorized(4):
+                partials[coord.k_group - 1, coord.warp, _at(coord, i) + j] = acc[i * 4 + j]
+    T.sync_threads(CONSUMERS_BARRIER, tiling.consumers)
+    if coord.k_group == 0:
+        for other in T.unroll(tiling.k_groups - 1):
+            for i in T.unroll(tiling.acc_size // 4):
+                for j in T.vectorized(4):
+                    acc[i * 4 + j] += partials[other, coord.warp, _at(coord, i) + j]
+
+
+@T.macro
+def store_partials(
+    tiling: Tiling, coord: ThreadCoord, acc: Buffer, Partials: Buffer, worker: PrimExpr
+) -> None:
+    """Leave this warp's accumulators for the same warp of the tile's owner."""
+    for i in T.unroll(tiling.acc_size // 4):
+        for j in T.vectorized(4):
+            Partials[worker, coord.warp, _at(coord, i) + j] = acc[i * 4 + j]
+    T.sync_warp()
+    if coord.lane == 0:
+        call("raise_flag", _flag(tiling, coord, Partials, worker))
+
+
+@T.macro
+def add_partials(
+    tiling: Tiling,
+    pipeline: Pipeline,
+    coord: ThreadCoord,
+    acc: Buffer,
+    Partials: Buffer,
+    first: PrimExpr,
+    count: PrimExpr,
+) -> None:
+    """Add what `count` workers from `first` on have sent."""
+    if coord.lane < count:
+        call("take_flag", _flag(tiling, coord, Partials, first + coord.lane), *watchdog(pipeline))
+    T.sync_warp()
+    for other in T.unroll(count, unroll_factor=max(1, 16 // tiling.acc_size)):
+        for i in T.unroll(tiling.acc_size // 4):
+            for j in T.vectorized(4):
+                acc[i * 4 + j] += Partials[first + other, coord.warp, _at(coord, i) + j]
+
+
+def _at(coord: ThreadCoord, quartet: PrimExpr) -> PrimExpr:
+    """Where four of a thread's accumulators lie among its warp's."""
+    return (quartet * WARP + coord.lane) * 4
+
+
+def _flag(tiling: Tiling, coord: ThreadCoord, Partials: Buffer, worker: PrimExpr) -> PrimExpr:
+    return T.access_ptr(Partials[worker, coord.warp, tiling.acc_size * WARP], "rw")
