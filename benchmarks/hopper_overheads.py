@@ -17,7 +17,7 @@ from nvfp4_linear import NVFP4Linear
 from nvfp4_linear.backends import BACKENDS
 from nvfp4_linear.backends.kernel_cache import CACHE_VARIABLE, compile_jobs
 from nvfp4_linear.quantize import quantize
-from weight_tools.benchmark.contenders import Layer, contenders
+from weight_tools.gpu.contenders import Layer, contenders
 
 LLAMA_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 WARM_UP = """

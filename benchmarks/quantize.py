@@ -37,7 +37,7 @@ Contender = Callable[[Path, Path, str], None]
 
 
 def ours(method: str, source: Path, output: Path, device: str) -> None:
-    from weight_tools.quantizer.pipeline import quantize_checkpoint
+    from weight_tools.rewrite.from_floats import quantize_checkpoint
 
     report = quantize_checkpoint(str(source), output, method, format_name="compressed-tensors")
     assert report.device == device, f"ran on {report.device}"
@@ -76,7 +76,7 @@ def make_models(root: Path, sizes: list[int]) -> str:
 
 def preload(contender: str) -> None:
     is_peer = contender == "llm-compressor"
-    importlib.import_module("llmcompressor" if is_peer else "weight_tools.quantizer.pipeline")
+    importlib.import_module("llmcompressor" if is_peer else "weight_tools.rewrite.from_floats")
 
 
 def measure(contender: Contender, root: Path, sizes: list[int], device: str) -> list[str]:

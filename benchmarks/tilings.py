@@ -27,9 +27,8 @@ from nvfp4_linear.backends.cuda.launch import Launch, checked_kernels
 from nvfp4_linear.backends.cuda.schedule import Plan, Problem, Schedule
 from nvfp4_linear.backends.reference import rounded_tokens, rounded_weight
 from nvfp4_linear.quantize import quantize
-from weight_tools.benchmark.measure import check
-from weight_tools.benchmark.shapes import parse_shapes, parse_tokens
-from weight_tools.benchmark.timing import Replay, copies_needed
+from weight_tools.gpu.shapes import parse_shapes, parse_tokens
+from weight_tools.gpu.timing import Replay, check, copies_needed
 
 FAMILIES = {"hopper": hopper.A16, "fp8": hopper.FP8, "mma": mma.A16, "sm120": sm120.FP4}
 SHAPES = (

@@ -18,6 +18,11 @@ FORBIDDEN = {
     "integration/nvfp4_tl/transformers": "nvfp4_tl.vllm vllm",
     "weight_tools": "nvfp4_tl vllm",
 }
+TOOL = ["cli", "commands", "rewrite", "calibration", "gpu", "model", "storage"]  # top to bottom
+FORBIDDEN |= {
+    f"weight_tools/{folder}": " ".join(f"weight_tools.{above}" for above in TOOL[:at])
+    for at, folder in enumerate(TOOL[1:], 1)
+}
 
 
 def imports(path):

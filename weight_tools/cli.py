@@ -1,7 +1,4 @@
-"""The entry point: the list of commands, and how a failure reaches the user.
-
-A command imports torch inside its function, so that `--help` is quick.
-"""
+"""The entry point: the list of commands, and how a failure reaches the user."""
 
 import os
 import signal
@@ -11,16 +8,16 @@ from typing import Annotated
 
 import typer
 
-from weight_tools.bench import bench
-from weight_tools.build import build
-from weight_tools.convert import convert
-from weight_tools.doctor import doctor
-from weight_tools.eval import evaluate
-from weight_tools.inspect import inspect
-from weight_tools.quantize import quantize
+from weight_tools import package_version
+from weight_tools.commands.bench import bench
+from weight_tools.commands.build import build
+from weight_tools.commands.convert import convert
+from weight_tools.commands.doctor import doctor
+from weight_tools.commands.eval import evaluate
+from weight_tools.commands.inspect import inspect
+from weight_tools.commands.quantize import quantize
+from weight_tools.commands.verify import verify
 from weight_tools.terminal import plain
-from weight_tools.verify import verify
-from weight_tools.versions import package_version
 
 app = typer.Typer(
     add_completion=False,

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 from tests.integration.checkpoints import dequantized_model
-from weight_tools.folder.source import Source
 from weight_tools.model.checkpoint import Checkpoint
+from weight_tools.storage.source import Source
 
 RANK, ALPHA = 4, 8
 

@@ -8,12 +8,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
-from weight_tools.folder.header import Spec
-from weight_tools.folder.source import Source
 from weight_tools.model.checkpoint import Checkpoint
 from weight_tools.model.roles import Role
 from weight_tools.model.views import fused_specs, released_name, split_experts
-from weight_tools.quantizer.pipeline import quantize_checkpoint
+from weight_tools.rewrite.from_floats import quantize_checkpoint
+from weight_tools.storage.header import Spec
+from weight_tools.storage.source import Source
 
 VOCABULARY = 128
 PROMPT = [5, 17, 99, 3, 64, 64, 120, 7, 41]

@@ -3,7 +3,7 @@
 import torch
 
 from tests.integration.checkpoints import edited, write_original, write_quantized
-from weight_tools.converter.pipeline import convert_checkpoint
+from weight_tools.rewrite.from_nvfp4 import convert_checkpoint
 
 FP8_EXPERTS = "model.layers.1.mlp.experts"
 

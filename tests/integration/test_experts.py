@@ -23,7 +23,7 @@ from tests.integration.checkpoints import (
     write_quantized,
 )
 from tests.integration.engine import FLAG
-from weight_tools.converter.pipeline import convert_checkpoint
+from weight_tools.rewrite.from_nvfp4 import convert_checkpoint
 
 assert_same = partial(torch.testing.assert_close, atol=0, rtol=0)
 EXPERTS = "model.layers.1.mlp.experts"

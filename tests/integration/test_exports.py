@@ -9,7 +9,7 @@ import torch
 from tests.integration import engine
 from tests.integration.other_tools import assert_matches_its_tool
 from tests.nvfp4_linear.checkpoint.samples import OTHER_TOOLS
-from weight_tools.converter.pipeline import convert_checkpoint
+from weight_tools.rewrite.from_nvfp4 import convert_checkpoint
 
 
 def serve_by_vllm(folder):

@@ -12,7 +12,7 @@ from tests.integration.checkpoints import (
     write_with_tower,
 )
 from tests.integration.engine import FLAG
-from weight_tools.converter.pipeline import convert_checkpoint
+from weight_tools.rewrite.from_nvfp4 import convert_checkpoint
 
 
 def test_conv1d_layers(run, quantized):

@@ -11,7 +11,7 @@ from tests.integration.adapters import Adapted, unadapted, write_adapter
 from tests.integration.checkpoints import assert_matches_model, dequantized_model, edited
 from tests.integration.engine import FLAG
 from tests.integration.test_parallel import DATA, TENSOR
-from weight_tools.converter.pipeline import convert_checkpoint
+from weight_tools.rewrite.from_nvfp4 import convert_checkpoint
 
 
 def serve(folder, cases, **options):

@@ -17,8 +17,8 @@ from tests.integration.checkpoints import (
 from tests.integration.engine import FLAG
 from tests.integration.fp8_experts import with_scales_as_vllm_loads_them, write_tiled
 from tests.nvfp4_linear.support import DATA
-from weight_tools.checker.faults import verify_checkpoint
-from weight_tools.converter.pipeline import convert_checkpoint
+from weight_tools.model.faults import verify_checkpoint
+from weight_tools.rewrite.from_nvfp4 import convert_checkpoint
 
 MIXTURES = DATA / "other_tools_moe"
 EXPECTED = load_file(MIXTURES / "logprobs.safetensors")

@@ -20,7 +20,7 @@ from tests.integration.checkpoints import (
     write_with_tower,
 )
 from tests.nvfp4_linear.checkpoint.samples import OTHER_TOOLS
-from weight_tools.converter.pipeline import convert_checkpoint
+from weight_tools.rewrite.from_nvfp4 import convert_checkpoint
 
 TOKENS = torch.tensor([PROMPT])
 LAYER = "model.layers.1.mlp.down_proj"

@@ -5,7 +5,7 @@ from importlib import metadata
 
 import pytest
 
-from weight_tools.quantizer import pipeline
+from weight_tools.rewrite import from_floats
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["quantize", "--help"], ["convert", "--help"]])
@@ -41,6 +41,6 @@ def test_an_unknown_method_is_a_usage_error(run, source):
 
 
 def test_a_bug_is_not_passed_off_as_the_users_mistake(run, source, monkeypatch):
-    monkeypatch.setattr(pipeline, "make_plan", None)
+    monkeypatch.setattr(from_floats, "make_plan", None)
     with pytest.raises(TypeError):
         run("quantize", source)

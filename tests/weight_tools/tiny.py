@@ -8,11 +8,11 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, processors
 
-from weight_tools.evaluator.pipeline import evaluate_checkpoint
-from weight_tools.folder.reader import Reader
+from weight_tools.calibration.blockwise import Model
+from weight_tools.calibration.kl import evaluate_checkpoint
 from weight_tools.model.original import Original, OriginalConfig
-from weight_tools.runner.model import Model
-from weight_tools.runner.weights import Weights
+from weight_tools.model.weights import Weights
+from weight_tools.storage.reader import Reader
 
 SPECIAL = ["<s>", "</s>", "<user>", "<assistant>"]
 CHARACTERS = string.ascii_lowercase + " \n"

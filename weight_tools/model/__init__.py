@@ -1,1 +1,1 @@
-"""What a folder's tensors mean: an original's layers, a quantized checkpoint's, and an export's."""
+"""What a folder's tensors mean, in an original or a quantized model, and whether they are sound."""

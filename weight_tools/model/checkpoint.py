@@ -1,5 +1,6 @@
 """A quantized checkpoint in any of the formats: its layers, read in our own terms."""
 
+import functools
 import re
 from typing import Self
 
@@ -21,15 +22,13 @@ from nvfp4_linear.checkpoint.scheme import UNQUANTIZED, W4A4, Scheme, Storage
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.format import BLOCK
 from nvfp4_linear.weight import NVFP4Weight
-from weight_tools.folder.header import Spec
-from weight_tools.folder.reader import Reader, read_config
-from weight_tools.folder.source import Source
-from weight_tools.model.export import input_scale_name, layer_specs
-from weight_tools.model.fp8 import Fp8Weight, fitting_tile
+from weight_tools.model.fp8 import Fp8Weight, fitting_tile, scale_grid
 from weight_tools.model.fused import SingleExpertReader, has_fused_codes
 from weight_tools.model.roles import Role, find_roles, in_block_order
 from weight_tools.model.settings import quantization_settings
-from weight_tools.model.values import check_values
+from weight_tools.storage.header import Spec
+from weight_tools.storage.reader import Reader, check_values, read_config
+from weight_tools.storage.source import Source
 
 REMEDY = "Fetch or quantize the checkpoint again."
 
@@ -197,3 +196,39 @@ class Checkpoint:
     def _weight_name(self, layer: str) -> str:
         is_fp8 = self.layers[layer].storage == Storage.FP8
         return f"{layer}.{FP8_WEIGHT if is_fp8 else self.format.names.codes}"
+
+
+def input_scale_name(form: type[Format], layer: str, scheme: Scheme) -> str:
+    return f"{layer}.{FP8_INPUT_SCALE if scheme.storage == Storage.FP8 else form.names.input_scale}"
+
+
+def scalar_spec(form: type[Format]) -> Spec:
+    return Spec(torch.float32, form.scalar_shape)
+
+
+def layer_specs(
+    form: type[Format], layer: str, scheme: Scheme, shape: tuple[int, ...]
+) -> dict[str, Spec]:
+    """The tensors that a quantized layer must have."""
+    if scheme.storage == Storage.FP8:
+        down, across = scale_grid(shape, scheme.tile)
+        specs = {
+            FP8_WEIGHT: Spec(torch.float8_e4m3fn, shape),
+            FP8_SCALE: Spec(torch.float32, form.fp8_scale_shape(scheme, (down, across))),
+        }
+    else:
+        specs = _nvfp4_specs(form, *shape)
+    specs = {f"{layer}.{name}": spec for name, spec in specs.items()}
+    if scheme.activations == "static":
+        specs[input_scale_name(form, layer, scheme)] = scalar_spec(form)
+    return specs
+
+
+@functools.cache
+def _nvfp4_specs(form: type[Format], rows: int, columns: int) -> dict[str, Spec]:
+    """Asks the format to store a matrix of no rows, which costs nothing."""
+    stored = form.stored_weight(NVFP4Weight.zeros(0, columns, "cpu"))
+    return {
+        name: Spec(tensor.dtype, (rows, tensor.shape[1])) if tensor.ndim == 2 else Spec.of(tensor)
+        for name, tensor in stored.items()
+    }

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from nvfp4_linear.checkpoint.scheme import WHOLE
 from nvfp4_linear.errors import NVFP4Error
-from weight_tools.folder.header import Spec
-from weight_tools.folder.reader import Reader
+from weight_tools.storage.header import Spec
+from weight_tools.storage.reader import Reader
 
 FP8_DTYPES = torch.float8_e4m3fn, torch.float8_e5m2
 Tile = tuple[int, int]

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from weight_tools.folder.header import Spec
-from weight_tools.folder.reader import Listing, Reader
 from weight_tools.model.views import View, split_experts
+from weight_tools.storage.header import Spec
+from weight_tools.storage.reader import Listing, Reader
 
 
 class SingleExpertReader(Reader):

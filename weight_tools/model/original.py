@@ -15,13 +15,13 @@ from nvfp4_linear.checkpoint.modelopt import SETTINGS_FILE
 from nvfp4_linear.checkpoint.scheme import WHOLE, Storage
 from nvfp4_linear.checkpoint.validation import Section, validated
 from nvfp4_linear.errors import NVFP4Error
-from weight_tools.folder.header import Spec
-from weight_tools.folder.json_file import CONFIG
-from weight_tools.folder.reader import Reader, read_config
 from weight_tools.model.fp8 import FP8_DTYPES, Fp8Weight, Tile, fitting_tile
 from weight_tools.model.roles import Role, find_roles, in_block_order
 from weight_tools.model.settings import model_dtype, quantization_settings
 from weight_tools.model.views import View, split_experts
+from weight_tools.storage.files import CONFIG
+from weight_tools.storage.header import Spec
+from weight_tools.storage.reader import Reader, read_config
 
 _FP8_METHODS = ("fp8", "fbgemm_fp8")
 _QUANTIZED_TENSOR = re.compile(r"(qweight|weight_packed|weight_scale\w*|proj_blocks)$")

@@ -11,8 +11,8 @@ from enum import StrEnum
 from typing import Any
 
 from nvfp4_linear.checkpoint.names import CONV1D_NAMES, is_head_or_router, is_tower
-from weight_tools.folder.header import Spec
 from weight_tools.model.settings import model_type
+from weight_tools.storage.header import Spec
 
 
 class Role(StrEnum):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from nvfp4_linear.checkpoint.modelopt import SETTINGS_FILE
-from weight_tools.folder.json_file import read_json
+from weight_tools.storage.files import read_json
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 _DTYPE_KEYS = ("dtype", "torch_dtype")

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from weight_tools.folder.header import Spec
 from weight_tools.model.settings import model_type, setting
+from weight_tools.storage.header import Spec
 
 # These four hold the starts of model types.
 _TRANSPOSED = ("ergo", "gpt_oss", "llama4", "qwen3_vl_moe")

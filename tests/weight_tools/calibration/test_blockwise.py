@@ -1,0 +1,74 @@
+"""Running block by block gives what transformers gives."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from nvfp4_linear.errors import NVFP4Error
+from tests.weight_tools.support import read_tensors
+from tests.weight_tools.tiny import CONTEXT, FAMILIES, open_model, reference_logits, write_tiny
+from weight_tools.calibration.blockwise import Streamer
+
+
+def change_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_equal_those_of_transformers(tmp_path, family, device):
+    folder, tokens = write_tiny(tmp_path, family), torch.randint(64, (3, CONTEXT))
+    streamer = Streamer(model := open_model(folder, device))
+    batches = streamer.start(tokens)
+    for block in range(len(model.blocks)):
+        with model.loaded(block):
+            assert all(p.is_meta for p in model.blocks[1 - block].parameters())
+            streamer.advance(block, batches)
+    logits = torch.cat([streamer.logits(batch) for batch in batches]).cpu()
+    torch.testing.assert_close(logits, reference_logits(folder, tokens), atol=1e-4, rtol=1e-4)
+    assert all(p.is_meta for p in model.blocks.parameters())
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_the_whole_model_runs_in_bfloat16_and_is_then_released(tmp_path, family):
+    model = open_model(write_tiny(tmp_path, family))
+    with model.whole(torch.bfloat16):
+        assert model.module(torch.randint(64, (1, 4))).logits.dtype == torch.bfloat16
+    assert all(p.is_meta for p in model.blocks.parameters())
+    assert model.module.lm_head.weight.dtype == torch.float32
+
+
+def test_a_models_own_code_is_never_run(tmp_path):
+    folder = write_tiny(tmp_path)
+    (folder / "own.py").write_text("raise SystemExit('it ran')")
+    auto_map = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    change_config(folder, auto_map=auto_map, attn_implementation="flash_attention_2")
+    assert open_model(folder).module.config._attn_implementation == "sdpa"
+    change_config(folder, architectures=["OwnForCausalLM"])
+    with pytest.raises(NVFP4Error, match=r"no architecture OwnForCausalLM.*own code is never"):
+        open_model(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "message"),
+    [
+        ("llama", "model.norm.weight", "model.norm.weight is missing"),
+        ("mixtral", "model.layers.1.block_sparse_moe.experts.3.w3.weight", "experts are missing"),
+    ],
+)
+def test_a_missing_tensor_is_refused(tmp_path, family, name, message):
+    tensors = read_tensors(write_tiny(tmp_path, family))
+    save_file(
+        {k: v.clone() for k, v in tensors.items() if k != name}, tmp_path / "model.safetensors"
+    )
+    with pytest.raises(NVFP4Error, match=message):
+        open_model(tmp_path)
+
+
+def test_work_between_the_blocks_is_noticed(tmp_path):
+    model = open_model(write_tiny(tmp_path))
+    model.blocks[1].register_forward_pre_hook(lambda _, args: (2 * args[0], *args[1:]))
+    with pytest.raises(NVFP4Error, match="pass on more than their hidden states"):
+        Streamer(model)

@@ -1,1 +1,0 @@
-"""What `weight_tools bench` measures, and how."""

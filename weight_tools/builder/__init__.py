@@ -1,1 +1,0 @@
-"""Compiling the kernels of a GPU that need not be present."""

@@ -1,0 +1,193 @@
+"""Run a model one decoder block at a time, holding only that block's weights.
+
+The model's own `forward` runs twice for each batch, with stand-ins for the blocks: once to learn
+what it would pass to each of them, and once to turn the last block's output into logits. In
+between, the caller takes all the text through one block after another.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from weight_tools.calibration.skeleton import build_skeleton, cannot_run
+from weight_tools.model.settings import setting
+from weight_tools.model.weights import Weights
+
+BATCH_WINDOWS = 2
+PROBE_TOKENS = 8
+
+
+class Model:
+    """Computes in float32. The embeddings, the last norm and the head are always loaded."""
+
+    def __init__(self, weights: Weights, device: str) -> None:
+        skeleton = build_skeleton(weights, device)
+        self.weights, self.device, self.module = weights, device, skeleton.module
+        self.blocks: nn.ModuleList = self.module.get_submodule(skeleton.blocks_path)
+        self._sources, self._blocks_path = skeleton.sources, skeleton.blocks_path
+        self._outside = [n for n in self._sources if not n.startswith(f"{self._blocks_path}.")]
+        self._load(self._outside)
+
+    @property
+    def vocabulary(self) -> int:
+        return len(self.module.get_input_embeddings().weight)
+
+    @property
+    def hidden_size(self) -> int:
+        return self.module.config.get_text_config().hidden_size
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens that it reads at once, if it has a limit."""
+        return setting(self.weights.config, "max_position_embeddings", "n_positions")
+
+    def linears(self, block: int) -> dict[str, nn.Linear]:
+        """A block's layers that can be quantized, by their stored names."""
+        return {
+            layer: self.module.get_submodule(name.removesuffix(".weight"))
+            for name in self._inside(block)
+            if (layer := self._sources[name].removesuffix(".weight")) in self.weights.linears
+        }
+
+    @contextmanager
+    def loaded(self, block: int) -> Iterator[None]:
+        names = self._inside(block)
+        try:
+            self._load(names)
+            yield
+        finally:
+            self._release(names)
+
+    @contextmanager
+    def whole(self, dtype: torch.dtype) -> Iterator[None]:
+        """Hold every weight at once, as `dtype`."""
+        try:
+            self._load(self._sources, dtype)
+            yield
+        finally:
+            self._release(self._sources)
+            self._load(self._outside)
+
+    def logits(self, tokens: Tensor, stand_in: Callable[..., Any]) -> Tensor:
+        """Run the model, with `stand_in(block number, *args, **kwargs)` in each block's place."""
+        try:
+            for number, block in enumerate(self.blocks):
+                block.forward = partial(stand_in, number)
+            return self.module(input_ids=tokens.to(self.device), use_cache=False).logits
+        finally:
+            for block in self.blocks:
+                del block.forward
+
+    def run_block(self, number: int, /, *args: Any, **kwargs: Any) -> Any:
+        """The block's own `forward`, even while it has a stand-in."""
+        block = self.blocks[number]
+        return type(block).forward(block, *args, **kwargs)
+
+    def _inside(self, block: int) -> list[str]:
+        return [name for name in self._sources if name.startswith(f"{self._blocks_path}.{block}.")]
+
+    def _load(self, names: Iterable[str], dtype: torch.dtype = torch.float32) -> None:
+        read: dict[str, Tensor] = {}  # tied tensors are held once
+        for name in names:
+            if (stored := self._sources[name]) not in read:
+                values = self.weights.read(stored).to(self.device)
+                read[stored] = values.to(dtype) if values.is_floating_point() else values
+            self._set(name, read[stored].contiguous())
+
+    def _release(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._set(name, self._get(name).to("meta"))
+
+    def _get(self, name: str) -> Tensor:
+        path, _, leaf = name.rpartition(".")
+        return getattr(self.module.get_submodule(path), leaf)
+
+    def _set(self, name: str, values: Tensor) -> None:
+        if isinstance(self._get(name), nn.Parameter):
+            values = nn.Parameter(values, requires_grad=False)
+        path, _, leaf = name.rpartition(".")
+        setattr(self.module.get_submodule(path), leaf, values)
+
+
+class StopForward(Exception):
+    """Raised inside a forward pass of which the rest is not needed."""
+
+
+@dataclass
+class Batch:
+    tokens: Tensor  # [windows, length]
+    hidden: Tensor  # the next block's input, on the CPU
+    calls: list[tuple[tuple, dict[str, Any]]]  # each block's other arguments
+
+
+class Streamer:
+    """Making one reads every weight, and proves that this model can be run block by block."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self._extras: list[tuple | None] = []  # what each block returns beside its hidden states
+        tokens = torch.arange(PROBE_TOKENS).unsqueeze(0)
+        expected = model.logits(tokens, self._probe)
+        if not expected.isfinite().all():
+            raise cannot_run(model.weights, "its logits are not finite")
+        [batch] = self.start(tokens)
+        for block in range(len(model.blocks)):
+            with model.loaded(block):
+                self.advance(block, [batch])
+        if (self.logits(batch) - expected).norm() > 1e-4 * expected.norm():
+            raise cannot_run(model.weights, "its blocks pass on more than their hidden states")
+
+    def start(self, windows: Tensor) -> list[Batch]:
+        """`windows` of tokens, brought as far as the first block."""
+        return [self._start(tokens) for tokens in windows.split(BATCH_WINDOWS)]
+
+    def output(self, block: int, batch: Batch) -> Tensor:
+        """What a loaded block makes of `batch`."""
+        args, kwargs = batch.calls[block]
+        hidden = batch.hidden.to(self.model.device, copy=True)  # a block may add to it in place
+        output = self.model.run_block(block, hidden, *args, **kwargs)
+        return output if isinstance(output, Tensor) else output[0]
+
+    def advance(self, block: int, batches: list[Batch]) -> None:
+        """Take `batches` through a loaded block."""
+        for batch in batches:
+            batch.hidden = self.output(block, batch).cpu()
+
+    def logits(self, batch: Batch) -> Tensor:
+        """Of a batch that has passed every block."""
+        hidden = batch.hidden.to(self.model.device)
+        return self.model.logits(
+            batch.tokens, lambda block, *_, **__: self._as_output(block, hidden)
+        )
+
+    def _start(self, tokens: Tensor) -> Batch:
+        batch = Batch(tokens, torch.empty(0), [])
+
+        def record(block: int, /, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+            if block == 0:
+                batch.hidden = hidden_states.cpu()
+            batch.calls.append((args, kwargs))
+            if block == len(self.model.blocks) - 1:
+                raise StopForward
+            return self._as_output(block, hidden_states)
+
+        with suppress(StopForward):
+            self.model.logits(tokens, record)
+        return batch
+
+    def _probe(self, block: int, /, *args: Any, **kwargs: Any) -> Any:
+        if block != len(self._extras):
+            raise cannot_run(self.model.weights, "its blocks do not run once each, in order")
+        with self.model.loaded(block):
+            output = self.model.run_block(block, *args, **kwargs)
+        self._extras.append(None if isinstance(output, Tensor) else (None,) * (len(output) - 1))
+        return output
+
+    def _as_output(self, block: int, hidden: Tensor) -> Any:
+        extras = self._extras[block]
+        return hidden if extras is None else (hidden, *extras)

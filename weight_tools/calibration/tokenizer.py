@@ -1,0 +1,63 @@
+"""A model's tokenizer, loaded without any code from the model's folder."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+from nvfp4_linear.errors import NVFP4Error
+from weight_tools.calibration.documents import Chat, Document
+
+_MARK = "MESSAGE"
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        try:
+            self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            plain, marked = self._encode("a"), self._inner.encode("a")
+            start = marked.index(plain[0])
+        except Exception as error:  # transformers has no one error for a bad tokenizer
+            cause = str(error).strip().partition("\n")[0].rstrip(".: ")
+            raise NVFP4Error(
+                f"{folder} has no tokenizer that loads without the model's own code ({cause}). "
+                "Put the model's tokenizer.json and tokenizer_config.json there."
+            ) from None
+        self.opening: list[int] = marked[:start]  # what every sequence starts with, if anything
+
+    def __len__(self) -> int:
+        return len(self._inner)
+
+    def encode(self, document: Document) -> list[int]:
+        """Without the opening, and with whatever marks the document's end."""
+        if isinstance(document, str):
+            text = document
+        elif (formatted := self._format(document)) is not None:
+            return self._encode_formatted(formatted)
+        else:
+            text = "\n\n".join(message["content"] for message in document)
+        end = self._inner.eos_token_id
+        return self._encode(text) + ([] if end is None else [end])
+
+    def chat_opening(self) -> list[int] | None:
+        """The tokens between the opening and a user's first word; None without a chat template."""
+        formatted = self._format([{"role": "user", "content": _MARK}]) or ""
+        before, found, _ = formatted.rpartition(_MARK)
+        return self._encode_formatted(before) if found else None
+
+    def ordinary_tokens(self) -> list[int]:
+        added = {*self._inner.all_special_ids, *self._inner.added_tokens_decoder}
+        return [token for token in range(len(self)) if token not in added]
+
+    def _format(self, chat: Chat) -> str | None:
+        with suppress(Exception):  # there is no template, or it refuses these roles
+            return self._inner.apply_chat_template(chat, tokenize=False)
+        return None
+
+    def _encode_formatted(self, text: str) -> list[int]:
+        tokens, start = self._encode(text), len(self.opening)
+        return tokens[start:] if tokens[:start] == self.opening else tokens
+
+    def _encode(self, text: str) -> list[int]:
+        text = text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
+        return self._inner.encode(text, add_special_tokens=False, verbose=False)

@@ -1,1 +1,0 @@
-"""Looking at a quantized checkpoint without changing it: `inspect` and `verify`."""

@@ -1,0 +1,1 @@
+"""A file a command. Each imports torch only inside its function, so that `--help` is quick."""

@@ -1,0 +1,70 @@
+"""The options and the output that several commands share."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from enum import StrEnum
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.filesize import decimal
+
+from weight_tools.terminal import first_few, plain
+
+if TYPE_CHECKING:
+    from weight_tools.storage.job import Outcome
+
+_PICTURES = ".png", ".svg", ".pdf"
+
+Checkpoint = Annotated[
+    str, typer.Argument(metavar="PATH", help="An NVFP4 checkpoint: a folder or a hub name.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Print the plan and the output's size; write nothing.")
+]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace the model at OUT, once the new one is whole.")
+]
+
+
+class Dtype(StrEnum):
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+
+
+def show(as_json: bool, report: Mapping[str, Any], lines: Iterable[str]) -> None:
+    print(json.dumps(report, indent=2) if as_json else "\n".join(map(plain, lines)))
+
+
+def row(label: str, text: str) -> str:
+    return f"  {label:14}{text}"
+
+
+def left_alone_rows(left_alone: Mapping[str, list[str]]) -> Iterator[str]:
+    for reason, names in left_alone.items():
+        yield row("Left alone", f"{reason}: {first_few(names)}")
+
+
+def outcome_rows(outcome: "Outcome") -> Iterator[str]:
+    if outcome.files_not_copied:
+        yield row("Not copied", first_few(outcome.files_not_copied))
+    for warning in outcome.warnings:
+        yield row("Warning", warning)
+    if outcome.resumed_steps:
+        yield row("Resumed", f"{outcome.resumed_steps} steps were kept from an interrupted run")
+    sizes = f"{decimal(outcome.bytes_before)} -> {decimal(outcome.bytes_after)}"
+    yield row("Size", f"{sizes} ({outcome.bytes_after / outcome.bytes_before:.0%})")
+
+
+def check_plot_path(path: Path) -> None:
+    """Refuse now what would otherwise fail after minutes of work."""
+    from nvfp4_linear.errors import NVFP4Error
+
+    if path.suffix.lower() not in _PICTURES or not path.parent.is_dir() or path.is_dir():
+        raise NVFP4Error(
+            f"--plot is {path}; expected a {' or '.join(_PICTURES)} file in an existing folder."
+        )
+    if find_spec("matplotlib") is None:
+        raise NVFP4Error("--plot needs matplotlib. Run `pip install matplotlib`.")

@@ -1,0 +1,127 @@
+"""`weight_tools quantize`: its options and its report."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from weight_tools.commands.common import (
+    AsJson,
+    DryRun,
+    Overwrite,
+    left_alone_rows,
+    outcome_rows,
+    row,
+    show,
+)
+from weight_tools.terminal import shell_command
+
+if TYPE_CHECKING:
+    from weight_tools.rewrite.from_floats import Report
+
+
+class Method(StrEnum):
+    SEARCH = "search"
+    RTN = "rtn"
+    GPTQ = "gptq"
+
+
+class FormatName(StrEnum):
+    NVFP4_TL = "nvfp4_tl"
+    MODELOPT = "modelopt"
+    COMPRESSED_TENSORS = "compressed-tensors"
+
+
+def quantize(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a hub name.")],
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="OUT", help="A new folder.  [default: ./<name>-nvfp4]"
+        ),
+    ] = None,
+    method: Annotated[
+        Method,
+        typer.Option(
+            help="Search each block's scale; just round to nearest; or run the model and correct "
+            "the errors of rounding, which is slower and by far the most accurate."
+        ),
+    ] = Method.SEARCH,
+    calibration: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="TEXT",
+            exists=True,
+            dir_okay=False,
+            help="Plain text or JSON Lines to run the model on.  [default: the model writes some]",
+        ),
+    ] = None,
+    calibration_tokens: Annotated[
+        int | None,
+        typer.Option(
+            min=16, help="How much text to use.  [default: 32 x the hidden size, at most 65536]"
+        ),
+    ] = None,
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**31 - 1, help="For the text that the model writes.")
+    ] = 0,
+    keep_sensitive: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="Leave the layers that hurt most unquantized, letting the weights grow by at most "
+            "this much: 5%, 200MB.",
+        ),
+    ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN",
+            help="Also leave these layers alone: a name, a glob or re:REGEX. May be repeated.",
+        ),
+    ] = None,
+    format_name: Annotated[
+        FormatName, typer.Option("--format", help="The format to write.")
+    ] = FormatName.NVFP4_TL,
+    overwrite: Overwrite = False,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+) -> None:
+    """Quantize a model's linear layers to NVFP4."""
+    from weight_tools.rewrite.from_floats import Text, quantize_checkpoint
+
+    report = quantize_checkpoint(
+        model,
+        output,
+        method.value,
+        ignore or [],
+        format_name=format_name.value,
+        text=Text(calibration, calibration_tokens, seed),
+        keep_sensitive=keep_sensitive,
+        overwrite=overwrite,
+        dry_run=dry_run,
+    )
+    command = shell_command("vllm", "serve", report.output, "--quantization", "nvfp4_tl")
+    show(as_json, asdict(report) | {"serve_command": command}, _summary(report, command))
+
+
+def _summary(report: "Report", serve_command: str) -> Iterator[str]:
+    verb = "Would quantize" if report.dry_run else "Quantized"
+    yield f"{verb} {report.quantized_layers} linear layers into {report.output}"
+    yield row("Format", report.format)
+    if report.dry_run:
+        for kind, count in Counter(name.rpartition(".")[2] for name in report.layers).items():
+            yield row("Quantize", f"{count} x {kind}")
+    yield from left_alone_rows(report.left_alone)
+    if report.calibration_tokens:
+        source = report.calibration or "text that the model wrote"
+        yield row("Calibration", f"{report.calibration_tokens} tokens of {source}")
+    yield from outcome_rows(report)
+    if not report.dry_run:
+        yield row("Weight error", f"{report.weight_error:.4f} ({report.method})")
+        yield "Serve it with:"
+        yield f"  {serve_command}"

@@ -1,1 +1,0 @@
-"""Rewriting a quantized checkpoint in another format."""

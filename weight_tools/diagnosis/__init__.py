@@ -1,1 +1,0 @@
-"""Finding out which backends work on this machine, and why the others do not."""

@@ -1,0 +1,1 @@
+"""This machine's GPU: diagnosing it, compiling for it and timing it."""

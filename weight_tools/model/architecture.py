@@ -1,0 +1,129 @@
+"""The model that a config describes, and how a checkpoint's tensors differ from its own.
+
+transformers builds that model, without weights and only from its own classes.
+"""
+
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from nvfp4_linear.errors import NVFP4Error
+from weight_tools.model.original import Original
+from weight_tools.model.roles import layer_name
+from weight_tools.model.settings import setting, unquantized
+from weight_tools.model.views import released_name
+from weight_tools.storage.header import Spec
+from weight_tools.terminal import first_few
+
+Shapes = dict[str, tuple[int, ...]]
+Stored = Mapping[str, tuple[int, ...] | None]  # a quantized layer counts as its float weight
+
+_OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    faults: dict[str, str] = field(default_factory=dict)  # what is wrong with each tensor
+    warning: str | None = None
+
+
+def empty_model(config: Mapping[str, Any], *, sdpa: bool = False) -> Any:
+    """The unquantized float32 model on the meta device. An NVFP4Error holds only the reason."""
+    import transformers
+
+    name = str((config.get("architectures") or [None])[0])
+    model_class: Any = getattr(transformers, name, None)
+    if not hasattr(model_class, "can_generate"):
+        raise NVFP4Error(
+            f"transformers {transformers.__version__} has no architecture {name}, and a model's "
+            "own code is never used"
+        )
+    try:
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+            return model_class._from_config(
+                model_class.config_class.from_dict(unquantized(config)),
+                dtype=torch.float32,
+                # Left to config.json, these two could name code on the hub.
+                attn_implementation="sdpa" if sdpa and model_class._supports_sdpa else "eager",
+                experts_implementation="eager",
+            )
+    except Exception as error:  # transformers has no one error for a bad config
+        raise NVFP4Error(f"its config.json does not make a {name} ({error})") from None
+
+
+def compare(config: Mapping[str, Any], stored: Stored) -> Comparison:
+    """A tensor whose shape is None is taken to be present, and is not judged."""
+    blocks = setting(config, "num_hidden_layers", "n_layer")
+    if isinstance(blocks, int) and blocks > len(stored):  # building so many could take hours
+        return Comparison({"config.json": f"gives {blocks} blocks to {len(stored)} tensors"})
+    stored = {_spelled(config, name): shape for name, shape in stored.items()}
+    try:
+        model = empty_model(config)
+        namings = list(_namings(config, model, stored))
+    except ImportError:
+        return _not_compared("transformers 5 is not installed")
+    except Exception:  # any config may come here, and transformers has no one error for a bad one
+        return _not_compared(f"transformers cannot build {config.get('architectures')}")
+    expected = max(namings, key=lambda shapes: _agreement(shapes, stored))
+    if 2 * len(expected.keys() & stored) < len(stored):
+        return _not_compared("transformers has other names for most of them")
+
+    tied = model.all_tied_weights_keys  # a tied tensor may be stored under either name
+    optional = [f"^{re.escape(first)}$" for second, first in tied.items() if second in stored]
+    optional += model._keys_to_ignore_on_load_missing or ()
+    faults = {}
+    for name, shape in expected.items():
+        if name not in stored and not any(re.search(pattern, name) for pattern in optional):
+            faults[name] = f"is missing; the model needs it, shaped {list(shape)}"
+        elif (found := stored.get(name)) is not None and found != shape:
+            faults[name] = f"is shaped {list(found)}, but the config makes it {list(shape)}"
+    known = {*expected, *tied}
+    spare = [name for name in stored if name.endswith("proj.weight") and name not in known]
+    return Comparison(faults, f"The model has no use for {first_few(spare)}." if spare else None)
+
+
+def _not_compared(reason: str) -> Comparison:
+    return Comparison(warning=f"Tensors were not compared with the model's own list: {reason}.")
+
+
+def _spelled(config: Mapping[str, Any], name: str) -> str:
+    """One name for a tensor that files have under several."""
+    if name.endswith(".weight"):
+        return f"{released_name(config, layer_name(name))}.weight"
+    return re.sub(r"LayerNorm\.(gamma|beta)$", lambda old: _OLD_NAMES[old[0]], name)
+
+
+def _agreement(shapes: Shapes, stored: Stored) -> tuple[int, int]:
+    return len(shapes.keys() & stored), len(shapes.items() & stored.items())
+
+
+def _namings(config: Mapping[str, Any], model: Any, stored: Stored) -> Iterator[Shapes]:
+    """The model's tensors under each set of names that transformers would load them from."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    state = model.state_dict()
+    for name in model.all_tied_weights_keys:
+        state.pop(name, None)
+    for tensors in (state, revert_weight_conversion(model, dict(state))):
+        for prefix in ("", f"{model.base_model_prefix}."):
+            specs = {
+                _spelled(config, n.removeprefix(prefix)): Spec.of(t) for n, t in tensors.items()
+            }
+            yield _as_stored(Original(config, specs), stored)
+
+
+def _as_stored(model: Original, stored: Stored) -> Shapes:
+    """Split the experts that the checkpoint has split."""
+    parts: dict[str, Shapes] = defaultdict(dict)
+    for name, view in model.views.items():
+        if view.expert is not None and view.tensor not in stored:
+            parts[view.tensor][name] = model.shape(name)
+    shapes: Shapes = {}
+    for name, spec in model.specs.items():
+        shapes |= parts.get(name, {name: spec.shape})
+    return shapes

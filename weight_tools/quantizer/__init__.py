@@ -1,1 +1,0 @@
-"""Quantizing a model folder: which tensors, and the pass that rewrites them."""

@@ -1,0 +1,250 @@
+"""Quantize a model folder into a new one, holding one group of layers at a time."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nvfp4_linear.checkpoint.base import Contents, Format
+from nvfp4_linear.checkpoint.formats import FORMATS, read_format
+from nvfp4_linear.checkpoint.names import ignore_rules
+from nvfp4_linear.checkpoint.native import Native
+from nvfp4_linear.checkpoint.scheme import W4A16
+from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.quantize import absmax, global_scale_for, quantize, squared_error
+from nvfp4_linear.weight import NVFP4Weight
+from weight_tools.gpu.device import best_device, explaining_gpu_failures
+from weight_tools.model.checkpoint import layer_specs
+from weight_tools.model.original import Original, OriginalConfig
+from weight_tools.model.roles import by_reason, layer_name
+from weight_tools.rewrite.export import (
+    cannot_hold,
+    copy_step,
+    ignore_list,
+    json_files,
+    kv_scale_step,
+    obstacle,
+)
+from weight_tools.rewrite.plan import Budget, Plan, make_plan, most_sensitive
+from weight_tools.storage.header import Spec
+from weight_tools.storage.job import Job, Outcome, Step, Write, run_job
+from weight_tools.storage.output import Output
+from weight_tools.storage.reader import Listing, Reader, check_values
+from weight_tools.storage.source import Source
+
+if TYPE_CHECKING:
+    from weight_tools.calibration.gptq import BlockSequence
+
+GPTQ = "gptq"
+NOTHING_KEPT_WARNING = "No layer fits the budget of --keep-sensitive, so none was kept."
+GPU_WORKERS = 4  # a GPU outruns one thread's reading and writing
+
+
+class Text(NamedTuple):
+    """What to calibrate on."""
+
+    path: Path | None = None  # None: the model writes the text, from `seed`
+    tokens: int | None = None  # None: as many as suit the model
+    seed: int = 0
+
+
+OWN_TEXT = Text()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report(Outcome):
+    format: str
+    method: str
+    device: str
+    quantized_layers: int
+    layers: list[str]
+    left_alone: dict[str, list[str]]  # layers, by reason
+    weight_error: float | None  # |quantized - original| / |original|; None in a dry run
+    calibration: str | None  # the file, if there was one
+    calibration_tokens: int  # 0 if the model was not run
+
+
+def quantize_checkpoint(
+    model: str,
+    output: Path | None = None,
+    method: str = "search",
+    ignore: Iterable[str] = (),
+    *,
+    format_name: str = Native.name,
+    text: Text = OWN_TEXT,
+    keep_sensitive: str | None = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
+) -> Report:
+    """Quantize `model`, a folder or a hub name. Cheap checks come before slow steps."""
+    rules, target = ignore_rules(ignore), FORMATS[format_name]
+    budget = None if keep_sensitive is None else Budget.parse(keep_sensitive)
+    if text != OWN_TEXT and method != GPTQ and not budget:
+        raise NVFP4Error(
+            f"--method {method} uses no calibration text. Add --method {GPTQ}, or drop "
+            "--calibration, --calibration-tokens and --seed."
+        )
+    source = Source.find(model)
+    destination = Output(output or Path(f"{source.name}-nvfp4"), source.folder, overwrite)
+    destination.check()
+    config = OriginalConfig(source.folder)
+
+    listing = source.listing() if dry_run and not budget else source.reader()
+    original = Original.from_stored(config, listing.specs)
+    plan = make_plan(original, rules)
+    contents = _contents(original, plan, target)
+    device, tied = best_device(), _tied_heads(original, listing)
+    quantizer = Quantizer(original, target, method, device)
+    label, tokens = f"Quantizing by {method} on {device}", 0
+    warnings: list[str] = []
+    if budget or (method == GPTQ and not dry_run):
+        from weight_tools.calibration.calibrator import Calibrator  # needs transformers
+
+        assert isinstance(listing, Reader)
+        with explaining_gpu_failures("quantize"):
+            calibrator = Calibrator(original, listing, device, *text)
+            if budget:
+                extra = budget.extra_bytes(quantizer.size(plan, tied))
+                kept = most_sensitive(calibrator.harm(), quantizer.savings(plan), extra)
+                plan = make_plan(original, rules, kept)
+                contents = _contents(original, plan, target)
+                warnings += [] if kept else [NOTHING_KEPT_WARNING]
+            if method == GPTQ:
+                form = read_format(target.quantization_config(contents))
+                gptq = calibrator.gptq(plan.layers, destination.draft, form)
+                quantizer = replace(quantizer, gptq=gptq)
+        label, tokens = f"{label}, text {calibrator.digest}", calibrator.windows.numel()
+        warnings += calibrator.warnings
+    job = Job(
+        label=label,
+        json_files=json_files(target, config.json, contents),
+        steps=list(quantizer.steps(plan, tied)),
+        warnings=warnings,
+        workers=GPU_WORKERS if device == "cuda" and method != GPTQ else 1,
+    )
+    outcome, figures = run_job(job, listing, destination, dry_run)
+    error, total = (sum(sums[at] for sums in figures if sums) for at in range(2))
+    return Report(
+        **vars(outcome),
+        format=target.name,
+        method=method,
+        device=device,
+        quantized_layers=len(plan.layers),
+        layers=plan.layers,
+        left_alone=by_reason(plan.left_alone),
+        weight_error=None if dry_run else math.sqrt(error / total) if total else 0.0,
+        calibration=str(text.path) if text.path else None,
+        calibration_tokens=tokens,
+    )
+
+
+def _contents(model: Original, plan: Plan, target: type[Format]) -> Contents:
+    columns = {layer: model.shape(f"{layer}.weight")[1] for layer in plan.layers}
+    found = {n: obstacle(target, W4A16, k, model.roles.get(n)) for n, k in columns.items()}
+    if obstacles := {layer: reason for layer, reason in found.items() if reason}:
+        remedy = f"Use --format {Native.name}, or leave such layers alone with --ignore."
+        raise cannot_hold(target, obstacles, remedy)
+    return Contents(
+        schemes=dict.fromkeys(columns, W4A16),
+        in_features=columns,
+        ignore=ignore_list({layer: model.roles[layer] for layer in plan.left_alone}),
+        has_kv_scales=bool(model.kv_scales),
+    )
+
+
+def _tied_heads(model: Original, listing: Listing) -> set[str]:
+    """A .bin file names tied embeddings twice, where safetensors would hold them once."""
+    if not model.config.get("tie_word_embeddings", True):
+        return set()
+    return {name for name in listing.tied if layer_name(name).endswith("lm_head")}
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    """The steps that turn an original's tensors into a quantized checkpoint's."""
+
+    model: Original
+    target: type[Format]
+    method: str
+    device: str
+    gptq: "BlockSequence | None" = None
+
+    def steps(self, plan: Plan, dropped: set[str]) -> Iterator[Step]:
+        """Copies come first: they are quick, and may find damage."""
+        model = self.model
+        split_biases = [name for layer in plan.layers if (name := f"{layer}.bias") in model.views]
+        views = [*split_biases, *(f"{layer}.weight" for layer in plan.layers)]
+        not_copied = {model.views[name].tensor for name in views} | {*model.kv_scales, *dropped}
+        for name, spec in model.specs.items():
+            if name in model.fp8 and name not in not_copied:
+                yield Step({name: spec}, partial(self._widen, name))
+            elif name not in not_copied:
+                yield copy_step(name, spec)
+        yield from (kv_scale_step(self.target, name) for name in model.kv_scales)
+        for name in split_biases:
+            spec = Spec(model.specs[model.views[name].tensor].dtype, model.shape(name))
+            yield Step({name: spec}, partial(self._copy_view, name, spec))
+        for group in plan.groups:
+            outputs: dict[str, Spec] = {}
+            for layer in group:
+                outputs |= layer_specs(self.target, layer, W4A16, model.shape(f"{layer}.weight"))
+            yield Step(outputs, partial(self._quantize, group))
+
+    def size(self, plan: Plan, dropped: set[str]) -> int:
+        """The bytes of all that the steps write."""
+        steps = self.steps(plan, dropped)
+        return sum(spec.nbytes for step in steps for spec in step.outputs.values())
+
+    def savings(self, plan: Plan) -> dict[str, int]:
+        """The bytes that quantizing each layer saves."""
+        savings = {}
+        for layer in plan.layers:
+            shape = self.model.shape(name := f"{layer}.weight")
+            before = Spec(self.model.specs[self.model.views[name].tensor].dtype, shape)
+            after = layer_specs(self.target, layer, W4A16, shape).values()
+            savings[layer] = before.nbytes - sum(spec.nbytes for spec in after)
+        return savings
+
+    def _widen(self, name: str, reader: Reader, write: Write) -> None:
+        """An FP8 matrix that is left alone goes back to the model's own type."""
+        spec = self.model.specs[name]
+        for expert in range(spec.shape[0]) if len(spec.shape) == 3 else [None]:
+            values = self.model.fp8[name].read(reader, expert).to(spec.dtype)
+            write(name, check_values(name, spec, values))
+
+    def _copy_view(self, name: str, spec: Spec, reader: Reader, write: Write) -> None:
+        write(name, check_values(name, spec, self.model.read(reader, name)))
+
+    def _quantize(self, group: list[str], reader: Reader, write: Write) -> tuple[float, float]:
+        """Returns the sums of `squared_error`."""
+        error = total = 0.0
+        with explaining_gpu_failures("quantize"):
+            names = {layer: f"{layer}.weight" for layer in group}
+            matrices = {n: self.model.read(reader, n).to(self.device) for n in names.values()}
+            largest = torch.stack([absmax(m, self._described(n)) for n, m in matrices.items()])
+            scale = global_scale_for(largest.max())
+            for layer, name in names.items():
+                matrix = matrices.pop(name).contiguous()
+                weight = self._round(layer, matrix, scale)
+                for leaf, tensor in self.target.stored_weight(weight).items():
+                    write(f"{layer}.{leaf}", tensor)
+                layer_error, layer_total = squared_error(matrix, weight)
+                error, total = error + layer_error, total + layer_total
+        return error, total
+
+    def _round(self, layer: str, matrix: Tensor, global_scale: Tensor) -> NVFP4Weight:
+        if self.gptq is None:
+            return quantize(matrix, self.method, global_scale)
+        if layer in self.gptq:
+            return self.gptq.weight(layer).to(self.device)
+        return quantize(matrix, "search", global_scale)
+
+    def _described(self, name: str) -> str:
+        """A layer's weight, in the source's own terms."""
+        view = self.model.views[name]
+        return name if view.expert is None else f"{name} (from {view.tensor})"

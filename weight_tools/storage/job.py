@@ -1,0 +1,119 @@
+"""Write a new model folder from an old one, in steps that can be resumed."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nvfp4_linear.errors import NVFP4Error
+from weight_tools import package_version
+from weight_tools.storage.files import CONFIG, write_json
+from weight_tools.storage.header import Spec
+from weight_tools.storage.output import Entry, Journal, Output
+from weight_tools.storage.reader import Listing, Reader
+from weight_tools.storage.side_files import copy_files, find_side_files
+from weight_tools.storage.writer import Writer, files_size
+from weight_tools.terminal import progress
+
+Write = Callable[[str, Tensor], None]
+
+
+@dataclass(frozen=True)
+class Step:
+    """Writes all of `outputs`, depends on no other step, and may return figures for the report."""
+
+    outputs: dict[str, Spec]
+    run: Callable[[Reader, Write], Sequence[float] | None]
+
+
+@dataclass(frozen=True)
+class Job:
+    label: str  # for the progress bar; it names every option that the other fields do not show
+    steps: list[Step]
+    json_files: dict[str, dict[str, Any]]  # config.json, and any others
+    warnings: list[str] = field(default_factory=list)
+    workers: int = 1
+
+    @property
+    def outputs(self) -> dict[str, Spec]:
+        return {name: spec for step in self.steps for name, spec in step.outputs.items()}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What any command that writes a model reports."""
+
+    output: str
+    dry_run: bool
+    files_not_copied: list[str]
+    warnings: list[str]
+    bytes_before: int  # of the weight files
+    bytes_after: int
+    resumed_steps: int = 0
+
+
+def run_job(
+    job: Job, source: Listing, output: Output, dry_run: bool
+) -> tuple[Outcome, list[list[float]]]:
+    """Write the folder, or only foretell it. Also gives each step's figures."""
+    side_files = find_side_files(source.folder, source.shards)
+    size = files_size(job.outputs)
+    side_size = sum((source.folder / name).stat().st_size for name in side_files.wanted)
+    shortage = output.shortage(size + side_size)
+    outcome = Outcome(
+        output=str(output.path) if output.path.is_absolute() else f"./{output.path}",
+        dry_run=dry_run,
+        files_not_copied=side_files.unwanted,
+        warnings=[*job.warnings, shortage] if shortage else job.warnings,
+        bytes_before=source.nbytes,
+        bytes_after=size,
+    )
+    if dry_run:
+        return outcome, []
+    if shortage:
+        raise NVFP4Error(shortage)
+
+    assert isinstance(source, Reader)
+    with output.staged(_fingerprint(job, source, side_files.wanted)) as journal:
+        (output.draft / CONFIG).unlink(missing_ok=True)
+        copy_files(side_files.wanted, source.folder, output.draft)
+        writer = Writer(output.draft, job.outputs)
+        done = {step for step, entry in journal.entries.items() if writer.adopt(entry.checksums)}
+        _run_steps(job, done, source, writer, journal)
+        writer.finish()
+        output.flush()
+        for name in sorted(job.json_files, key=lambda name: name == CONFIG):
+            write_json(output.draft / name, job.json_files[name])
+    figures = [entry.figures for _, entry in sorted(journal.entries.items())]
+    return replace(outcome, resumed_steps=len(done)), figures
+
+
+def _run_steps(job: Job, done: set[int], reader: Reader, writer: Writer, journal: Journal) -> None:
+    def run(number: int) -> Entry:
+        step = job.steps[number]
+        figures = step.run(reader, writer.write) or ()
+        return Entry(number, {name: writer.checksums[name] for name in step.outputs}, [*figures])
+
+    waiting = [number for number in range(len(job.steps)) if number not in done]
+    pool = ThreadPoolExecutor(job.workers)
+    try:
+        with progress(job.label, len(job.steps)) as advance:
+            advance(len(done))
+            for entry in (pool.map if job.workers > 1 else map)(run, waiting):
+                journal.add(entry)
+                advance(1)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _fingerprint(job: Job, source: Reader, side_files: list[str]) -> str:
+    """Equal for two runs only if they would write the same bytes."""
+    paths = [source.folder / CONFIG, *source.shards]
+    files = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    plan = job.label, [step.outputs for step in job.steps], job.json_files
+    facts = files, side_files, plan, package_version("nvfp4-tl"), torch.__version__
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()

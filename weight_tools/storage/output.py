@@ -1,0 +1,204 @@
+"""An output folder that appears whole or not at all.
+
+It is built in a hidden folder beside it, which outlives an interruption:
+
+    .OUT.incomplete/   lock       held by the run that is writing
+                       journal    the steps that are done
+                       model/     becomes OUT
+                       replaced/  the old OUT, for the moment in which the two change places
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock, Timeout
+from rich.filesize import decimal
+
+from nvfp4_linear.errors import NVFP4Error
+from weight_tools.storage.files import CONFIG
+from weight_tools.storage.shards import CONTAINERS
+
+
+class Entry(NamedTuple):
+    step: int
+    checksums: dict[str, int]
+    figures: list[float]  # what the step measured
+
+
+class Journal:
+    """The record of finished steps, from which an interrupted run resumes.
+
+    One JSON value a line: the job's fingerprint, then an entry for each step. Nothing is flushed to
+    disk on its account. An entry has its tensors' checksums, so a power cut only loses work.
+    """
+
+    def __init__(self, path: Path, fingerprint: str) -> None:
+        """Open the journal of this job. That of any other job is forgotten."""
+        self._path = path
+        self.entries: dict[int, Entry] = {}
+        first, *lines = (path.read_bytes() if path.exists() else b"").split(b"\n")
+        if first != (heading := json.dumps(fingerprint).encode()):
+            path.write_bytes(heading)
+            return
+        for line in lines:
+            with suppress(ValueError, TypeError):  # a line that was cut short
+                entry = Entry(*json.loads(line))
+                self.entries[entry.step] = entry
+
+    def add(self, entry: Entry) -> None:
+        with self._path.open("a", encoding="ascii") as file:
+            file.write("\n" + json.dumps(entry))
+        self.entries[entry.step] = entry
+
+
+@dataclass(frozen=True)
+class Output:
+    path: Path
+    source: Path
+    overwrite: bool = False
+
+    @property
+    def draft(self) -> Path:
+        """Where the files are written."""
+        return self._stage / "model"
+
+    @property
+    def _target(self) -> Path:
+        return _real(self.path)
+
+    @property
+    def _stage(self) -> Path:
+        return self._target.with_name(f".{self._target.name}.incomplete")
+
+    def check(self) -> None:
+        """Refuse an output that would change the source, or replace anything unasked."""
+        target = self._target
+        if target.is_relative_to(_real(self.source)):
+            raise NVFP4Error(
+                f"The output {self.path} is inside the source {self.source}, which is never "
+                "changed. Name a folder outside it with -o."
+            )
+        if not target.exists():
+            return
+        if not target.is_dir() or any(target.iterdir()):
+            self._check_replacing(target)
+        if target.is_mount() or Path.cwd().is_relative_to(target):
+            raise NVFP4Error(
+                f"{self.path} is a mount point or holds the current folder, so the finished model "
+                "cannot take its place. Name a new folder inside it with -o."
+            )
+
+    def shortage(self, size: int) -> str | None:
+        """A message, if the disk lacks room for `size` bytes. An earlier draft counts as room."""
+        nearest = next(folder for folder in self._target.parents if folder.exists())
+        drafted = sum(path.stat().st_blocks * 512 for path in self.draft.glob("*.safetensors"))
+        if (free := shutil.disk_usage(nearest).free) + drafted >= size:
+            return None
+        return (
+            f"{self.path} needs {decimal(size - drafted)}, but its disk has {decimal(free)} free. "
+            "Make room, or name another place with -o."
+        )
+
+    @contextmanager
+    def staged(self, fingerprint: str) -> Iterator[Journal]:
+        """Open the draft of this job, and put it in the output's place on success.
+
+        Write config.json last: nothing loads a folder without one.
+        """
+        journal = None
+        try:
+            with self._locked():
+                try:
+                    self._settle_replaced()
+                    self.check()
+                    journal = Journal(self._stage / "journal", fingerprint)
+                    if not journal.entries:
+                        _remove(self.draft)
+                    self.draft.mkdir(exist_ok=True)
+                    yield journal
+                    self._publish()
+                    journal = None
+                except NVFP4Error:  # the input is at fault, and mending it makes a new job
+                    journal = None
+                    raise
+                finally:
+                    self._settle_replaced()
+                    if not (journal and journal.entries):
+                        _remove(self.draft)
+                        shutil.rmtree(self._stage, ignore_errors=True)
+        except OSError as error:
+            remedy = "Mend that, or name another place with -o."
+            if journal and journal.entries:
+                remedy = f"Mend that and run the same command to resume, or remove {self._stage}."
+            raise NVFP4Error(f"{self.path} was not written: {error}. {remedy}") from None
+
+    def flush(self) -> None:
+        """Without this, a power cut could leave the final name on files that are partly zeros."""
+        for path in (*self.draft.rglob("*"), self.draft):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def _check_replacing(self, target: Path) -> None:
+        is_model = (target / CONFIG).is_file() and any(c.is_in(target) for c in CONTAINERS)
+        if not is_model:
+            raise NVFP4Error(
+                f"{self.path} already exists, and is not a model, so it is never replaced. "
+                "Remove it, or name another folder with -o."
+            )
+        if not self.overwrite:
+            raise NVFP4Error(
+                f"{self.path} already exists. Pass --overwrite to replace it, or name another "
+                "folder with -o."
+            )
+        for path in (self.source, *self.source.iterdir()):  # a source's files may be links
+            if _real(path).is_relative_to(target):
+                raise NVFP4Error(
+                    f"{self.path} holds the source's {path.name}, so replacing it would destroy "
+                    "the source. Name another folder with -o."
+                )
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        self._stage.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self._stage / "lock").acquire(timeout=0)
+        except Timeout:
+            raise NVFP4Error(
+                f"Another run is writing {self.path}. Wait for it, or name another folder with -o."
+            ) from None
+        with lock:
+            yield
+
+    def _publish(self) -> None:
+        self.flush()
+        if self.overwrite and self._target.exists():
+            self.check()
+            self._target.rename(self._stage / "replaced")
+        self.draft.rename(self._target)  # fails if files have appeared there meanwhile
+
+    def _settle_replaced(self) -> None:
+        """Put the old output back, unless the new one has taken its place."""
+        replaced = self._stage / "replaced"
+        if replaced.exists() and self.draft.exists():
+            replaced.rename(self._target)
+        _remove(replaced)
+
+
+def _remove(model: Path) -> None:
+    """The config goes first, so that a half-removed model never looks whole."""
+    (model / CONFIG).unlink(missing_ok=True)
+    shutil.rmtree(model, ignore_errors=True)
+
+
+def _real(path: Path) -> Path:
+    """Like Path.resolve, which before Python 3.13 raises RuntimeError on a loop of links."""
+    return Path(os.path.realpath(path))

@@ -1,0 +1,127 @@
+"""Read a model folder, a tensor at a time."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nvfp4_linear.errors import NVFP4Error
+from weight_tools.storage.files import CONFIG, read_json
+from weight_tools.storage.header import Place, Spec, read_header
+from weight_tools.storage.pickles import Pickles
+from weight_tools.storage.shards import PYTORCH, find_container, find_shards, read_index
+
+PIECE_BYTES = 1 << 24
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    if not os.path.lexists(folder / CONFIG):
+        gguf = min(folder.glob("*.gguf"), default=None)
+        found = f"holds {gguf.name}, but GGUF cannot be read, and" if gguf else "has"
+        raise NVFP4Error(
+            f"{folder} {found} no {CONFIG}. Give a model in the Hugging Face layout: {CONFIG} "
+            "beside safetensors or .bin weights."
+        )
+    return read_json(folder / CONFIG)
+
+
+class Listing:
+    """A model's tensors, without their values."""
+
+    def __init__(self, folder: Path, specs: dict[str, Spec], shards: list[Path]) -> None:
+        self.folder = folder
+        self.specs = specs
+        self.shards = shards  # which need not be on this machine
+        self.tied: set[str] = set()  # second names of a tensor, which only a .bin file has
+
+    @property
+    def nbytes(self) -> int:
+        return sum(spec.nbytes for spec in self.specs.values())
+
+
+class Reader(Listing):
+    """A folder's tensors. Opening it checks every file's structure, and reads no values."""
+
+    def __init__(self, folder: Path) -> None:
+        container = find_container(folder)
+        index = read_index(folder / container.index_file)
+        super().__init__(folder, {}, find_shards(folder, container, index))
+        self._pickles = Pickles() if container == PYTORCH else None
+        self._places: dict[str, Place] = {}
+        for shard in self.shards:
+            for name, (spec, place) in self._list(shard).items():
+                if index and index.get(name) != shard.name:
+                    raise _disagreement(
+                        f"{shard} holds {name}, but {container.index_file} does not put it there"
+                    )
+                self.specs[name], self._places[name] = spec, place
+        if index and (absent := index.keys() - self.specs.keys()):
+            name = min(absent)
+            raise _disagreement(
+                f"{folder / index[name]} lacks {name}, which {container.index_file} puts there"
+            )
+
+    @property
+    def nbytes(self) -> int:
+        return sum(shard.stat().st_size for shard in self.shards)
+
+    def read(self, name: str, index: int | None = None) -> Tensor:
+        """The tensor `name`, or only `tensor[index]`."""
+        shape = self.specs[name].shape if index is None else self.specs[name].shape[1:]
+        count = math.prod(shape)
+        return self._read(name, (index or 0) * count, count).view(shape)
+
+    def read_pieces(self, name: str) -> Iterator[Tensor]:
+        """The flattened tensor in short runs, for work that never needs all of it."""
+        dtype, shape = self.specs[name]
+        count, step = math.prod(shape), PIECE_BYTES // dtype.itemsize
+        for start in range(0, count, step):
+            yield self._read(name, start, min(step, count - start))
+
+    def _list(self, shard: Path) -> dict[str, tuple[Spec, Place]]:
+        if self._pickles is None:
+            return read_header(shard)
+        self.tied |= self._pickles.tied(shard)
+        return {name: (spec, Place(shard, 0)) for name, spec in self._pickles.specs(shard).items()}
+
+    def _read(self, name: str, start: int, count: int) -> Tensor:
+        """`count` elements of the flattened tensor."""
+        dtype, place = self.specs[name].dtype, self._places[name]
+        if self._pickles is not None:
+            return self._pickles.read(place.path, name, lambda t: t.reshape(-1)[start:][:count])
+        values = torch.empty(count, dtype=dtype, device="cpu")
+        with place.path.open("rb") as file:
+            file.seek(place.offset + start * dtype.itemsize)
+            if file.readinto(values.view(torch.uint8).numpy().data) != values.nbytes:
+                raise NVFP4Error(
+                    f"{place.path} now ends inside {name}: it changed while it was read. "
+                    "Run again once nothing is writing to it."
+                )
+        return values
+
+
+def _disagreement(fact: str) -> NVFP4Error:
+    return NVFP4Error(f"{fact}. The files may come from different revisions: fetch them again.")
+
+
+def check_values(name: str, spec: Spec, values: Tensor) -> Tensor:
+    """Give `values` back, unless they are damaged. Masks and clipping limits may be infinite."""
+    if not values.is_floating_point() or values.numel() == 0:
+        return values
+    wide = values.float() if values.itemsize == 1 else values
+    is_weight = name.endswith(("weight", ".bias")) or len(spec.shape) > 1
+    for extreme in wide.aminmax():  # NaN spreads to both
+        if extreme.isnan() or (is_weight and extreme.isinf()):
+            raise NVFP4Error(
+                f"{name} holds {extreme.item()}; expected finite weights. "
+                "The model is damaged: fetch or export it again."
+            )
+    return values
+
+
+def checked_pieces(reader: Reader, name: str) -> Iterator[Tensor]:
+    return (check_values(name, reader.specs[name], piece) for piece in reader.read_pieces(name))

@@ -1,0 +1,99 @@
+"""The files that travel with a model's weights: tokenizer, chat template, licence and the like."""
+
+import codecs
+import shutil
+from collections.abc import Collection, Iterable, Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import NamedTuple
+
+from nvfp4_linear.checkpoint.modelopt import SETTINGS_FILE
+from weight_tools.storage.files import CONFIG, read_json, require_file
+from weight_tools.storage.shards import CONTAINERS
+
+_WEIGHT_SUFFIXES = (
+    "bin ckpt distcp gguf h5 keras llamafile mlmodel msgpack nemo npz onnx onnx.data onnx_data* ot "
+    "pb pt pte pth safetensors tflite"
+)
+_OTHER_FOLDERS = "checkpoint-* coreml metal onnx openvino original runs"
+
+# Globs on paths within the folder, for other copies of the weights and what describes them.
+OTHER_WEIGHTS = (
+    *(f"*.{suffix}" for suffix in _WEIGHT_SUFFIXES.split()),
+    *(f"{folder}/*" for folder in _OTHER_FOLDERS.split()),
+    "*.bin.index.json",
+    "*.h5.index.json",
+    "*.msgpack.index.json",
+    "consolidated*",
+    "params.json",
+    "recipe.yaml",  # how llm-compressor quantized them
+)
+# Weights that are no copy: the heads of a sentence-transformers model, such as 2_Dense/.
+EXTRA_WEIGHTS = "[0-9]_*/*"
+# What loaders parse, and so must be sound. They fail on a byte-order mark.
+_LOADED_JSON = (
+    "*_config.json",
+    "added_tokens.json",
+    "chat_template.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "vocab.json",
+)
+# What a model may need. Anything else, such as a picture, may be a Git LFS pointer.
+_NEEDED = ("tokenizer*", "merges.txt", "vocab.*", "*.json", "*.model", "*.tiktoken", EXTRA_WEIGHTS)
+
+
+class SideFiles(NamedTuple):
+    """Paths within a model folder. Its config, its own weights and hidden files are in neither."""
+
+    wanted: list[str]
+    unwanted: list[str]
+
+
+def find_side_files(folder: Path, shards: Collection[Path]) -> SideFiles:
+    found = SideFiles([], [])
+    index = next((c.index_file for c in CONTAINERS if c.is_in(folder)), None)
+    for path in _walk(folder):
+        name = path.relative_to(folder).as_posix()
+        if name in (CONFIG, SETTINGS_FILE, index) or path in shards:
+            continue
+        is_copy = _matches(name, OTHER_WEIGHTS)
+        if path.is_dir() or (is_copy and not fnmatchcase(name, EXTRA_WEIGHTS)):
+            found.unwanted.append(name)
+            continue
+        if _is_loaded_json(name):
+            read_json(path)
+        elif _matches(name, _NEEDED) or not path.is_file():
+            require_file(path)
+        found.wanted.append(name)
+    return found
+
+
+def copy_files(names: Iterable[str], source: Path, target: Path) -> None:
+    """Copy contents, not links or permissions: the hub's cache is read-only links."""
+    for name in names:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        if _is_loaded_json(name):
+            content = (source / name).read_bytes().removeprefix(codecs.BOM_UTF8)
+            (target / name).write_bytes(content.replace(b"\r\n", b"\n"))
+        else:
+            shutil.copyfile(source / name, target / name)
+
+
+def _matches(name: str, globs: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, glob) for glob in globs)
+
+
+def _is_loaded_json(name: str) -> bool:
+    return "/" not in name and _matches(name, _LOADED_JSON)
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    """Every visible file, and every link to a folder, which is not followed."""
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") or path.name == "__pycache__":
+            continue
+        if path.is_dir() and not path.is_symlink():
+            yield from _walk(path)
+        else:
+            yield path
