@@ -1,9 +1,17 @@
 """Linear layers and mixtures of experts whose weights are 4-bit NVFP4."""
 
-from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.errors import CompileError, KernelError, NVFP4Error
 from nvfp4_linear.experts import NVFP4Experts
 from nvfp4_linear.linear import NVFP4Linear
 from nvfp4_linear.model import quantize_model
 from nvfp4_linear.moe import Activation
 
-__all__ = ["Activation", "NVFP4Error", "NVFP4Experts", "NVFP4Linear", "quantize_model"]
+__all__ = [
+    "Activation",
+    "CompileError",
+    "KernelError",
+    "NVFP4Error",
+    "NVFP4Experts",
+    "NVFP4Linear",
+    "quantize_model",
+]

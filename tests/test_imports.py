@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+import nvfp4_linear
+from nvfp4_linear import errors
+
 ROOT = Path(__file__).parents[1]
 # What each package or subpackage may not import, even inside a function.
 FORBIDDEN = {
@@ -48,3 +51,9 @@ def test_importing_our_packages_loads_no_engine_and_no_compiler():
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "torch" in loaded
     assert not {"tilelang", "transformers", "vllm"} & set(loaded)
+
+
+def test_every_error_is_exported():
+    kinds = {name: kind for name, kind in vars(errors).items() if isinstance(kind, type)}
+    assert "KernelError" in kinds
+    assert kinds.items() <= {n: getattr(nvfp4_linear, n) for n in nvfp4_linear.__all__}.items()

@@ -1,6 +1,5 @@
 """Read plain text, JSON Lines or JSON, in the shapes that data sets are commonly saved in."""
 
-import codecs
 import gzip
 import io
 import itertools
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from nvfp4_linear.errors import NVFP4Error
+from weight_tools.storage.files import as_text
 
 Chat = list[dict[str, str]]  # messages, each with a role and its content
 Document = str | Chat
@@ -31,8 +31,8 @@ def read_documents(path: Path, characters: int) -> list[Document]:
     """The documents at the start of a file: about `characters` of them, if it has so many."""
     documents, size = [], 0
     try:
-        with _open(path) as file:
-            for document in _documents(path, file, characters):
+        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+            for document in _documents(path, as_text(file), characters):
                 documents.append(document)
                 if (size := size + len(str(document))) >= characters:
                     break
@@ -43,14 +43,6 @@ def read_documents(path: Path, characters: int) -> list[Document]:
     if not (documents := [each for each in documents if each and str(each).strip()]):
         raise NVFP4Error(f"{path} holds no text. {_REMEDY}")
     return documents
-
-
-def _open(path: Path) -> TextIO:
-    if path.suffix == ".gz":
-        return gzip.open(path, "rt", encoding="utf-8-sig")
-    raw = path.open("rb")
-    is_wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return io.TextIOWrapper(raw, encoding="utf-16" if is_wide else "utf-8-sig")
 
 
 def _documents(path: Path, file: TextIO, characters: int) -> Iterator[Document]:

@@ -1,8 +1,10 @@
 """The small files of a model folder: that they are really there, their text and their JSON."""
 
 import json
+from gzip import GzipFile
+from io import BufferedReader, TextIOWrapper
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from rich.filesize import decimal
 
@@ -16,8 +18,13 @@ _REMEDY = "No model needs that: fetch it again, from a source that you trust."
 _LFS_SIGNATURE = b"version https://git-lfs"
 
 
+def as_text(file: BufferedReader | GzipFile) -> TextIO:
+    """In UTF-8, UTF-16 or UTF-32, as `json.loads` would decode it."""
+    return TextIOWrapper(file, json.detect_encoding(file.peek(4)), "surrogatepass")
+
+
 def read_json(path: Path) -> dict[str, Any]:
-    """The object in `path`, which may start with a byte-order mark."""
+    """The object in `path`."""
     require_file(path)
     refuse_oversized(str(path), path.stat().st_size)
     too_deep = NVFP4Error(f"{path} nests deeper than the limit of {MAX_JSON_DEPTH}. {_REMEDY}")

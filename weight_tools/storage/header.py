@@ -2,8 +2,9 @@
 
     | header length, 8 bytes | JSON header | tensor | tensor | ...
 
-The safetensors library judges whether a file is sound. We move the bytes ourselves, because it
-maps a whole file to read it and wants every tensor in memory to write one.
+The safetensors library checks and parses the header. We move the bytes ourselves, because as of 0.8
+it cannot do so in little memory: `mmap` reserves the whole file and keeps each page that was read,
+`pread` reads a whole tensor for every slice of it, and writing takes all tensors at once.
 """
 
 import json
@@ -77,32 +78,24 @@ def read_header(path: Path) -> dict[str, tuple[Spec, Place]]:
     if length < path.stat().st_size:  # beyond that, the file is simply damaged
         refuse_oversized(f"The header of {path}", length)
     try:
-        with safe_open(path, framework="numpy"):  # for torch it would reserve the file's size
-            pass
+        with safe_open(path, framework="numpy") as opened:  # "pt" would reserve the file's size
+            entries = {name: opened.get_slice(name) for name in opened.offset_keys()}
     except SafetensorError as error:
         raise NVFP4Error(
             f"{path} is truncated or is not a safetensors file ({error}). Fetch it again."
         ) from None
-    return parse_header(path)
-
-
-def parse_header(path: Path) -> dict[str, tuple[Spec, Place]]:
-    """List the tensors of a file whose header is known to be sound. Their bytes may be missing."""
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        header = json.loads(file.read(length))
-    header.pop("__metadata__", None)
-    tensors = {}
-    for name, entry in header.items():
-        if entry["dtype"] not in DTYPES:
+    tensors, offset = {}, _LENGTH_BYTES + length
+    for name, entry in entries.items():
+        if entry.get_dtype() not in DTYPES:
             raise NVFP4Error(
-                f"{name} in {path} has the type {entry['dtype']}, which this release cannot read. "
-                "Use a bfloat16, float16 or float32 copy of the model."
+                f"{name} in {path} has the type {entry.get_dtype()}, which this release cannot "
+                "read. Use a bfloat16, float16 or float32 copy of the model."
             )
-        spec = Spec(DTYPES[entry["dtype"]], tuple(entry["shape"]))
+        spec = Spec(DTYPES[entry.get_dtype()], tuple(entry.get_shape()))
         if spec.nbytes == 0 and math.prod(filter(None, spec.shape)) > _LARGEST_EMPTY:
             raise NVFP4Error(f"{name} in {path} is {spec}, which no model has. Fetch it again.")
-        tensors[name] = spec, Place(path, _LENGTH_BYTES + length + entry["data_offsets"][0])
+        tensors[name] = spec, Place(path, offset)
+        offset += spec.nbytes  # the format allows no gaps
     return tensors
 
 

@@ -1,6 +1,5 @@
 """The files that travel with a model's weights: tokenizer, chat template, licence and the like."""
 
-import codecs
 import shutil
 from collections.abc import Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nvfp4_linear.checkpoint.modelopt import SETTINGS_FILE
-from weight_tools.storage.files import CONFIG, read_json, require_file
+from weight_tools.storage.files import CONFIG, as_text, read_json, require_file
 from weight_tools.storage.shards import CONTAINERS
 
 _WEIGHT_SUFFIXES = (
@@ -30,7 +29,7 @@ OTHER_WEIGHTS = (
 )
 # Weights that are no copy: the heads of a sentence-transformers model, such as 2_Dense/.
 EXTRA_WEIGHTS = "[0-9]_*/*"
-# What loaders parse, and so must be sound. They fail on a byte-order mark.
+# What loaders parse, and so must be sound. They read only UTF-8 without a byte-order mark.
 _LOADED_JSON = (
     "*_config.json",
     "added_tokens.json",
@@ -74,8 +73,8 @@ def copy_files(names: Iterable[str], source: Path, target: Path) -> None:
     for name in names:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         if _is_loaded_json(name):
-            content = (source / name).read_bytes().removeprefix(codecs.BOM_UTF8)
-            (target / name).write_bytes(content.replace(b"\r\n", b"\n"))
+            with (source / name).open("rb") as file:
+                (target / name).write_text(as_text(file).read(), "utf-8", "surrogatepass")
         else:
             shutil.copyfile(source / name, target / name)
 

@@ -39,6 +39,14 @@ def test_records_are_read_from_lines_or_an_array(tmp_path, record, expected):
         assert read_documents(path, 1000) == [expected, expected]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(("name", "opener"), [("a.txt", open), ("a.txt.gz", gzip.open)])
+def test_every_unicode_encoding_gives_the_same_text(tmp_path, name, opener, encoding):
+    with opener(tmp_path / name, "wt", encoding=encoding, newline="\r\n") as file:
+        file.write("Café\n模型 🦞")
+    assert read_documents(tmp_path / name, 1000) == ["Café\n模型 🦞"]
+
+
 def test_a_file_of_another_name_is_judged_by_its_first_line(tmp_path):
     path = tmp_path / "data.txt"
     path.write_text('{"text": "a"}\n{"text": "b"}')

@@ -128,6 +128,14 @@ def test_a_damaged_header_is_read_in_full_or_refused(tmp_path_factory, position,
         assert sum(model.read(name).nbytes for name in model.specs) == total
 
 
+def test_a_header_means_what_safetensors_takes_it_to_mean(source):
+    entries = {"b": ["U8", [1], [2, 3]], "none": ["F32", [0], [2, 2]], "a": ["U8", [2], [0, 2]]}
+    header = json.dumps(entries).encode()
+    content = len(header).to_bytes(8, "little") + header + bytes([7, 8, 9])
+    (source / "model.safetensors").write_bytes(content)
+    assert [Reader(source).read(name).tolist() for name in entries] == [[9], [], [7, 8]]
+
+
 def test_an_empty_tensor_may_not_have_a_vast_side(refusal, source):
     entry = {"dtype": "F32", "shape": [0, 2**63], "data_offsets": [0, 0]}
     header = json.dumps({"layers.0.fc1.weight": entry}).encode()

@@ -67,13 +67,17 @@ def test_a_git_lfs_pointer_is_refused_only_for_a_file_that_is_needed(
     assert f"{name} is a Git LFS pointer" in refusal(source)
 
 
-@pytest.mark.parametrize("name", ["generation_config.json", "tokenizer.json"])
-def test_json_that_loaders_read_is_checked_and_cleaned(quantize, refusal, source, work, name):
+@pytest.mark.parametrize(
+    ("name", "encoding"), [("generation_config.json", "utf-8-sig"), ("tokenizer.json", "utf-16")]
+)
+def test_json_that_loaders_read_is_checked_and_cleaned(
+    quantize, refusal, source, work, name, encoding
+):
     (source / "results.json").write_text("{}\n{}")
     (source / name).write_text('{"a": ')
     assert f"{name} is not valid JSON" in refusal(source)
     clean = '{\n  "é": "\\r\\n"\n}\n'
-    (source / name).write_text(clean, encoding="utf-8-sig", newline="\r\n")
+    (source / name).write_text(clean, encoding=encoding, newline="\r\n")
     quantize(source)
     assert (work / "tiny-nvfp4" / name).read_bytes() == clean.encode()
 
