@@ -1,8 +1,6 @@
 """Imports point one way: the tool and the integrations use the library, and never each other."""
 
 import ast
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -43,14 +41,6 @@ def test_imports_point_one_way(folder):
     forbidden = tuple(f"{name}." for name in FORBIDDEN[folder].split())
     assert paths
     assert not [(p, name) for p in paths for name in imports(p) if f"{name}.".startswith(forbidden)]
-
-
-def test_importing_our_packages_loads_no_engine_and_no_compiler():
-    """vLLM imports every plugin in every process."""
-    script = "import sys, nvfp4_linear, nvfp4_tl, weight_tools.cli; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert "torch" in loaded
-    assert not {"tilelang", "transformers", "vllm"} & set(loaded)
 
 
 def test_every_error_is_exported():

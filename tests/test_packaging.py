@@ -13,7 +13,9 @@ PACKAGES = [ROOT / "nvfp4_linear", ROOT / "weight_tools", ROOT / "integration" /
 
 
 def sources(package):
-    files = [path for path in package.rglob("*") if path.is_file() and path.suffix != ".pyc"]
+    files = [
+        path for path in package.rglob("*") if path.is_file() and "__pycache__" not in path.parts
+    ]
     return {path.relative_to(package) for path in files}
 
 
@@ -22,7 +24,7 @@ def site(tmp_path_factory):
     """The contents of a wheel, built from the source distribution of a copy of this tree."""
     pytest.importorskip("build.__main__", reason="needs build")
     work = tmp_path_factory.mktemp("packaging")
-    litter = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "*-nvfp4")
+    litter = shutil.ignore_patterns(".*", "__pycache__", "build", "dist", "*.egg-info", "*-nvfp4")
     shutil.copytree(ROOT, work / "tree", ignore=litter)
     build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", work, work / "tree"]
     subprocess.run(build, cwd=work, check=True)
