@@ -21,10 +21,11 @@ import torch
 import typer
 from torch import Tensor
 
-from nvfp4_linear.backends import hopper, mma, sm120
+from nvfp4_linear.backends import Prepared, hopper, mma, sm120
 from nvfp4_linear.backends.cuda.cost import Chip, CostModel, Rates
-from nvfp4_linear.backends.cuda.launch import Launch, checked_kernels
+from nvfp4_linear.backends.cuda.launch import Launch
 from nvfp4_linear.backends.cuda.schedule import Plan, Problem, Schedule
+from nvfp4_linear.backends.cuda.selfcheck import checked_kernels
 from nvfp4_linear.backends.reference import rounded_tokens, rounded_weight
 from nvfp4_linear.quantize import quantize
 from weight_tools.gpu.shapes import parse_shapes, parse_tokens
@@ -47,18 +48,16 @@ def measure(name: str, output: Path, shapes: str = SHAPES, tokens: str = TOKENS)
     family, chip = FAMILIES[name], Chip.of(0)
     kernels = checked_kernels(family, 0, torch.bfloat16)
 
-    def call(launch: Launch, atoms: Tensor, scale: Tensor, rows: int, x: Tensor) -> Tensor:
+    def call(launch: Launch, weight: Prepared, rows: int, x: Tensor) -> Tensor:
         y = x.new_empty(len(x), rows)
-        launch(x, atoms, scale, None, y)
+        kernels.multiply(launch, x, weight, None, y)
         return y
 
     with output.open("w", buffering=1) as log:
         for shape in parse_shapes(shapes):
             weight = quantize(torch.randn(shape, device="cuda", dtype=torch.bfloat16), "rtn")
             dense = rounded_weight(weight, family.activations).bfloat16()
-            atoms = family.layout.pack(weight)
-            scale = weight.global_scale.reshape(1)
-            copies = [atoms.clone() for _ in range(min(copies_needed(shape), 48))]
+            copies = [family.layout.prepare(weight) for _ in range(min(copies_needed(shape), 48))]
             for problem in (Problem(count, *shape) for count in parse_tokens(tokens)):
                 if math.prod(problem) > MAX_PRODUCTS:
                     continue
@@ -66,7 +65,7 @@ def measure(name: str, output: Path, shapes: str = SHAPES, tokens: str = TOKENS)
                 expected = (rounded_tokens(x, family.activations).bfloat16() @ dense.T).float()
                 for plan in _hopeful_plans(family.costs, problem, chip):
                     launch = kernels.launch(problem, plan)
-                    layers = [functools.partial(call, launch, c, scale, shape.rows) for c in copies]
+                    layers = [functools.partial(call, launch, c, shape.rows) for c in copies]
                     check(layers[0](x), [expected], f"{plan} at {problem}")
                     time = Replay(layers, x).microseconds()
                     row = [problem, chip, str(plan.tiling), plan.schedule, time]

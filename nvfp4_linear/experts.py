@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from nvfp4_linear.backends import BACKENDS, Prepared
+from nvfp4_linear.backends import BACKENDS, Prepared, choose_expert_backend
 from nvfp4_linear.backends.choice import announce
 from nvfp4_linear.errors import KernelError, NVFP4Error
 from nvfp4_linear.layer import QuantizedLayer, autocast
-from nvfp4_linear.moe import Activation, Experts, choose_expert_backend, stack, unstack
+from nvfp4_linear.moe import Activation, Experts, stack, unstack
 from nvfp4_linear.moe.op import apply_experts
 from nvfp4_linear.moe.stack import join_rows, split_rows
 from nvfp4_linear.quantize import quantize
@@ -170,8 +170,14 @@ class NVFP4Experts(QuantizedLayer):
         if device.type != "meta":
             announce("NVFP4Experts", choice)
         stacks = [
-            stack(choice.backend, self.num_experts, functools.partial(matrix_of, projection))
-            for projection in self._projections
+            stack(
+                choice.backend,
+                self.num_experts,
+                functools.partial(matrix_of, p),
+                self.activations,
+                len(p.parts) == 2,
+            )
+            for p in self._projections
         ]
         for projection, stacked in zip(self._projections, stacks, strict=True):
             for name, tensor in zip(projection.buffers, stacked, strict=True):

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -26,14 +26,24 @@ class QuantizedLayer(nn.Module, ABC):
         self.requested_backend = backend
         self._input_dtype = kernel_dtype(dtype)  # whose kernels have passed their self-check
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A layout may serve only one setting of `activations`, so a new one repacks the layer."""
+        if name != "activations" or self.__dict__.get(name, value) == value:
+            return super().__setattr__(name, value)
+        device = getattr(self, self._packed_names[0]).device
+        self._choose(device, value)  # refuses before anything has changed
+        super().__setattr__(name, value)
+        return self._repack()
+
     @abstractmethod
     def _repack(self) -> None:
         """Lay the weights out for the backend that `_choose` gives on their device."""
 
-    def _choose(self, device: torch.device) -> Choice:
+    def _choose(self, device: torch.device, activations: str | None = None) -> Choice:
         """The backend for `device`. A meta layer waits in the reference layout."""
         requested = "reference" if device.type == "meta" else self.requested_backend
-        return type(self)._choose_backend(device, requested, self.activations, self._input_dtype)
+        setting = self.activations if activations is None else activations
+        return type(self)._choose_backend(device, requested, setting, self._input_dtype)
 
     def _fall_back(self, x: Tensor) -> bool:
         """The kernels for x's dtype have failed. Move to another backend, if there is one."""

@@ -141,7 +141,9 @@ class NVFP4Linear(QuantizedLayer):
         choice = self._choose(device)
         if device.type != "meta":
             announce("NVFP4Linear", choice)
-        for name, tensor in zip(STORED_NAMES, choice.backend.prepare(weight), strict=True):
+        for name, tensor in zip(
+            STORED_NAMES, choice.backend.prepare_for(weight, self.activations), strict=True
+        ):
             if in_place and getattr(self, name).shape == tensor.shape:
                 getattr(self, name).copy_(tensor)
             else:

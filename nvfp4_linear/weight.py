@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -116,6 +117,14 @@ class NVFP4Weight:
         blocks = decode_e2m1(self.codes).unflatten(1, (self.scales.shape[1], BLOCK))
         blocks *= decode_e4m3(self.scales).unsqueeze(2)  # exact, so only the next step rounds
         return blocks.flatten(1)[:, : self.in_features] * self.global_scale.reshape(-1, 1)
+
+
+class Prepared(NamedTuple):
+    """A matrix as one backend holds it. Only that backend knows the layout of the first two."""
+
+    weight: Tensor
+    weight_scale: Tensor
+    weight_scale_2: Tensor  # the global scale, as in NVFP4Weight
 
 
 def row_spans(rows: int, columns: int, elements: int, multiple: int = 1) -> Iterator[slice]:

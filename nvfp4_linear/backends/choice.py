@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -67,7 +68,7 @@ def choose_backend(
         remedy = "Choose another, or backend='auto'; `weight_tools doctor` shows which work here."
         if cause := objection(BACKENDS[backend], arch, activations):
             raise NVFP4Error(f"backend={backend!r} cannot run: {cause}. {remedy}")
-        if cause := _failure(BACKENDS[backend], device, dtype, activations):
+        if cause := _failure(BACKENDS[backend].warm_up, device, dtype, activations):
             raise KernelError(f"backend={backend!r} cannot run: {cause} {remedy}")
         return Choice(BACKENDS[backend], "it was asked for by name")
 
@@ -75,7 +76,7 @@ def choose_backend(
     for candidate in BACKENDS.values():
         if cause := objection(candidate, arch, activations):
             objections.append(cause)
-        elif cause := _failure(candidate, device, dtype, activations):
+        elif cause := _failure(candidate.warm_up, device, dtype, activations):
             failures.append(f"{candidate.name} failed: {cause}")
         elif failures:
             return Choice(candidate, " ".join(failures), is_fallback=True)
@@ -86,14 +87,32 @@ def choose_backend(
     raise AssertionError("the reference backend runs everywhere")
 
 
+def choose_expert_backend(
+    device: torch.device,
+    backend: str = "auto",
+    activations: str = "auto",
+    dtype: torch.dtype | None = None,
+) -> Choice:
+    """As `choose_backend`. The choice's reason also says how the experts run, for the log."""
+    choice = choose_backend(device, backend, activations, dtype)
+    how = "experts run in its grouped kernels"
+    if not choice.backend.groups_experts:
+        how = "it has no grouped kernel, so experts run one at a time"
+    elif dtype is not None and (cause := _failure(choice.backend.warm_up_experts, device, dtype)):
+        if backend != "auto":
+            raise KernelError(f"backend={backend!r} cannot run experts: {cause}")
+        choice, how = choice._replace(is_fallback=True), f"experts run one at a time. {cause}"
+    return choice._replace(reason=f"{choice.reason}; {how}")
+
+
 @functools.cache
 def _failure(
-    backend: Backend, device: torch.device, dtype: torch.dtype | None, activations: str
+    warm_up: Callable[..., None], device: torch.device, dtype: torch.dtype | None, *settings: str
 ) -> str | None:
-    """What went wrong in warming `backend` up. It is tried once, however many layers ask."""
+    """What went wrong in warming a backend up. It is tried once, however many layers ask."""
     try:
         if dtype is not None:
-            backend.warm_up(device, dtype, activations)
+            warm_up(device, dtype, *settings)
     except KernelError as error:
         return str(error)
     return None

@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from nvfp4_linear import fp8
-from nvfp4_linear.backends.base import Backend, Prepared
+from nvfp4_linear.backends.base import Backend
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.format import padded_columns
+from nvfp4_linear.fusion import Fusion, Step
 from nvfp4_linear.quantize.tokens import quantize_tokens
-from nvfp4_linear.weight import NVFP4Weight, row_spans
+from nvfp4_linear.weight import NVFP4Weight, Prepared, row_spans
 
 
 class ReferenceBackend(Backend):
@@ -48,16 +49,23 @@ class ReferenceBackend(Backend):
         x = rounded_tokens(x, activations)
         elements = 1 << 19 if x.is_cpu else 1 << 24
         with torch.autocast(x.device.type, enabled=False):
-            for span in row_spans(out_features, in_features, elements, fp8.FP8_BLOCK):
+            for span in row_spans(out_features, in_features, elements):
                 product = x @ rounded_weight(weight.rows(span), activations).T
                 y[:, span] = product if bias is None else product + bias[span].float()
         return y
+
+    def fuses(
+        self, fusion: Fusion, x: Tensor, prepared: Prepared, out_features: int, activations: str
+    ) -> bool:
+        """As on Hopper: a linear that rounds its input takes prologues, and another epilogues."""
+        prologues = Step.ADD_NORM | Step.ACTIVATE_INPUT
+        return fusion.steps in (prologues if activations in ("fp8", "fp4") else ~prologues)
 
 
 def rounded_tokens(x: Tensor, activations: str) -> Tensor:
     """The float32 values that stand for x [M, K] at this precision."""
     if activations == "fp8":
-        return fp8.round_tokens(x).dequantize(x.shape[1])
+        return fp8.round_tokens(x).dequantize()
     if activations == "fp4":
         return quantize_tokens(x).dequantize()
     return x.float()
@@ -66,6 +74,5 @@ def rounded_tokens(x: Tensor, activations: str) -> Tensor:
 def rounded_weight(weight: NVFP4Weight, activations: str) -> Tensor:
     """The float32 values that stand for `weight` at this precision."""
     if activations == "fp8":
-        matrix = fp8.round_weight(weight).dequantize(weight.in_features)
-        return matrix * weight.global_scale.reshape(-1, 1)
+        return fp8.round_weight(weight).dequantize() * weight.global_scale.reshape(-1, 1)
     return weight.dequantize()

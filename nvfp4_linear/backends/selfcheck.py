@@ -10,7 +10,6 @@ from torch import Tensor
 from nvfp4_linear.backends.reference import ReferenceBackend
 from nvfp4_linear.errors import KernelError
 from nvfp4_linear.format import BLOCK, padded_columns
-from nvfp4_linear.fp8 import FP8_BLOCK
 from nvfp4_linear.weight import NVFP4Weight
 
 PLEASE_REPORT = "Please report it with `weight_tools doctor --json`."
@@ -38,11 +37,13 @@ class Trial(NamedTuple):
             return torch.randint(low, high, size, generator=generator, device="cpu")
 
         codes, scales = draw(0, 256, rows, stored // 2), draw(*_SCALE_BYTES, rows, stored // BLOCK)
-        # Each 128 x 128 block is of another size, so that FP8 gives it another scale.
-        down, across = (torch.arange(n, device="cpu") // FP8_BLOCK for n in (rows, stored))
-        scales -= (down[:, None] + across[::BLOCK]) % 3 * 8
+        x = draw(-127, 128, tokens, columns) / 128
+        if activations == "fp8":  # so few bits that the tensor cores' short accumulator drops none
+            scales = scales % 8 + 8 * draw(5, 9, rows, 1)
+            x = x.round()
+            x[:, 0] = 1.75
         weight = NVFP4Weight(codes.byte(), scales.byte(), draw(3, 9, rows).float() / 512, columns)
-        x = (draw(-127, 128, tokens, columns) * draw(1, 4, tokens, 1)).to(dtype) / 128
+        x = (x * draw(1, 4, tokens, 1)).to(dtype)
         bias = draw(-3, 4, rows).to(dtype)
         reference = ReferenceBackend()
         expected = reference.linear(

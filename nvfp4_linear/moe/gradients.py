@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from nvfp4_linear.backends import Backend
-from nvfp4_linear.moe.routes import busy_experts, by_expert
+from nvfp4_linear.moe.loop import busy_experts, by_expert
 from nvfp4_linear.moe.stack import Experts, unstack
 
 

@@ -1,15 +1,17 @@
 """Run experts one at a time through `Backend.linear`. It is slow, and right on every backend."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from nvfp4_linear.backends import Backend, Prepared
-from nvfp4_linear.moe.adapter import Adapter
-from nvfp4_linear.moe.routes import busy_experts, by_expert
-from nvfp4_linear.moe.stack import Experts, select
+from nvfp4_linear.moe.stack import Adapter, Experts, select
+from nvfp4_linear.weight import Prepared
+
+if TYPE_CHECKING:
+    from nvfp4_linear.backends import Backend
 
 
 def loop_over_experts(
@@ -17,7 +19,7 @@ def loop_over_experts(
     ids: Tensor,
     weights: Tensor,
     experts: Experts,
-    backend: Backend,
+    backend: "Backend",
     batch_invariant: bool,
     activations: str,
     adapter: Adapter | None = None,
@@ -38,11 +40,11 @@ def loop_over_experts(
     if adapter is None:
         return _weighted_sum(whole, count, x.shape[1], x, ids, weights).to(x.dtype)
 
-    slots, shares = ids.reshape(-1, 1), weights.reshape(-1, 1)  # each slot is a token of its own
+    routes, shares = ids.reshape(-1, 1), weights.reshape(-1, 1)  # each route is a token of its own
     inputs = x.repeat_interleave(ids.shape[1], dim=0)
-    projected = _weighted_sum(up, count, up_rows, inputs, slots, torch.ones_like(shares))
+    projected = _weighted_sum(up, count, up_rows, inputs, routes, torch.ones_like(shares))
     hidden = experts.activation.apply(projected + adapter.up).to(x.dtype)
-    outputs = _weighted_sum(down, count, x.shape[1], hidden, slots, shares)
+    outputs = _weighted_sum(down, count, x.shape[1], hidden, routes, shares)
     return (outputs.unflatten(0, ids.shape).sum(dim=1) + adapter.down(hidden)).to(x.dtype)
 
 
@@ -72,3 +74,21 @@ def _weighted_sum(
 
 def _is_capturing(x: Tensor) -> bool:
     return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def by_expert(ids: Tensor, weights: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Whether each expert has each token, and with what weight: bool and float32 [count, M].
+
+    Ids outside 0 to `count` - 1 land in a spare row, which is dropped. Nothing waits for the GPU.
+    """
+    rows = torch.where((ids >= 0) & (ids < count), ids, count).long().T
+    shape = count + 1, len(ids)
+    is_routed = ids.new_zeros(shape, dtype=torch.bool).scatter_(0, rows, True)
+    shares = weights.new_zeros(shape).scatter_add_(0, rows, weights.T)
+    return is_routed[:count], shares[:count]
+
+
+def busy_experts(is_routed: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """Each expert that has tokens, with their indices. This waits for the GPU."""
+    tokens = is_routed.nonzero()[:, 1].split(is_routed.sum(dim=1).tolist())
+    return ((expert, own) for expert, own in enumerate(tokens) if len(own))

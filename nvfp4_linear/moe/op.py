@@ -19,10 +19,8 @@ from nvfp4_linear import ops
 from nvfp4_linear.backends import BACKENDS, Prepared
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.moe.activation import Activation
-from nvfp4_linear.moe.adapter import Adapter
-from nvfp4_linear.moe.dispatch import run_experts
 from nvfp4_linear.moe.gradients import expert_gradients
-from nvfp4_linear.moe.stack import Experts
+from nvfp4_linear.moe.stack import Adapter, Experts
 from nvfp4_linear.weight import describe
 
 _library = torch.library.Library("nvfp4_tl", "FRAGMENT")
@@ -118,7 +116,9 @@ def _run(
     _check_inputs(x, ids, weights, experts)
     if ids.numel() == 0:
         return x.new_zeros(x.shape)
-    return run_experts(x, ids, weights, experts, backend, batch_invariant, activations, adapter)
+    return BACKENDS[backend].experts(
+        x, ids, weights, experts, batch_invariant, activations, adapter
+    )
 
 
 def _experts(x: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> Tensor:

@@ -6,15 +6,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from nvfp4_linear.backends import Backend, Prepared
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.moe.activation import Activation
-from nvfp4_linear.weight import NVFP4Weight
+from nvfp4_linear.weight import NVFP4Weight, Prepared
+
+if TYPE_CHECKING:
+    from nvfp4_linear.backends import Backend
 
 
 class Experts(NamedTuple):
@@ -28,7 +30,20 @@ class Experts(NamedTuple):
     activation: Activation
 
 
-def stack(backend: Backend, count: int, matrix_of: Callable[[int], NVFP4Weight]) -> Prepared:
+class Adapter(NamedTuple):
+    """What LoRA or the like adds in one call. ids[m, t] is route m * top + t."""
+
+    up: Tensor  # [routes, parts * I], added to each route's first projection
+    down: Callable[[Tensor], Tensor]  # from the activations, [routes, I], to what is added to y
+
+
+def stack(
+    backend: "Backend",
+    count: int,
+    matrix_of: Callable[[int], NVFP4Weight],
+    activations: str = "auto",
+    gated: bool = False,
+) -> Prepared:
     """Hold `matrix_of(0)` to `matrix_of(count - 1)`. Each is asked for once, and then let go."""
     if count < 1:
         raise NVFP4Error(f"The layer has {count} experts; expected at least one.")
@@ -36,7 +51,7 @@ def stack(backend: Backend, count: int, matrix_of: Callable[[int], NVFP4Weight])
         matrix = matrix_of(index)
         shape = [matrix.out_features, matrix.in_features]
         by_row = matrix.global_scale.expand(matrix.out_features).contiguous()
-        prepared = backend.prepare(replace(matrix, global_scale=by_row))
+        prepared = backend.prepare_for(replace(matrix, global_scale=by_row), activations, gated)
         if index == 0:
             first_shape = shape
             stacked = Prepared(*(tensor.new_empty(count, *tensor.shape) for tensor in prepared))
@@ -55,7 +70,7 @@ def select(stacked: Prepared, index: int) -> Prepared:
     return Prepared(*(tensor[index] for tensor in stacked))
 
 
-def unstack(backend: Backend, stacked: Prepared, index: int, in_features: int) -> NVFP4Weight:
+def unstack(backend: "Backend", stacked: Prepared, index: int, in_features: int) -> NVFP4Weight:
     """One expert's matrix, bit for bit, with a global scale for each row."""
     out_features = stacked.weight_scale_2.shape[1]
     return backend.restore(select(stacked, index), out_features, in_features)

@@ -28,8 +28,7 @@ def import_tilelang() -> str:
 def self_check(backend: str, device: str, dtype: str, activations: str) -> None:
     import torch
 
-    from nvfp4_linear.backends import BACKENDS
-    from nvfp4_linear.moe import choose_expert_backend
+    from nvfp4_linear.backends import BACKENDS, choose_expert_backend
 
     BACKENDS[backend].warm_up(torch.device(device), getattr(torch, dtype), activations)
     choose_expert_backend(torch.device(device), backend, activations, getattr(torch, dtype))

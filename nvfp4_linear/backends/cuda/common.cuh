@@ -29,6 +29,13 @@ __device__ __forceinline__ unsigned scale_pair(unsigned pair, unsigned scales, b
   return reinterpret_cast<unsigned &>(product);
 }
 
+// Of `low` and `high`, the bytes that the nibbles of `selector` number. Adding 8 to a nibble gives
+// copies of that byte's top bit.
+__device__ __forceinline__ unsigned pick_bytes(unsigned low, unsigned high, unsigned selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+
 // Spin until `is_ready()`. A watched wait gives up after 4 to 9 seconds, or as soon as another
 // has, and says so in `stalled`: the kernel then runs to its end, with a result that is not used.
 template <typename Test>

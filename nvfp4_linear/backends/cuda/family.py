@@ -1,48 +1,22 @@
 """A family of kernels: one TileLang program, built once for each of its tilings.
 
-Every such program takes its family's operands, and then the same arguments:
+Every such program takes the same arguments, and then the `options` of its family's `Kernels`:
 
-    Scale, Bias, Y, Groups, Partials, Stalled, tile_tokens, workers, split_tiles, span, share
+    X, *prepared, Bias, Y, Partials, Stalled, tile_tokens, workers, split_tiles, span, share
 """
 
-import functools
-import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from nvfp4_linear.backends.chips import architecture
 from nvfp4_linear.backends.cuda.cost import CostModel
+from nvfp4_linear.backends.cuda.launch import Kernels
 from nvfp4_linear.backends.cuda.layout import Layout
-from nvfp4_linear.backends.cuda.schedule import Problem
 from nvfp4_linear.backends.kernel_cache import KernelSpec
-
-Kernel = Callable[..., None]
-
-# torch.empty_strided on the current GPU, without the dispatcher, as torch.compile's code calls it.
-allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-
-
-def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """A contiguous tensor on the current GPU."""
-    return allocate(shape, _strides(shape), dtype)
-
-
-@functools.lru_cache(maxsize=1 << 14)
-def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-@dataclass(frozen=True)
-class Quantizer:
-    """A kernel that runs first, to bring operands to a lower precision."""
-
-    module: str
-    run: Callable[[Kernel, Tensor, Tensor], tuple[Tensor, ...]]  # from x and W to the operands
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,14 +25,17 @@ class Family:
     activations: str
     layout: Layout
     costs: CostModel
-    quantizer: Quantizer | None = None  # without one, the operands are x and W
-    takes_experts: bool = True
-    more_trials: tuple[Problem, ...] = ()  # for the self-check, if its usual one misses a path
+    kernels: type[Kernels] = Kernels
+    helpers: tuple[tuple[Any, ...], ...] = ()  # a module and a form for each quantizer
 
     def specs(self, arch: str, dtype: torch.dtype) -> list[KernelSpec]:
-        """The kernel of each tiling, then the quantizer's."""
-        specs = [kernel_spec(self.module, arch, dtype, tiling) for tiling in self.costs.tilings]
-        return specs + ([kernel_spec(self.quantizer.module, arch, dtype)] if self.quantizer else [])
+        """The kernel of each tiling, then the helpers."""
+        programs = *((self.module, tiling) for tiling in self.costs.tilings), *self.helpers
+        return [kernel_spec(module, arch, dtype, *form) for module, *form in programs]
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> Kernels:
+        specs = self.specs(architecture(device), dtype)
+        return self.kernels(specs, list(self.costs.tilings), device, dtype)
 
 
 def kernel_spec(module: str, arch: str, dtype: torch.dtype, *form: object) -> KernelSpec:
@@ -72,4 +49,4 @@ def kernel_spec(module: str, arch: str, dtype: torch.dtype, *form: object) -> Ke
         return compile_for(arch, program(*form, dtype_name, arch))
 
     parts = module.removesuffix(".kernel").replace(".", "_"), arch, dtype_name, *map(str, form)
-    return KernelSpec("_".join(parts), Path(__file__).parents[1], compile)
+    return KernelSpec("_".join(parts), Path(__file__).parents[2], compile)

@@ -6,20 +6,28 @@ from tvm.tirx import Buffer, PrimExpr
 from nvfp4_linear.backends.cuda.tiling import ROW_ALIGNMENT, WARP
 
 MMA_TYPES = {"bfloat16": "bf16", "float16": "fp16"}  # as TileLang's matrix intrinsics name them
-_PAIR_TYPES = {"bfloat16": "__nv_bfloat162", "float16": "__half2"}
+VECTOR = ROW_ALIGNMENT  # columns
+_PAIR_TYPES = {"bf16": "__nv_bfloat162", "fp16": "__half2"}
+
+
+def once(value: PrimExpr) -> PrimExpr:
+    """An int32 in a register. TileLang would paste the expression into each use."""
+    return T.alloc_var(T.int32, init=value)
 
 
 def both_halves(bits: int) -> PrimExpr:
     return T.uint32(bits << 16 | bits)
 
 
-def scale_pair(pair: PrimExpr, scales: PrimExpr, high: PrimExpr, dtype: str) -> PrimExpr:
+def scale_pair(pair: PrimExpr, scales: PrimExpr, high: PrimExpr, mma_type: str) -> PrimExpr:
     """Both floats of `pair`, times the low or the high one of `scales`."""
-    multiply = f"nvfp4::scale_pair<{_PAIR_TYPES[str(dtype)]}>"
+    multiply = f"nvfp4::scale_pair<{_PAIR_TYPES[mma_type]}>"
     return T.call_pure_extern("uint32", multiply, pair, scales, high)
 
 
-VECTOR = ROW_ALIGNMENT  # columns
+def pick_bytes(low: PrimExpr, high: PrimExpr, selector: PrimExpr) -> PrimExpr:
+    """PTX's `prmt`."""
+    return T.call_pure_extern("uint32", "nvfp4::pick_bytes", low, high, selector)
 
 
 @T.macro
@@ -50,6 +58,15 @@ def lanes_max(value: PrimExpr, lanes: int) -> PrimExpr:
     for level in T.unroll(lanes.bit_length() - 1):
         largest = T.max(largest, T.shfl_xor(largest, 1 << level))
     return largest
+
+
+@T.macro
+def lanes_sum(value: PrimExpr, lanes: int) -> PrimExpr:
+    """As `lanes_max`. Every lane of a run gets the same bits."""
+    total = T.alloc_var(value.dtype, init=value)
+    for level in T.unroll(lanes.bit_length() - 1):
+        total += T.shfl_xor(total, 1 << level)
+    return total
 
 
 @T.macro

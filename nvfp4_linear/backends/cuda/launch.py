@@ -1,38 +1,85 @@
-"""A family's compiled kernels on one GPU: how to call them, and their self-check.
-
-That first launch also makes the driver load each kernel, which must not happen in a request.
-"""
+"""A family's compiled kernels on one GPU, and how to call them."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from nvfp4_linear.backends.chips import architecture
-from nvfp4_linear.backends.cuda.family import Family, allocate
-from nvfp4_linear.backends.cuda.schedule import Plan, Problem, Schedule, ceildiv
-from nvfp4_linear.backends.kernel_cache import load_kernels
-from nvfp4_linear.backends.selfcheck import PLEASE_REPORT, Trial, judge, launching
-from nvfp4_linear.errors import KernelError
+from nvfp4_linear.backends.cuda.schedule import Plan, Problem
+from nvfp4_linear.backends.cuda.tiling import Tiling
+from nvfp4_linear.backends.kernel_cache import KernelSpec, load_kernels
+from nvfp4_linear.fusion import UNFUSED, Fused, Fusion
+from nvfp4_linear.weight import Prepared
 
-# Runs a kernel on the current device and stream: (x, W, global scale, bias, y[, groups]).
-Launch = Callable[..., None]
+# Runs a kernel on the current device and stream: (x, prepared, bias, y, options).
+Launch = Callable[[Tensor, Prepared, Tensor | None, Tensor, Mapping[str, Any]], None]
+
+
+class Routing(NamedTuple):
+    """For a multiply by experts. scheduler.ExpertMap describes the first three."""
+
+    groups: Tensor
+    top: int = 0
+    is_ready: bool = False
+    rows: Tensor | None = None  # each route's row in the sorted buffer, or -1
+    x_is_sorted: bool = True
 
 
 class Kernels:
-    """Every tiling, ready to run. Between them they serve any shape and any number of tokens."""
+    """Every tiling, ready to run. Between them they serve any shape and any number of tokens.
 
-    def __init__(self, family: Family, device: torch.device, dtype: torch.dtype) -> None:
-        self.family, self.device, self.dtype = family, device, dtype
-        specs = family.specs(architecture(device), dtype)
-        loaded, tilings = load_kernels(specs), family.costs.tilings
+    A family whose kernels take more than X and W has a subclass.
+    """
+
+    takes_unsorted_routes: ClassVar[bool] = False
+    scatters: ClassVar[bool] = False  # `multiply` can sort X itself
+
+    def __init__(
+        self,
+        specs: Sequence[KernelSpec],
+        tilings: Sequence[Tiling],
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        self.device, self.dtype = device, dtype
+        loaded = load_kernels(specs)
         self.names = dict(zip(tilings, (spec.name for spec in specs), strict=False))
+        self.helpers = loaded[len(tilings) :]
         self._kernels = dict(zip(tilings, loaded, strict=False))
-        self.convert = family.quantizer and functools.partial(family.quantizer.run, loaded[-1])
-        self._no_bias, self._no_ints = self._nothing(dtype), self._nothing(torch.int32)
-        self._no_partials = {t: self._nothing(torch.float32, *t.partials_shape) for t in tilings}
+        self._no_bias, self._no_watchdog = self.absent(dtype), self.absent(torch.int32)
+        self._no_partials = {t: self.absent(torch.float32, *t.partials_shape) for t in tilings}
+        self._defaults = self.options()
+
+    def options(self) -> dict[str, Any]:
+        """The program's last parameters, in order, with what they are unless a call says."""
+        return {"Groups": self.absent(torch.int32)}
+
+    @classmethod
+    def fuses(cls, fusion: Fusion, dtype: torch.dtype, prepared: Prepared, columns: int) -> bool:
+        """Whether `multiply` has these steps."""
+        return not fusion.steps
+
+    def multiply(
+        self,
+        launch: Launch,
+        x: Tensor,
+        prepared: Prepared,
+        bias: Tensor | None,
+        y: Tensor,
+        fusion: Fusion = UNFUSED,
+        routing: Routing | None = None,
+    ) -> Fused:
+        """Fill `y`. Matrices are contiguous, and their rows start on 16-byte boundaries."""
+        x, options = self.operand(x)
+        launch(x, prepared, bias, y, options | {"Groups": routing.groups} if routing else options)
+        return Fused(y)
+
+    def operand(self, x: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        """X as the kernel reads it, and the options that go with it."""
+        return x, {}
 
     def launch(
         self, problem: Problem, plan: Plan, stalled: Tensor | None = None, tile_tokens: int = 0
@@ -42,90 +89,43 @@ class Kernels:
         With `stalled`, two int32s, a wait that would never end sets the first and gives up.
         Experts say how many `tile_tokens` their rows are padded to.
         """
-        tiling, (workers, split_tiles, span, share) = plan
-        kernel, convert = self._kernels[tiling], self.convert
-        no_bias, no_groups, no_partials = self._no_bias, self._no_ints, self._no_partials[tiling]
-        watchdog = self._no_ints if stalled is None else stalled
-        last = (
-            watchdog,
-            tile_tokens or problem.tile_tokens(tiling),
-            workers,
-            split_tiles,
-            span,
-            share,
-        )
-        warps, words = tiling.partials_shape
-        partials_layout = (workers, warps, words), (warps * words, words, 1), torch.float32
+        tiling, schedule = plan
+        kernel, no_bias, defaults = self._kernels[tiling], self._no_bias, self._defaults
+        watchdog = self._no_watchdog if stalled is None else stalled
+        fixed = watchdog, tile_tokens or problem.tile_tokens(tiling), *schedule
+        workspace = (schedule.workers, *tiling.partials_shape) if schedule.split_tiles else None
+        no_partials = self._no_partials[tiling]
 
         def run(
-            x: Tensor,
-            w: Tensor,
-            scale: Tensor,
-            bias: Tensor | None,
-            y: Tensor,
-            groups: Any = no_groups,
+            x: Tensor, w: Prepared, bias: Tensor | None, y: Tensor, options: Mapping[str, Any]
         ) -> None:
-            operands = convert(x, w) if convert else (x, w)
             # Each call has its own workspace, so that streams and graphs never clash.
-            partials = allocate(*partials_layout) if split_tiles else no_partials
-            kernel(*operands, scale, no_bias if bias is None else bias, y, groups, partials, *last)
+            partials = empty(workspace, torch.float32) if workspace else no_partials
+            last = {**defaults, **options} if options else defaults
+            kernel(x, *w, no_bias if bias is None else bias, y, partials, *fixed, *last.values())
 
         return run
 
-    def _nothing(self, dtype: torch.dtype, *shape: int) -> Any:
-        """An empty tensor, already in the form that a kernel's arguments are converted to."""
+    def absent(self, dtype: torch.dtype, *shape: int) -> Any:
+        """A tensor with no rows, already in the form that a kernel's arguments are converted to."""
         from tvm_ffi import from_dlpack
 
         return from_dlpack(torch.empty((0, *shape), dtype=dtype, device=self.device))
 
 
-# Several tiles each way with ragged ends, and deep enough to go round any pipeline.
-_PROBLEM = Problem(tokens=275, rows=328, columns=4104)
-_EXPERT_ROWS = 128
+def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """On the current GPU. Like torch.compile's code, it skips the dispatcher, which takes 1 µs."""
+    guards: Any = torch._C._dynamo.guards
+    return guards._empty_strided_cuda(shape, _strides(shape), dtype)
 
 
-@functools.cache
-def checked_kernels(family: Family, device_index: int, dtype: torch.dtype) -> Kernels:
-    """Raises `KernelError` unless every kernel is right."""
-    device = torch.device("cuda", device_index)
-    with torch.cuda.device(device):
-        kernels = Kernels(family, device, dtype)
-        for problem in (_PROBLEM, *family.more_trials):
-            trial = Trial.of(problem, device, dtype, family.activations)
-            _check_for_one_matrix(kernels, trial, problem)
-            if family.takes_experts:
-                _check_for_experts(kernels, trial, problem._replace(rows=_EXPERT_ROWS))
-    return kernels
+@functools.lru_cache(maxsize=1 << 14)
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def _check_for_one_matrix(kernels: Kernels, trial: Trial, problem: Problem) -> None:
-    """Three workers cut two tiles between them, and take the others whole."""
-    packed = kernels.family.layout.pack(trial.weight)
-    for tiling, name in kernels.names.items():
-        k_tiles = problem.k_tiles(tiling)
-        plan = Plan(tiling, Schedule(3, split_tiles=2, span=k_tiles, share=ceildiv(2 * k_tiles, 3)))
-        trial.judge(name, _run(kernels, trial, problem, plan, packed))
-
-
-def _check_for_experts(kernels: Kernels, trial: Trial, problem: Problem) -> None:
-    """The matrix's first rows serve as two experts, and every tile goes to the second."""
-    pair = kernels.family.layout.pack(trial.weight.rows(slice(2 * problem.rows)))
-    for tiling, name in kernels.names.items():
-        tiles = problem.token_tiles(tiling)
-        groups = torch.tensor([tiles] + [1] * tiles, dtype=torch.int32, device=kernels.device)
-        y = _run(kernels, trial, problem, Plan(tiling, Schedule(3)), pair, groups)
-        judge(name, y, trial.expected[:, problem.rows : 2 * problem.rows])
-
-
-def _run(
-    kernels: Kernels, trial: Trial, problem: Problem, plan: Plan, packed: Tensor, *groups: Tensor
-) -> Tensor:
-    name = kernels.names[plan.tiling]
-    y = trial.x.new_full((problem.tokens, problem.rows), torch.nan)
-    stalled = y.new_zeros(2, dtype=torch.int32)
-    with launching(name):
-        launch = kernels.launch(problem, plan, stalled)
-        launch(trial.x, packed, trial.weight.global_scale, trial.bias, y, *groups)
-        if stalled[0].item():
-            raise KernelError(f"The kernel {name} deadlocked in its self-check. {PLEASE_REPORT}")
-    return y
+def aligned(x: Tensor) -> Tensor:
+    """`x`, or a copy of it, that is contiguous and starts on a 16-byte boundary."""
+    if x.stride() == _strides(x.shape) and x.data_ptr() % 16 == 0:
+        return x
+    return x.new_empty(x.shape).copy_(x)

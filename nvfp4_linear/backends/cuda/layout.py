@@ -6,14 +6,16 @@ with zeros. It is int32 [strips, atoms across, words]: an atom's codes, then its
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from nvfp4_linear.backends.cuda.tiling import ROW_ALIGNMENT
 from nvfp4_linear.format import BLOCK, WORD_COLUMNS
-from nvfp4_linear.weight import NVFP4Weight, row_spans
+from nvfp4_linear.fp8 import denormalize_rows, normalize_rows
+from nvfp4_linear.weight import NVFP4Weight, Prepared, row_spans
 
 _CHUNK_WEIGHTS = 1 << 23  # repacked at a time
 
@@ -29,6 +31,28 @@ class Layout:
     code_bits: tuple[int, ...]  # where each bit of four code bytes goes in their word
     encode_scales: Callable[[Tensor], Tensor] = lambda scale_bytes: scale_bytes
     decode_scales: Callable[[Tensor], Tensor] = lambda scale_bytes: scale_bytes
+    normalizes_rows: bool = False  # as FP8 needs
+    pairs_gated_rows: bool = False  # each gate row is followed by its up row
+
+    def prepare(self, weight: NVFP4Weight, gated: bool = False) -> Prepared:
+        """The atoms, the exponents of normalized rows, and the global scale as a vector.
+
+        The exponents are uint8 [N or 0, parts]. Two parts mark a matrix whose rows are paired.
+        """
+        scale, exponents = weight.global_scale.reshape(-1), weight.scales.new_empty(0, 1)
+        if self.normalizes_rows:
+            weight, of_rows = normalize_rows(weight)
+            exponents = of_rows.view(-1, 1)
+        elif gated and self.pairs_gated_rows and weight.out_features % (2 * ROW_ALIGNMENT) == 0:
+            weight, exponents = _transpose_rows(weight, (2, -1)), exponents.new_empty(0, 2)
+        return Prepared(self.pack(weight), exponents, scale)
+
+    def restore(self, prepared: Prepared, rows: int, columns: int) -> NVFP4Weight:
+        atoms, exponents, scale = prepared
+        weight = NVFP4Weight(*self.unpack(atoms, rows), scale.squeeze(0), columns)
+        if self.normalizes_rows:
+            return denormalize_rows(weight, exponents[:, 0])
+        return _transpose_rows(weight, (-1, 2)) if exponents.shape[1] == 2 else weight
 
     @property
     def code_words(self) -> int:
@@ -82,6 +106,15 @@ class Layout:
         sizes, axes = {**self.axis_sizes, "down": -1, "across": across}, source.split()
         nested = data.reshape([sizes[axis] for axis in axes])
         return nested.permute([axes.index(axis) for axis in target.split()]).flatten()
+
+
+def _transpose_rows(weight: NVFP4Weight, grid: tuple[int, int]) -> NVFP4Weight:
+    """Of the codes and the block scales. A global scale for each row stays in the stored order."""
+    codes, scales = (
+        rows.unflatten(0, grid).transpose(0, 1).flatten(0, 1)
+        for rows in (weight.codes, weight.scales)
+    )
+    return replace(weight, codes=codes, scales=scales)
 
 
 def _bytes(words: Tensor) -> Tensor:

@@ -47,18 +47,18 @@ class PipelineState:
 
 
 @T.macro
-def alloc_pipeline(tiling: Tiling, producers: int, Stalled: Buffer) -> Pipeline:
+def alloc_pipeline(tiling: Tiling, stages: int, producers: int, Stalled: Buffer) -> Pipeline:
     """A stage is full once `producers` threads and their copies have arrived.
 
     The block must be synchronised before it uses the pipeline.
     """
-    barriers = T.alloc_shared((2 * tiling.stages,), T.uint64, scope="shared")
+    barriers = T.alloc_shared((2 * stages,), T.uint64, scope="shared")
     address = T.alloc_var(T.int32)
     address = T.call_extern("int32", "nvfp4::kept_address", T.access_ptr(barriers, "r"))
-    pipeline = Pipeline(tiling.stages, barriers, address, Stalled)
+    pipeline = Pipeline(stages, barriers, address, Stalled)
     thread = T.get_thread_binding()
-    if thread < 2 * tiling.stages:
-        arrivals = T.Select(thread < tiling.stages, producers, tiling.consumers // WARP)
+    if thread < 2 * stages:
+        arrivals = T.Select(thread < stages, producers, tiling.consumers // WARP)
         call("init_barrier", pipeline.full(thread), arrivals)
     return pipeline
 
@@ -79,12 +79,16 @@ def advance(pipeline: Pipeline, state: PipelineState) -> None:
         state.registers[1] ^= 1
 
 
+def await_phase(pipeline: Pipeline, barrier: PrimExpr, phase: PrimExpr) -> PrimExpr:
+    return call("await_phase", barrier, phase, *watchdog(pipeline))
+
+
 def consumer_wait(pipeline: Pipeline, state: PipelineState) -> PrimExpr:
-    return call("await_phase", pipeline.full(state.stage), state.phase, *watchdog(pipeline))
+    return await_phase(pipeline, pipeline.full(state.stage), state.phase)
 
 
 def producer_acquire(pipeline: Pipeline, state: PipelineState) -> PrimExpr:
-    return call("await_phase", pipeline.empty(state.stage), state.phase, *watchdog(pipeline))
+    return await_phase(pipeline, pipeline.empty(state.stage), state.phase)
 
 
 def expect_bytes(pipeline: Pipeline, stage: PrimExpr, size: PrimExpr) -> PrimExpr:

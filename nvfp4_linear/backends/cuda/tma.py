@@ -15,9 +15,8 @@ from tvm.tirx import Buffer, BufferLoad, PrimExpr
 
 from nvfp4_linear.backends.cuda.pipeline import Pipeline
 
-# Values of CUtensorMapDataType, CUtensorMapSwizzle and CUtensorMapL2promotion.
+# Values of CUtensorMapDataType and CUtensorMapL2promotion.
 _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2}  # by size in bytes
-_NO_SWIZZLE, _SWIZZLE_128B = 0, 3
 _PROMOTE_128B = 2
 # TileLang's eviction policies.
 _EVICT_NORMAL, _EVICT_FIRST = 0, 1
@@ -27,7 +26,7 @@ def tensor_map(
     buffer: Buffer,
     box: Sequence[PrimExpr],
     shape: Sequence[PrimExpr] | None = None,
-    swizzled: bool = False,
+    swizzle: PrimExpr = 0,  # bytes: 0, 32, 64 or 128
 ) -> PrimExpr:
     """A map of a contiguous `buffer`, seen as `shape`. TileLang encodes it on the host."""
     size, extents = buffer.dtype.bits // 8, list(buffer.shape if shape is None else shape)[::-1]
@@ -38,7 +37,8 @@ def tensor_map(
         _UNSIGNED_TYPES[size], len(box), buffer.data, *extents, *strides, *box[::-1],
         *[1] * len(box),  # every element
         0,  # not interleaved
-        _SWIZZLE_128B if swizzled else _NO_SWIZZLE, _PROMOTE_128B,
+        swizzle // 32 - swizzle // 128,  # as CUtensorMapSwizzle numbers them
+        _PROMOTE_128B,
         0,  # fill with zeros
     )  # fmt: skip
 

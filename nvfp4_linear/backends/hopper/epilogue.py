@@ -1,77 +1,310 @@
-"""From a warpgroup's sums to the output: scale, round and store.
+"""From a warpgroup's accumulators to the output: scale, round, apply what is fused, and store.
 
-WGMMA leaves a thread two rows by two tokens of each eight:
+WGMMA leaves thread 4q + t two rows by two tokens of each eight:
 
-    sums[4 i + 2 r + j]    is    row 2 quad + r,    token 8 i + 2 (thread % 4) + j
+    acc[4i + 2r + j]    is    row 2q + r,    token 8i + 2t + j
+
+In a gated matrix those rows are a gate and its up, so the activation needs no other thread.
+nvfp4_linear/fusion.py states the fused steps.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import tilelang.language as T
-from tilelang.layout import make_full_bank_swizzled_layout
 from tvm.tirx import Buffer, PrimExpr
 
 from nvfp4_linear.backends.cuda import tma
-from nvfp4_linear.backends.cuda.scheduler import TileScheduler, WorkTile, row_terms
+from nvfp4_linear.backends.cuda.compiler import call
+from nvfp4_linear.backends.cuda.intrinsics import (
+    VECTOR,
+    lanes_sum,
+    load_vector,
+    once,
+    store_vector,
+)
+from nvfp4_linear.backends.cuda.pipeline import Pipeline, alloc_pipeline, await_phase
+from nvfp4_linear.backends.cuda.scheduler import TileScheduler, WorkTile, get_work, row_terms
 from nvfp4_linear.backends.cuda.split_k import CONSUMERS_BARRIER
-from nvfp4_linear.backends.cuda.tiling import WARPGROUP
-from nvfp4_linear.backends.hopper.decode import OPERAND_SCALE
+from nvfp4_linear.backends.cuda.tiling import WARP, WARPGROUP
 from nvfp4_linear.backends.hopper.layout import ATOM
-from nvfp4_linear.backends.hopper.pipeline import panels
-from nvfp4_linear.backends.hopper.tiling import HopperCoord, HopperTiling
+from nvfp4_linear.backends.hopper.tiling import (
+    EPILOGUE_STAGES,
+    FP8Tiling,
+    HopperCoord,
+    HopperTiling,
+)
+from nvfp4_linear.fusion import Step
 
+_LOADERS = WARPGROUP - WARP
+_TOKEN_LANES = ATOM // VECTOR  # threads that share a token when a tile is read by vectors
 _FIRST_GROUP_BARRIER = CONSUMERS_BARRIER + 1
 
 
-@dataclass(frozen=True)
-class RowTerms:
-    """The global scale and the bias of each of a thread's rows."""
+class Gate(NamedTuple):
+    """g sigmoid(g (linear + cubic g^2)) (u + offset), within limits: SwiGLU, GeGLU and kin."""
 
-    scales: Buffer
-    biases: Buffer
+    gate_limit: PrimExpr
+    up_limit: PrimExpr
+    linear: PrimExpr
+    cubic: PrimExpr
+    offset: PrimExpr
+
+    def __call__(self, gate: PrimExpr, up: PrimExpr) -> PrimExpr:
+        return T.call_pure_extern("float32", "nvfp4::gated", gate, up, *self)
+
+
+class Norm(NamedTuple):
+    Residual: Buffer
+    Weight: Buffer
+    NewResidual: Buffer
+    eps: PrimExpr
+
+
+class Inputs(NamedTuple):
+    Exponents: Buffer  # of FP8's rows. With two parts, gate and up rows alternate
+    Scale: Buffer
+    Bias: Buffer
+    TokenScale: Buffer  # FP8's, or the sums of squares of NORMALIZE
+    gain: float
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    steps: PrimExpr
+    inputs: Inputs
+    gate: Gate
+    norm: Norm
+    Y: Buffer
+    Squares: Buffer
+    pipeline: Pipeline  # of the next two, with a stage for each work tile
+    row_terms: Buffer
+    token_scales: Buffer
+    staging: Buffer  # each warpgroup's tile, on its way out
+
+    def has(self, step: Step) -> PrimExpr:
+        return self.steps & step.value != 0
+
+    @property
+    def is_gated(self) -> PrimExpr:
+        return self.inputs.Exponents.shape[1] > 1
+
+    @property
+    def rows(self) -> PrimExpr:
+        """Of one matrix."""
+        return self.Y.shape[1] * T.Select(self.has(Step.ACTIVATE), 2, 1)
+
+
+@T.macro
+def make_epilogue(
+    tiling: HopperTiling,
+    steps: PrimExpr,
+    inputs: Inputs,
+    gate: Gate,
+    norm: Norm,
+    Y: Buffer,
+    Squares: Buffer,
+    Stalled: Buffer,
+) -> Epilogue:
+    pipeline = alloc_pipeline(tiling, EPILOGUE_STAGES, _LOADERS, Stalled)
+    terms = T.alloc_shared((EPILOGUE_STAGES, tiling.block_n * 2), T.float32)
+    token_scales = T.alloc_shared((EPILOGUE_STAGES, tiling.block_m), T.float32)
+    staging = T.alloc_shared((tiling.row_groups, tiling.block_m * ATOM), Y.dtype)
+    return Epilogue(steps, inputs, gate, norm, Y, Squares, pipeline, terms, token_scales, staging)
+
+
+@T.macro
+def load_terms(
+    tiling: HopperTiling, out: Epilogue, scheduler: TileScheduler, loader: PrimExpr
+) -> None:
+    """The loader warps' whole life. They work while the consumers are in the main loop."""
+    for index in T.serial(scheduler.work_count):
+        work, stage = get_work(tiling, scheduler, index), index % EPILOGUE_STAGES
+        await_phase(out.pipeline, out.pipeline.empty(stage), index // EPILOGUE_STAGES % 2 ^ 1)
+        if work.k_begin == 0:  # this worker owns the tile
+            load_row_terms(tiling, out, stage, scheduler, work, loader)
+            first, count = once(scheduler.x_token(work)), once(scheduler.token_count(work))
+            if isinstance(tiling, FP8Tiling):
+                for token in T.serial(loader, count, _LOADERS):
+                    out.token_scales[stage, token] = out.inputs.TokenScale[first + token, 0]
+            elif out.has(Step.NORMALIZE):
+                load_inverse_rms(out, stage, first, count, scheduler.columns, loader)
+        call("arrive", out.pipeline.full(stage))
 
 
 @T.macro
 def load_row_terms(
-    scheduler: TileScheduler, work: WorkTile, coord: HopperCoord, Scale: Buffer, Bias: Buffer
-) -> RowTerms:
-    scales, biases = T.alloc_local((2,), T.float32), T.alloc_local((2,), Bias.dtype)
-    for r in T.unroll(2):
-        row = coord.row_group * ATOM + coord.quad * 2 + r
-        scales[r], biases[r] = row_terms(scheduler, work, row, Scale, Bias)
-    return RowTerms(scales, biases)
+    tiling: HopperTiling,
+    out: Epilogue,
+    stage: PrimExpr,
+    scheduler: TileScheduler,
+    work: WorkTile,
+    loader: PrimExpr,
+) -> None:
+    Exponents, Scale, Bias, _, gain = out.inputs
+    for i in T.serial(loader, tiling.block_n, _LOADERS):
+        row = work.row + i
+        stored_row = T.Select(out.is_gated, row % 2 * (scheduler.rows // 2) + row // 2, row)
+        at = once(work.expert * scheduler.rows + stored_row)
+        scale, bias = row_terms(at, Scale, Bias)
+        factor = T.alloc_var(T.float32, init=gain)
+        if isinstance(tiling, FP8Tiling):
+            exponent = T.cast(Exponents[T.min(at, Exponents.shape[0] - 1), 0], T.int32)
+            factor *= T.reinterpret(127 - exponent << 23, T.float32)
+        out.row_terms[stage, 2 * i], out.row_terms[stage, 2 * i + 1] = scale * factor, bias
+
+
+@T.macro
+def load_inverse_rms(
+    out: Epilogue,
+    stage: PrimExpr,
+    first: PrimExpr,
+    count: PrimExpr,
+    columns: PrimExpr,
+    loader: PrimExpr,
+) -> None:
+    Squares, lane = out.inputs.TokenScale, loader % _TOKEN_LANES
+    terms = T.alloc_local((VECTOR,), T.float32)
+    for turn in T.serial(T.ceildiv(count, _LOADERS // _TOKEN_LANES)):
+        token = T.min(turn * (_LOADERS // _TOKEN_LANES) + loader // _TOKEN_LANES, count - 1)
+        total = T.alloc_var(T.float32, init=0)
+        for batch in T.serial(T.ceildiv(Squares.shape[1], _TOKEN_LANES * VECTOR)):
+            for i in T.unroll(VECTOR):
+                at = (batch * VECTOR + i) * _TOKEN_LANES + lane
+                terms[i] = T.if_then_else(at < Squares.shape[1], Squares[first + token, at], 0.0)
+            for i in T.unroll(VECTOR):
+                total += terms[i]
+        mean = lanes_sum(total, _TOKEN_LANES) * T.call_pure_extern(
+            "float32", "__fdividef", 1.0, T.cast(columns, T.float32)
+        )
+        if lane == 0:
+            out.token_scales[stage, token] = T.rsqrt(mean + out.norm.eps)
+
+
+@T.macro
+def await_terms(out: Epilogue, index: PrimExpr) -> PrimExpr:
+    """Gives the stage that has the terms of the `index`th work tile."""
+    stage = index % EPILOGUE_STAGES
+    await_phase(out.pipeline, out.pipeline.full(stage), index // EPILOGUE_STAGES % 2)
+    return stage
+
+
+def acc_index(token: PrimExpr, r: PrimExpr) -> PrimExpr:
+    """Of row 2q + r, and of the thread's own `token`th token."""
+    return token // 2 * 4 + 2 * r + token % 2
+
+
+def _tile_token(coord: HopperCoord, token: PrimExpr) -> PrimExpr:
+    return token // 2 * 8 + coord.thread % 4 * 2 + token % 2
+
+
+def _swizzled(token: PrimExpr, row: PrimExpr, width: int) -> PrimExpr:
+    """Where TMA looks for an element of a tile that is 64 or 32 rows wide."""
+    chunk = row // VECTOR ^ token * width // ATOM % (width // VECTOR)
+    return token * width + chunk * VECTOR + row % VECTOR
 
 
 @T.macro
 def store_tile(
     tiling: HopperTiling,
+    out: Epilogue,
+    stage: PrimExpr,
     scheduler: TileScheduler,
     work: WorkTile,
     coord: HopperCoord,
     acc: Buffer,
-    terms: RowTerms,
-    Y: Buffer,
 ) -> None:
     """Write the tile to shared memory, and let TMA store it while the next is multiplied."""
-    staging = T.alloc_shared((tiling.row_groups, tiling.block_m, ATOM), Y.dtype)
-    T.annotate_layout({staging: make_full_bank_swizzled_layout(staging)})
-    pair = T.alloc_local((2,), T.float32)
+    if isinstance(tiling, FP8Tiling) or out.has(Step.NORMALIZE):
+        for token in T.unroll(tiling.acc_size // 2):
+            for r in T.unroll(2):
+                acc[acc_index(token, r)] *= out.token_scales[stage, _tile_token(coord, token)]
     await_store(coord.thread)
     T.sync_threads(_FIRST_GROUP_BARRIER + coord.row_group, WARPGROUP)
-    for i in T.unroll(tiling.block_m // 8):
-        for j in T.unroll(2):
-            for r in T.unroll(2):
-                scale, bias = terms.scales[r] * OPERAND_SCALE, T.cast(terms.biases[r], T.float32)
-                pair[r] = acc[4 * i + 2 * r + j] * scale + bias
-            token = 8 * i + 2 * (coord.thread % 4) + j
-            for r in T.vectorized(2):
-                staging[coord.row_group, token, 2 * coord.quad + r] = T.cast(pair[r], Y.dtype)
+    stage_tile(tiling, out, stage, coord, acc)
     T.fence_proxy_async()
     T.sync_threads(_FIRST_GROUP_BARRIER + coord.row_group, WARPGROUP)
-    if coord.thread == 0:
-        corner = work.token, work.row + coord.row_group * ATOM
-        tma.store(staging[coord.row_group, 0, 0], panels(Y, scheduler), corner)
+
+    row = work.row + coord.row_group * ATOM
+    if not isinstance(tiling, FP8Tiling) and out.has(Step.ADD):
+        add_residual(tiling, out, work.token, scheduler.token_count(work), row, coord)
+    elif coord.thread == 0:
+        # A gated tile is half as wide. If it is not activated, it has two parts: gate and up.
+        width = T.Select(out.is_gated, ATOM // 2, ATOM)
+        parts = T.Select(out.is_gated and not out.has(Step.ACTIVATE), 2, 1)
+        shape = out.Y.shape[0], parts, T.truncdiv(out.Y.shape[1], parts)
+        y_map = tma.tensor_map(out.Y, (scheduler.tile_tokens, 1, width), shape, swizzle=2 * width)
+        for part in T.serial(parts):
+            source = out.staging[coord.row_group, part * tiling.block_m * ATOM // 2]
+            tma.store(source, y_map, (work.token, part, row // ATOM * width))
         T.tma_store_arrive()
+
+
+@T.macro
+def stage_tile(
+    tiling: HopperTiling, out: Epilogue, stage: PrimExpr, coord: HopperCoord, acc: Buffer
+) -> None:
+    staging, group, q, half = out.staging, coord.row_group, coord.thread // 4, ATOM // 2
+    terms, pair = T.alloc_local((4,), T.float32), T.alloc_local((2,), staging.dtype)
+    for i in T.vectorized(4):
+        terms[i] = out.row_terms[stage, (group * ATOM + 2 * q) * 2 + i]
+    result = lambda token, r: acc[acc_index(token, r)] * terms[2 * r] + terms[2 * r + 1]  # noqa: E731
+
+    if isinstance(tiling, FP8Tiling) or not out.is_gated:
+        for token in T.unroll(tiling.acc_size // 2):
+            at = _swizzled(_tile_token(coord, token), 2 * q, ATOM)
+            pair[0], pair[1] = result(token, 0), result(token, 1)
+            T.sts32(staging[group, at], T.view(pair, (1,), T.uint32)[0])
+    elif out.has(Step.ACTIVATE):
+        for token in T.unroll(tiling.acc_size // 2):
+            at = _swizzled(_tile_token(coord, token), q, half)
+            staging[group, at] = out.gate(result(token, 0), result(token, 1))
+    else:
+        for token in T.unroll(tiling.acc_size // 2):
+            at = _swizzled(_tile_token(coord, token), q, half)
+            for r in T.unroll(2):
+                staging[group, r * tiling.block_m * half + at] = result(token, r)
+
+
+@T.macro
+def add_residual(
+    tiling: HopperTiling,
+    out: Epilogue,
+    first: PrimExpr,
+    count: PrimExpr,
+    first_row: PrimExpr,
+    coord: HopperCoord,
+) -> None:
+    """Step.ADD, on the staged tile. Eight threads take a token, and a batch's loads go together."""
+    stride = WARPGROUP // _TOKEN_LANES
+    batch = min(4, -(-tiling.block_m // stride))
+    in_tile, norm = coord.thread % _TOKEN_LANES * VECTOR, out.norm
+    row = first_row + in_tile
+    weights = load_vector(T.view(norm.Weight, (1, norm.Weight.shape[0])), 0, row)
+    residuals, h = T.alloc_local((batch, 4), T.uint32), T.alloc_local((VECTOR,), T.float32)
+    y = T.alloc_local((4,), T.uint32)
+    for turn in T.serial(T.ceildiv(count, batch * stride)):
+        for b in T.unroll(batch):
+            token = (turn * batch + b) * stride + coord.thread // _TOKEN_LANES
+            is_there = token < count and row < norm.Residual.shape[1]
+            residuals[b, T.Ramp(0, 1, 4)] = T.ldg128(norm.Residual[first + token, row], is_there)
+        for b in T.unroll(batch):
+            token = (turn * batch + b) * stride + coord.thread // _TOKEN_LANES
+            at = _swizzled(T.min(token, count - 1), in_tile, ATOM)
+            y[T.Ramp(0, 1, 4)] = T.lds128(out.staging[coord.row_group, at])
+            squares = T.alloc_var(T.float32, init=0)
+            for i in T.unroll(VECTOR):
+                h[i] = T.cast(T.view(y, (VECTOR,), out.Y.dtype)[i], T.float32)
+                h[i] += T.cast(T.view(residuals, (batch, VECTOR), out.Y.dtype)[b, i], T.float32)
+                squares += h[i] * h[i]
+            total = lanes_sum(squares, _TOKEN_LANES)
+            if token < count:
+                store_vector(h, norm.NewResidual, first + token, row)
+                for i in T.unroll(VECTOR):
+                    h[i] *= weights[i]
+                store_vector(h, out.Y, first + token, row)
+                if in_tile == 0 and row < out.Y.shape[1]:
+                    out.Squares[first + token, row // ATOM] = total
 
 
 @T.macro

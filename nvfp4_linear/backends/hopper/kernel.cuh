@@ -9,6 +9,35 @@ __device__ __forceinline__ unsigned bfloat16_scales(unsigned bytes) {
   return bytes;
 }
 
+// Two E4M3 bytes as float16s.
+__device__ __forceinline__ unsigned e4m3_to_halves(unsigned short bytes) {
+  unsigned halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(bytes));
+  return halves;
+}
+
+// The E4M3 bytes nearest to two pairs of float16s.
+__device__ __forceinline__ unsigned halves_to_e4m3(unsigned low, unsigned high) {
+  asm("{ .reg .b16 low, high;"
+      "cvt.rn.satfinite.e4m3x2.f16x2 low, %0;  cvt.rn.satfinite.e4m3x2.f16x2 high, %1;"
+      "mov.b32 %0, {low, high}; }"
+      : "+r"(low)
+      : "r"(high));
+  return low;
+}
+
+// epilogue.Gate, with limits that keep a NaN and a sigmoid that is good to about 22 bits.
+__device__ __forceinline__ float gated(float gate, float up, float gate_limit, float up_limit,
+                                       float linear, float cubic, float offset) {
+  constexpr float kMinusLog2E = -1.44269504f;
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(gate) : "f"(gate_limit));
+  asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(up) : "f"(up_limit));
+  float sigmoid = gate * fmaf(cubic * kMinusLog2E * gate, gate, linear * kMinusLog2E);
+  asm("ex2.approx.ftz.f32 %0, %0;  add.f32 %0, %0, 1.0;  rcp.approx.ftz.f32 %0, %0;"
+      : "+f"(sigmoid));
+  return gate * sigmoid * (up + offset);
+}
+
 // WGMMA's descriptor of swizzled 128-byte rows, from `row` of the shared `buffer` on. The shuffle
 // shows the compiler that the warp agrees on it, so offsets are added in uniform registers.
 __device__ __forceinline__ unsigned long long describe_panels(const void *buffer, unsigned row) {

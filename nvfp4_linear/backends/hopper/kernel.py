@@ -1,67 +1,119 @@
-"""The Hopper kernel: Y = X W^T x global scale + bias, for any M, N and K.
+"""The Hopper kernel: Y = X W^T x scales + bias, for any M, N and K, in 16 bits or in FP8.
 
 It computes Y^T = W X^T. The weights are WGMMA's register operand, so they are decoded in place and
 never written back; the tokens are its flexible N, so a batch of 8 wastes nothing. Blocks are
-persistent. In each, one warp loads and the others multiply:
+persistent, and their warps have three roles. For each work tile that the scheduler gives them:
 
-    producer warp         for each piece, for each step:  TMA -> ring of stages          pipeline.py
-    consumer warpgroups   for each piece, for each step:  read, decode, WGMMA            decode.py
-                          then add the tile's parts, scale and store                     epilogue.py
-
-A piece is a tile, or a run of its steps; cuda/schedule.py says which a block takes.
+    one producer warp      TMA of X and W into the pipeline's stages
+    three loader warps     the epilogue's scales and biases into shared memory       epilogue.py
+    consumer warpgroups    main loop: read, decode, WGMMA                            decode.py
+                           split-K reduction, then scale and store                   epilogue.py
 """
 
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import tilelang.language as T
-from tvm.tirx import Buffer, PrimFunc
+from tvm.tirx import Buffer, PrimExpr, PrimFunc
 
-from nvfp4_linear.backends.cuda.compiler import prelude
-from nvfp4_linear.backends.cuda.pipeline import alloc_pipeline, start_state
-from nvfp4_linear.backends.cuda.schedule import Schedule
-from nvfp4_linear.backends.cuda.scheduler import TileScheduler, get_work, make_scheduler
+from nvfp4_linear.backends.cuda import tma
+from nvfp4_linear.backends.cuda.compiler import E4M3_HEADER, call, prelude
+from nvfp4_linear.backends.cuda.intrinsics import once, pick_bytes
+from nvfp4_linear.backends.cuda.pipeline import (
+    Pipeline,
+    PipelineState,
+    advance,
+    alloc_pipeline,
+    consumer_release,
+    consumer_wait,
+    expect_bytes,
+    producer_acquire,
+    start_state,
+)
+from nvfp4_linear.backends.cuda.schedule import Problem, Schedule
+from nvfp4_linear.backends.cuda.scheduler import (
+    ExpertMap,
+    TileScheduler,
+    WorkTile,
+    get_work,
+    make_scheduler,
+)
 from nvfp4_linear.backends.cuda.split_k import reduce_and_store
 from nvfp4_linear.backends.cuda.tiling import WARP
 from nvfp4_linear.backends.hopper import epilogue
-from nvfp4_linear.backends.hopper.layout import ATOM_WORDS
-from nvfp4_linear.backends.hopper.pipeline import Stages, alloc_stages, mainloop, produce
-from nvfp4_linear.backends.hopper.tiling import HopperCoord, HopperTiling
+from nvfp4_linear.backends.hopper.decode import OPERAND_WORDS, decoder_for
+from nvfp4_linear.backends.hopper.layout import ATOM, ATOM_BYTES, ATOM_WORDS
+from nvfp4_linear.backends.hopper.tiling import (
+    PANEL_BYTES,
+    PANEL_MMAS,
+    FP8Tiling,
+    HopperCoord,
+    HopperTiling,
+)
 
-HEADER = Path(__file__).with_suffix(".cuh")
-PRELUDE = prelude(HEADER)
+PRELUDE = prelude(E4M3_HEADER, Path(__file__).with_suffix(".cuh"))
+# Weights that a block asks L2 for while the kernel before still runs. Three times as many were
+# about 2% slower on an H100, and none 4% slower.
+PREFETCH_BYTES = 32 << 10
+_PREFETCH_ATOMS = 4  # that one thread asks for at a time
+_RUNS = 3  # a TMA box is at most 256 elements wide, so an atom is moved as three runs
+_STAGGER = 256  # columns by which neighbouring warpgroups promote apart
 
 
 def program(tiling: HopperTiling, dtype: str, arch: str) -> PrimFunc:
-    tokens, columns, rows, down, across = T.dynamic("tokens, columns, rows, down, across")
-    scales, biases, groups, partials, watched = T.dynamic(
-        "scales, biases, groups, partials, watched"
-    )
+    x_dtype = "uint8" if isinstance(tiling, FP8Tiling) else dtype
+    x_tokens, columns, tokens, y_rows = T.dynamic("x_tokens, columns, tokens, y_rows")
+    down, across, exponents, parts = T.dynamic("down, across, exponents, parts")
+    scales, biases, groups, slots, watched = T.dynamic("scales, biases, groups, slots, watched")
+    scaled, terms, added, width, strips = T.dynamic("scaled, terms, added, width, strips")
+    next_down, next_across = T.dynamic("next_down, next_across")
 
     @T.prim_func
     def nvfp4_linear(
-        X: T.Tensor((tokens, columns), dtype),
+        X: T.Tensor((x_tokens, columns), x_dtype),
         W: T.Tensor((down, across, ATOM_WORDS), T.int32),
+        Exponents: T.Tensor((exponents, parts), T.uint8),
         Scale: T.Tensor((scales,), T.float32),
         Bias: T.Tensor((biases,), dtype),
-        Y: T.Tensor((tokens, rows), dtype),
-        Groups: T.Tensor((groups,), T.int32),
-        Partials: T.Tensor((partials, *tiling.partials_shape), T.float32),
+        Y: T.Tensor((tokens, y_rows), dtype),
+        Partials: T.Tensor((slots, *tiling.partials_shape), T.float32),
         Stalled: T.Tensor((watched,), T.int32),
         tile_tokens: T.int32,
         workers: T.int32,
         split_tiles: T.int32,
         span: T.int32,
         share: T.int32,
+        Groups: T.Tensor((groups,), T.int32),
+        top: T.int32,
+        groups_are_ready: T.int32,
+        TokenScale: T.Tensor((scaled, terms), T.float32),
+        steps: T.int32,
+        Residual: T.Tensor((added, width), dtype),
+        NormWeight: T.Tensor((width,), dtype),
+        NewResidual: T.Tensor((added, width), dtype),
+        eps: T.float32,
+        gate_limit: T.float32,
+        up_limit: T.float32,
+        linear: T.float32,
+        cubic: T.float32,
+        offset: T.float32,
+        Upcoming: T.Tensor((next_down, next_across, ATOM_WORDS), T.int32),
+        upcoming_atoms: T.int32,
+        Squares: T.Tensor((added, strips), T.float32),
     ) -> None:
         with T.Kernel(workers, threads=tiling.threads, prelude=PRELUDE) as block:
-            stages = alloc_stages(tiling, alloc_pipeline(tiling, 1, Stalled), dtype)
+            gate = epilogue.Gate(gate_limit, up_limit, linear, cubic, offset)
+            norm = epilogue.Norm(Residual, NormWeight, NewResidual, eps)
+            inputs = epilogue.Inputs(Exponents, Scale, Bias, TokenScale, decoder_for(x_dtype).gain)
+            out = epilogue.make_epilogue(tiling, steps, inputs, gate, norm, Y, Squares, Stalled)
+            stages = alloc_stages(tiling, x_dtype, Stalled)
+            problem = Problem(tokens, out.rows, columns)
             schedule = Schedule(workers, split_tiles, span, share)
-            scheduler = make_scheduler(
-                tiling, arch, schedule, block, tile_tokens, columns, Y, Groups
-            )
+            experts = ExpertMap(Groups, top, groups_are_ready)
+            scheduler = make_scheduler(tiling, arch, problem, schedule, block, tile_tokens, experts)
             thread = T.get_thread_binding()
-            warp = T.alloc_var(T.int32, init=T.shfl_sync(thread // WARP, 0))
+            warp = once(T.shfl_sync(thread // WARP, 0))
             T.sync_threads()
 
             if warp >= tiling.consumers // WARP:
@@ -69,13 +121,115 @@ def program(tiling: HopperTiling, dtype: str, arch: str) -> PrimFunc:
                     T.dec_max_nreg(tiling.producer_registers)
                 if warp == tiling.consumers // WARP:
                     produce(tiling, stages, scheduler, X, W, thread % WARP)
+                    first = thread % WARP * workers + block
+                    prefetch_strips(Upcoming, upcoming_atoms, first, WARP * workers)
+                else:
+                    T.pdl_sync()
+                    T.pdl_trigger()  # the next kernel may now set up on SMs as they come free
+                    epilogue.load_terms(tiling, out, scheduler, thread - tiling.consumers - WARP)
             else:
                 if tiling.lends_registers:
                     T.inc_max_nreg(tiling.consumer_registers)
                 coord = HopperCoord.of(tiling, warp, thread)
-                consume(tiling, stages, scheduler, coord, Scale, Bias, Y, Partials)
+                consume(tiling, stages, scheduler, coord, out, Partials)
 
     return nvfp4_linear
+
+
+@dataclass(frozen=True)
+class Stages:
+    pipeline: Pipeline
+    x: Buffer  # [stage and panel, token, column]
+    atoms: Buffer  # the words of [stage, row group, atom]
+
+
+@T.macro
+def alloc_stages(tiling: HopperTiling, x_dtype: str, Stalled: Buffer) -> Stages:
+    pipeline = alloc_pipeline(tiling, tiling.stages, 1, Stalled)
+    panel = tiling.block_m, PANEL_BYTES // tiling.x_bytes
+    x = T.alloc_shared((tiling.stages * tiling.stage_panels, *panel), x_dtype)
+    atoms = T.alloc_shared((_first_word(tiling, tiling.stages, 0, 0),), T.uint32)
+    return Stages(pipeline, x, atoms)
+
+
+def _first_word(tiling: HopperTiling, stage: PrimExpr, group: PrimExpr, atom: PrimExpr) -> PrimExpr:
+    return ((stage * tiling.row_groups + group) * tiling.stage_atoms + atom) * ATOM_WORDS
+
+
+@T.macro
+def produce(
+    tiling: HopperTiling,
+    stages: Stages,
+    scheduler: TileScheduler,
+    X: Buffer,
+    W: Buffer,
+    lane: PrimExpr,
+) -> None:
+    state = start_state(is_producer=True)
+    for index in T.serial(scheduler.work_count):
+        work = get_work(tiling, scheduler, index)
+        strip, token = once(scheduler.first_strip(work, ATOM)), once(scheduler.x_token(work))
+        if index == 0:
+            prefetch_tile(tiling, work, W, strip, lane)
+            T.pdl_sync()
+        for k_tile in T.unroll(work.k_begin, work.k_end, unroll_factor=1):
+            producer_acquire(stages.pipeline, state)
+            if T.shuffle_elect(WARP):
+                load_stage(tiling, stages, state.stage, scheduler, X, W, token, strip, k_tile)
+            advance(stages.pipeline, state)
+
+
+@T.macro
+def load_stage(
+    tiling: HopperTiling,
+    stages: Stages,
+    stage: PrimExpr,
+    scheduler: TileScheduler,
+    X: Buffer,
+    W: Buffer,
+    token: PrimExpr,
+    strip: PrimExpr,
+    k_tile: PrimExpr,
+) -> None:
+    """Atoms beyond W, and columns beyond X, arrive as zeros."""
+    pipeline, run, width = stages.pipeline, ATOM_WORDS // _RUNS, stages.x.shape[2]
+    w_box = tiling.row_groups, tiling.stage_atoms * _RUNS, run
+    w_map = tma.tensor_map(W, w_box, shape=(W.shape[0], W.shape[1] * _RUNS, run))
+    x_map = tma.tensor_map(X, (scheduler.tile_tokens, width), swizzle=PANEL_BYTES)
+    corner, first = (strip, k_tile * w_box[1], 0), _first_word(tiling, stage, 0, 0)
+
+    expect_bytes(pipeline, stage, tiling.stage_bytes(scheduler.tile_tokens))
+    if scheduler.reads_weights_once:
+        tma.load(w_map, corner, stages.atoms[first], pipeline, stage, evict_first=True)
+    else:
+        tma.load(w_map, corner, stages.atoms[first], pipeline, stage)
+    for i in T.unroll(tiling.stage_panels):
+        panel, column = stage * tiling.stage_panels + i, k_tile * tiling.block_k + i * width
+        tma.load(x_map, (token, column), stages.x[panel, 0, 0], pipeline, stage)
+
+
+@T.macro
+def prefetch_tile(
+    tiling: HopperTiling, work: WorkTile, W: Buffer, strip: PrimExpr, lane: PrimExpr
+) -> None:
+    """Only into L2, which stays right even if the kernel before is writing these weights."""
+    first = work.k_begin * tiling.stage_atoms
+    end = T.min(work.k_end * tiling.stage_atoms, W.shape[1])
+    size = T.min(end - first, PREFETCH_BYTES // (tiling.row_groups * ATOM_BYTES)) * ATOM_BYTES
+    if lane < tiling.row_groups and strip + lane < W.shape[0]:
+        call("prefetch", T.access_ptr(W[strip + lane, first, 0], "r"), size)
+
+
+@T.macro
+def prefetch_strips(W: Buffer, atoms: PrimExpr, first: PrimExpr, stride: PrimExpr) -> None:
+    """Ask L2 for the first `atoms` of every strip. `stride` threads share the requests."""
+    request = once(first)
+    while request < W.shape[0] * T.ceildiv(atoms, _PREFETCH_ATOMS):
+        run = once(T.truncdiv(request, W.shape[0]))
+        strip, atom = request - run * W.shape[0], run * _PREFETCH_ATOMS
+        size = T.min(atoms - atom, _PREFETCH_ATOMS) * ATOM_BYTES
+        call("prefetch", T.access_ptr(W[strip, atom, 0], "r"), size)
+        request += stride
 
 
 @T.macro
@@ -84,9 +238,7 @@ def consume(
     stages: Stages,
     scheduler: TileScheduler,
     coord: HopperCoord,
-    Scale: Buffer,
-    Bias: Buffer,
-    Y: Buffer,
+    out: epilogue.Epilogue,
     Partials: Buffer,
 ) -> None:
     acc = T.alloc_local((tiling.acc_size,), T.float32)
@@ -95,8 +247,127 @@ def consume(
         work = get_work(tiling, scheduler, index)
         if index == 0:
             T.pdl_sync()
-        terms = epilogue.load_row_terms(scheduler, work, coord, Scale, Bias)
-        mainloop(tiling, stages, state, work, coord, acc)
-        store = partial(epilogue.store_tile, tiling, scheduler, work, coord, acc, terms, Y)
+        for i in T.unroll(tiling.acc_size):
+            acc[i] = 0
+        if isinstance(tiling, FP8Tiling):
+            promoting_mainloop(tiling, stages, state, work, coord, acc)
+        else:
+            mainloop(tiling, stages, state, work.k_end - work.k_begin, coord, acc)
+        terms = epilogue.await_terms(out, index)
+        store = partial(epilogue.store_tile, tiling, out, terms, scheduler, work, coord, acc)
         reduce_and_store(tiling, stages.pipeline, scheduler, work, coord, acc, Partials, store)
+        T.sync_warp()
+        consumer_release(out.pipeline, terms, coord.lane)
     epilogue.await_store(coord.thread)
+
+
+@T.macro
+def mainloop(
+    tiling: HopperTiling,
+    stages: Stages,
+    state: PipelineState,
+    k_tiles: PrimExpr,
+    coord: HopperCoord,
+    acc: Buffer,
+) -> None:
+    """Add the next `k_tiles` to `acc`. One batch of WGMMAs is decoded while the one before runs."""
+    decoder, k_atoms = decoder_for(str(stages.x.dtype)), tiling.stage_atoms // tiling.k_groups
+    codes, scales = T.alloc_local((k_atoms, 4), T.uint32), T.alloc_local((k_atoms, 2), T.uint32)
+    operands = T.alloc_local((2 * tiling.batch * OPERAND_WORDS,), T.uint32)
+    x, last_stage = T.alloc_var(T.uint64), once(-1)
+
+    for _ in T.unroll(k_tiles, unroll_factor=1):
+        first_panel = state.stage * tiling.stage_panels + coord.k_group * tiling.k_panels
+        x = describe_panels(stages.x, first_panel * tiling.block_m)
+        consumer_wait(stages.pipeline, state)
+        for atom in T.unroll(k_atoms):
+            word = _first_word(tiling, state.stage, coord.row_group, coord.k_group * k_atoms + atom)
+            decoder.read_scales(stages.atoms, word, coord.thread, scales, atom)
+            codes[atom, T.Ramp(0, 1, 4)] = T.lds128(stages.atoms[word + coord.thread * 4])
+        for batch in T.unroll(tiling.k_panels * PANEL_MMAS // tiling.batch):
+            for i in T.unroll(tiling.batch):
+                mma, at = batch * tiling.batch + i, (batch % 2 * tiling.batch + i) * OPERAND_WORDS
+                atom, s = mma // decoder.atom_mmas, mma % decoder.atom_mmas
+                decoder.decode(codes, scales, atom, s, operands, at, decoder.mma_type)
+            T.warpgroup_arrive()
+            for i in T.unroll(tiling.batch):
+                mma, at = batch * tiling.batch + i, (batch % 2 * tiling.batch + i) * OPERAND_WORDS
+                wgmma(tiling, str(stages.x.dtype), operands, at, x, mma, acc)
+            T.warpgroup_commit_batch()
+            T.warpgroup_wait(1)
+            if batch == 0 and last_stage >= 0:  # its last batch has now ended
+                consumer_release(stages.pipeline, last_stage, coord.lane)
+        last_stage = state.stage
+        advance(stages.pipeline, state)
+
+    T.warpgroup_wait(0)
+    T.warpgroup_fence_operand(acc, num_regs=tiling.acc_size)
+    consumer_release(stages.pipeline, last_stage, coord.lane)
+
+
+@T.macro
+def promoting_mainloop(
+    tiling: FP8Tiling,
+    stages: Stages,
+    state: PipelineState,
+    work: WorkTile,
+    coord: HopperCoord,
+    acc: Buffer,
+) -> None:
+    """FP8 WGMMA cuts each product to about 14 bits of the running sum, so that is kept small.
+
+    There are no registers for a second accumulator. Instead the top 16 bits of a token's two sums
+    move into one register, and the remainders stay behind. While one warpgroup does so, its
+    neighbour has the tensor cores.
+    """
+    promoted = T.alloc_local((tiling.acc_size // 2,), T.uint32)
+    for i in T.unroll(tiling.acc_size // 2):
+        promoted[i] = 0
+    columns, strip = tiling.block_k // tiling.k_groups, work.row // ATOM + coord.row_group
+    left = once(work.k_end - work.k_begin)
+    run = once(T.min(left, tiling.promote // columns + strip % 2 * (_STAGGER // columns)))
+    while run > 0:
+        mainloop(tiling, stages, state, run, coord, acc)
+        left -= run
+        run = T.min(left, tiling.promote // columns)
+        for i in T.unroll(tiling.acc_size // 2):
+            add_promoted(acc, promoted, i, 1)
+        if run > 0:
+            for i in T.unroll(tiling.acc_size // 2):
+                low, high = (T.reinterpret(acc[epilogue.acc_index(i, r)], T.uint32) for r in (0, 1))
+                promoted[i] = pick_bytes(low, high, 0x7632)
+                add_promoted(acc, promoted, i, -1)
+            T.warpgroup_fence_operand(acc, num_regs=tiling.acc_size)
+
+
+@T.macro
+def add_promoted(acc: Buffer, promoted: Buffer, i: PrimExpr, sign: int) -> None:
+    """The second row's is not masked: what is added later was subtracted with the same low bits."""
+    acc[epilogue.acc_index(i, 0)] += sign * T.reinterpret(promoted[i] << 16, T.float32)
+    acc[epilogue.acc_index(i, 1)] += sign * T.reinterpret(promoted[i], T.float32)
+
+
+def describe_panels(x: Buffer, first_row: PrimExpr) -> PrimExpr:
+    """WGMMA's descriptor of the panels in `x`, from one of their 128-byte rows on."""
+    return T.call_extern("uint64", "nvfp4::describe_panels", T.access_ptr(x, "r"), first_row)
+
+
+def wgmma(
+    tiling: HopperTiling,
+    x_dtype: str,
+    operands: Buffer,
+    at: PrimExpr,
+    x: PrimExpr,
+    index: PrimExpr,
+    acc: Buffer,
+) -> PrimExpr:
+    """The `index`th WGMMA along the panels `x`, with its weights at `operands[at]`."""
+    kind, k = decoder_for(x_dtype)[:2]
+    byte = (index // PANEL_MMAS * tiling.block_m * PANEL_MMAS + index % PANEL_MMAS) * 32
+    return T.ptx_wgmma_rs(
+        "float32", f"m64n{tiling.block_m}k{k}", True, kind, kind, "fp32",
+        operands.data, at,
+        x, byte // 16,  # descriptors count in 16 bytes
+        acc.data, 0,
+        1, 1, 1,  # accumulate, and negate neither operand
+    )  # fmt: skip

@@ -1,32 +1,36 @@
 """How a thread block of the Hopper kernel divides its work, and the tilings that are built."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from nvfp4_linear.backends.cuda.tiling import WARP, WARPGROUP, ThreadCoord, Tiling
 from nvfp4_linear.backends.hopper.layout import ATOM, ATOM_BYTES
 
-SLICE = 16  # WGMMA's K
-SLICES = ATOM // SLICE
+PANEL_BYTES = 128  # X lies in shared memory as swizzled panels, with this much of each token
+PANEL_MMAS = 4
+EPILOGUE_STAGES = 2
+QUANTIZER_THREADS, QUANTIZER_VECTORS = 512, 4  # the second is what one thread holds
 
 _LANE_REGISTERS = 512  # what the warps on one of an SM's four schedulers share
-_WORKING_REGISTERS = 72  # what a consumer needs beside its sums
+_WORKING_REGISTERS = 72  # what a consumer can use beside its accumulators
 
 
 @dataclass(frozen=True)
 class HopperTiling(Tiling):
-    """`tokens` is WGMMA's N, and a K group is a whole number of warpgroups."""
+    """`block_m` is WGMMA's N. The consumer warpgroups are followed by one that loads."""
 
-    row_groups: int  # consumer warpgroups that take an atom of rows each
-    k_atoms: int  # atoms that one warpgroup takes in a step
+    row_groups: int  # consumer warpgroups that take 64 rows each
+    k_panels: int  # of a K tile, that one warpgroup takes
+
+    x_bytes: ClassVar[int] = 2  # of an activation
 
     @property
     def consumers(self) -> int:
         return self.row_groups * self.k_groups * WARPGROUP
 
     @property
-    def stage_atoms(self) -> int:
-        return self.k_groups * self.k_atoms
+    def threads(self) -> int:
+        return self.consumers + WARPGROUP
 
     @property
     def block_n(self) -> int:
@@ -34,21 +38,38 @@ class HopperTiling(Tiling):
 
     @property
     def block_k(self) -> int:
-        return self.stage_atoms * ATOM
+        return self.stage_panels * PANEL_BYTES // self.x_bytes
+
+    @property
+    def stage_panels(self) -> int:
+        return self.k_groups * self.k_panels
+
+    @property
+    def stage_atoms(self) -> int:
+        """Of each strip of 64 rows."""
+        return self.block_k // ATOM
 
     @property
     def batch(self) -> int:
-        """WGMMAs issued together. A step has an even number of batches, which alternate."""
-        return SLICES if self.k_atoms % 2 == 0 else SLICES // 2
+        """WGMMAs issued together. A K tile has an even number of batches, which alternate."""
+        return PANEL_MMAS if self.k_panels % 2 == 0 else PANEL_MMAS // 2
+
+    @property
+    def acc_registers(self) -> int:
+        return self.acc_size
 
     @property
     def lends_registers(self) -> bool:
-        """Whether the producer is a whole warpgroup, so that it can give consumers registers."""
-        return self.acc_size + _WORKING_REGISTERS > self._equal_registers
+        """Whether the producers give the consumers some of theirs."""
+        return self.acc_registers + _WORKING_REGISTERS > self._equal_registers
 
     @property
     def producer_registers(self) -> int:
-        return 40 if self.consumers == 2 * WARPGROUP else 32
+        return (
+            40
+            if self.consumers == 2 * WARPGROUP and self.acc_registers < 160
+            else 32 - 8 * (self.consumers != 3 * WARPGROUP)
+        )
 
     @property
     def consumer_registers(self) -> int:
@@ -57,19 +78,35 @@ class HopperTiling(Tiling):
 
     @property
     def _equal_registers(self) -> int:
-        return _LANE_REGISTERS // (self.consumers // WARPGROUP + 1) // 8 * 8
-
-    @property
-    def threads(self) -> int:
-        return self.consumers + (WARPGROUP if self.lends_registers else WARP)
+        return _LANE_REGISTERS // (self.threads // WARPGROUP) // 8 * 8
 
     def stage_bytes(self, tokens: int) -> int:
-        return self.stage_atoms * (tokens * ATOM * 2 + self.row_groups * ATOM_BYTES)
+        weights = self.row_groups * self.stage_atoms * ATOM_BYTES
+        return self.stage_panels * tokens * PANEL_BYTES + weights
 
     @property
     def shared_bytes(self) -> int:
-        staging = self.block_m * self.block_n * 2
-        return self.stages * self.stage_bytes(self.block_m) + self.reduction_bytes + staging
+        terms = EPILOGUE_STAGES * (self.block_m + 2 * self.block_n) * 4
+        epilogue = self.block_m * self.block_n * 2 + terms
+        return self.stages * self.stage_bytes(self.block_m) + self.reduction_bytes + epilogue
+
+
+@dataclass(frozen=True)
+class FP8Tiling(HopperTiling):
+    promote: int = 1024
+    x_bytes = 1
+
+    def __str__(self) -> str:
+        return f"fp8_{super().__str__()}"
+
+    @property
+    def acc_registers(self) -> int:
+        """With what has been promoted out of them."""
+        return self.acc_size * 3 // 2
+
+    @property
+    def band_tokens(self) -> int:
+        return 2048
 
 
 @dataclass(frozen=True)
@@ -86,27 +123,36 @@ class HopperCoord(ThreadCoord):
         group_warp = row_group * (WARPGROUP // WARP) + thread // WARP
         return cls(k_group, group_warp, thread % WARP, row_group, thread)
 
-    @property
-    def quad(self) -> Any:
-        """The four threads of a quad hold the same two rows of an atom."""
-        return self.thread // 4
-
 
 # With the nanoseconds that each takes for an atom.
-TILINGS: dict[Tiling, float] = {
-    HopperTiling(block_m=8, row_groups=1, k_groups=2, k_atoms=4, stages=7): 78,
-    HopperTiling(block_m=16, row_groups=1, k_groups=2, k_atoms=4, stages=6): 80,
-    HopperTiling(block_m=32, row_groups=1, k_groups=3, k_atoms=2, stages=5): 87,
-    HopperTiling(block_m=32, row_groups=2, k_groups=1, k_atoms=4, stages=6): 87,
-    HopperTiling(block_m=64, row_groups=1, k_groups=2, k_atoms=2, stages=4): 111,
-    HopperTiling(block_m=64, row_groups=2, k_groups=1, k_atoms=2, stages=8): 105,
-    HopperTiling(block_m=64, row_groups=4, k_groups=1, k_atoms=2, stages=5): 92,
-    HopperTiling(block_m=96, row_groups=1, k_groups=2, k_atoms=1, stages=6): 149,
-    HopperTiling(block_m=96, row_groups=2, k_groups=1, k_atoms=2, stages=6): 121,
-    HopperTiling(block_m=96, row_groups=3, k_groups=1, k_atoms=2, stages=4): 113,
-    HopperTiling(block_m=128, row_groups=1, k_groups=2, k_atoms=1, stages=4): 188,
-    HopperTiling(block_m=128, row_groups=2, k_groups=1, k_atoms=2, stages=4): 143,
-    HopperTiling(block_m=128, row_groups=3, k_groups=1, k_atoms=2, stages=3): 140,
-    HopperTiling(block_m=192, row_groups=2, k_groups=1, k_atoms=1, stages=6): 207,
-    HopperTiling(block_m=256, row_groups=2, k_groups=1, k_atoms=1, stages=4): 275,
+A16_TILINGS: dict[Tiling, float] = {
+    HopperTiling(block_m=8, row_groups=1, k_groups=2, k_panels=4, stages=7): 78,
+    HopperTiling(block_m=16, row_groups=1, k_groups=2, k_panels=4, stages=6): 80,
+    HopperTiling(block_m=32, row_groups=1, k_groups=3, k_panels=2, stages=5): 87,
+    HopperTiling(block_m=32, row_groups=2, k_groups=1, k_panels=4, stages=6): 87,
+    HopperTiling(block_m=64, row_groups=1, k_groups=2, k_panels=2, stages=4): 111,
+    HopperTiling(block_m=64, row_groups=2, k_groups=1, k_panels=2, stages=8): 105,
+    HopperTiling(block_m=64, row_groups=4, k_groups=1, k_panels=2, stages=5): 92,
+    HopperTiling(block_m=96, row_groups=1, k_groups=2, k_panels=1, stages=6): 149,
+    HopperTiling(block_m=96, row_groups=2, k_groups=1, k_panels=2, stages=6): 121,
+    HopperTiling(block_m=96, row_groups=3, k_groups=1, k_panels=2, stages=4): 113,
+    HopperTiling(block_m=128, row_groups=1, k_groups=2, k_panels=1, stages=4): 188,
+    HopperTiling(block_m=128, row_groups=2, k_groups=1, k_panels=2, stages=4): 143,
+    HopperTiling(block_m=128, row_groups=3, k_groups=1, k_panels=2, stages=3): 140,
+    HopperTiling(block_m=192, row_groups=2, k_groups=1, k_panels=1, stages=6): 207,
+    HopperTiling(block_m=256, row_groups=2, k_groups=1, k_panels=1, stages=4): 275,
+}
+FP8_TILINGS: dict[Tiling, float] = {
+    FP8Tiling(block_m=16, row_groups=1, k_groups=2, k_panels=2, stages=7): 55,
+    FP8Tiling(block_m=16, row_groups=2, k_groups=1, k_panels=2, stages=8): 55,
+    FP8Tiling(block_m=32, row_groups=1, k_groups=2, k_panels=2, stages=6): 58,
+    FP8Tiling(block_m=32, row_groups=2, k_groups=1, k_panels=2, stages=7): 58,
+    FP8Tiling(block_m=64, row_groups=1, k_groups=2, k_panels=1, stages=7): 68,
+    FP8Tiling(block_m=64, row_groups=2, k_groups=1, k_panels=2, stages=6): 64,
+    FP8Tiling(block_m=64, row_groups=4, k_groups=1, k_panels=1, stages=7): 58,
+    FP8Tiling(block_m=128, row_groups=1, k_groups=2, k_panels=1, stages=4): 105,
+    FP8Tiling(block_m=128, row_groups=2, k_groups=1, k_panels=1, stages=7): 80,
+    FP8Tiling(block_m=128, row_groups=3, k_groups=1, k_panels=1, stages=5): 75,
+    FP8Tiling(block_m=192, row_groups=2, k_groups=1, k_panels=1, stages=5): 110,
+    FP8Tiling(block_m=256, row_groups=2, k_groups=1, k_panels=1, stages=3): 145,
 }

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from nvfp4_linear.backends.base import Backend, Prepared, kernel_dtype
+from nvfp4_linear.backends.base import Backend, kernel_dtype
 from nvfp4_linear.backends.kernel_cache import KernelSpec
 from nvfp4_linear.backends.mi300 import layout
 from nvfp4_linear.backends.mi300.launch import kernel_specs, kernels_for
 from nvfp4_linear.backends.mi300.tiling import ARCH, TILINGS, choose_precision, choose_tiling
 from nvfp4_linear.errors import NVFP4Error
-from nvfp4_linear.weight import NVFP4Weight
+from nvfp4_linear.weight import NVFP4Weight, Prepared
 
 
 class MI300Backend(Backend):

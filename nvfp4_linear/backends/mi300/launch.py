@@ -5,9 +5,9 @@ import functools
 import torch
 from torch import Tensor
 
-from nvfp4_linear.backends.base import Prepared
 from nvfp4_linear.backends.kernel_cache import KernelSpec, build_kernels
 from nvfp4_linear.backends.mi300 import hip, layout
+from nvfp4_linear.backends.mi300.blockwise import FP8_BLOCK
 from nvfp4_linear.backends.mi300.compiler import kernel_spec
 from nvfp4_linear.backends.mi300.tiling import (
     CHUNK_COLUMNS,
@@ -18,7 +18,7 @@ from nvfp4_linear.backends.mi300.tiling import (
     tilings_of,
 )
 from nvfp4_linear.backends.selfcheck import Trial, launching
-from nvfp4_linear.fp8 import FP8_BLOCK
+from nvfp4_linear.weight import Prepared
 
 _CHUNK_BYTES = 16
 # M, N and K end inside a second tile of every tiling, and inside a wave's second step.

@@ -17,11 +17,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nvfp4_linear.backends.base import Prepared
+from nvfp4_linear.backends.mi300.blockwise import FP8_BLOCK, block_lifts
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.format import BLOCK, pack_codes, padded_columns, unpack_codes
-from nvfp4_linear.fp8 import FP8_BLOCK, block_lifts
-from nvfp4_linear.weight import NVFP4Weight, describe, row_spans
+from nvfp4_linear.weight import NVFP4Weight, Prepared, describe, row_spans
 
 BRICK_ROWS = 16
 BRICK_COLUMNS = FP8_BLOCK

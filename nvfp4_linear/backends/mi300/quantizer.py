@@ -9,6 +9,7 @@ from math import nan
 import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr, PrimFunc
 
+from nvfp4_linear.backends.mi300.blockwise import FP8_BLOCK, LEAST_LARGEST
 from nvfp4_linear.backends.mi300.floats import (
     FNUZ_WORTH,
     constant,
@@ -25,7 +26,6 @@ from nvfp4_linear.backends.mi300.tiling import (
     WAVE,
 )
 from nvfp4_linear.format import E4M3_MAX
-from nvfp4_linear.fp8 import FP8_BLOCK, LEAST_LARGEST
 
 _LANES = FP8_BLOCK // CHUNK_COLUMNS  # that share a block
 _HIGH_BYTES = 0x07050301

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr
 
+from nvfp4_linear.backends.mi300.blockwise import FP8_BLOCK
 from nvfp4_linear.backends.mi300.decode import decode_to_16_bits, decode_to_fp8
 from nvfp4_linear.backends.mi300.floats import fma
 from nvfp4_linear.backends.mi300.layout import BRICK_ROWS, CODE_WORDS
 from nvfp4_linear.backends.mi300.tiling import CHUNK_WORDS, FRAGMENT, MFMA_TOKENS, WAVE, Tiling
-from nvfp4_linear.fp8 import FP8_BLOCK
 
 _QUARTERS = WAVE // MFMA_TOKENS
 

@@ -26,7 +26,6 @@ class MMABackend(CudaBackend):
     summary = "TileLang mma.sync kernels with 16-bit activations"
     precisions = ("a16",)
     needs = "an NVIDIA GPU of compute capability 8.0 or more"
-    layout = ATOMS
 
     def runs_on(self, arch: str) -> bool:
         return capability(arch) >= (8, 0)

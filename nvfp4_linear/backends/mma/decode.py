@@ -12,7 +12,7 @@ from typing import NamedTuple
 import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr
 
-from nvfp4_linear.backends.cuda.intrinsics import both_halves, scale_pair
+from nvfp4_linear.backends.cuda.intrinsics import MMA_TYPES, both_halves, pick_bytes, scale_pair
 
 OPERAND_SCALE = 2.0**7  # what the accumulator is still to be multiplied by
 
@@ -32,10 +32,10 @@ def row_scales(first: PrimExpr, second: PrimExpr, block: PrimExpr, dtype: str) -
     """The scales of `block` in two rows, from their scale words."""
     form = _FORMATS[str(dtype)]
     selector = block * 0x1111 + 0xC480  # each byte under zeros, since no scale is negative
-    scales = T.call_pure_extern("uint32", "nvfp4::pick_bytes", first, second, selector)
+    scales = pick_bytes(first, second, selector)
     scales <<= form.mantissa_bits - 3
     for factor in form.scale_factors:
-        scales = scale_pair(scales, T.uint32(factor), False, dtype)
+        scales = scale_pair(scales, T.uint32(factor), False, MMA_TYPES[str(dtype)])
     return scales
 
 
@@ -45,7 +45,7 @@ def _operand(word: PrimExpr, pair: int, scales: PrimExpr, r: PrimExpr, dtype: st
     shift = lowest_bit - 4 * pair
     magnitudes = (word << shift if shift > 0 else word >> -shift) & both_halves(7 << lowest_bit)
     signs = word << 12 - 4 * pair & both_halves(0x8000)
-    return scale_pair(signs | magnitudes, scales, r, dtype)
+    return scale_pair(signs | magnitudes, scales, r, MMA_TYPES[str(dtype)])
 
 
 @T.macro

@@ -8,11 +8,4 @@ __device__ __forceinline__ void arrive_after_copies(unsigned barrier) {
 
 __device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Of `low` and `high`, the bytes that the nibbles of `selector` number. Adding 8 to a nibble gives
-// copies of that byte's top bit.
-__device__ __forceinline__ unsigned pick_bytes(unsigned low, unsigned high, unsigned selector) {
-  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
-  return low;
-}
-
 }  // namespace nvfp4

@@ -17,11 +17,11 @@ from tvm.tirx import Buffer, PrimExpr, PrimFunc
 from nvfp4_linear.backends.cuda.compiler import call, prelude
 from nvfp4_linear.backends.cuda.intrinsics import MMA_TYPES
 from nvfp4_linear.backends.cuda.pipeline import Pipeline, alloc_pipeline
-from nvfp4_linear.backends.cuda.schedule import Schedule
+from nvfp4_linear.backends.cuda.schedule import Problem, Schedule
 from nvfp4_linear.backends.cuda.scheduler import (
+    ExpertMap,
     TileScheduler,
     WorkTile,
-    first_strip,
     make_scheduler,
 )
 from nvfp4_linear.backends.cuda.tiling import WARP, WARPGROUP
@@ -35,33 +35,31 @@ PRELUDE = prelude(Path(__file__).with_suffix(".cuh"))
 
 def program(tiling: WarpTiling, dtype: str, arch: str) -> PrimFunc:
     tokens, columns, rows, down, across = T.dynamic("tokens, columns, rows, down, across")
-    scales, biases, groups, partials, watched = T.dynamic(
-        "scales, biases, groups, partials, watched"
-    )
+    scales, biases, groups, slots, watched = T.dynamic("scales, biases, groups, slots, watched")
 
     @T.prim_func
     def nvfp4_mma(
         X: T.Tensor((tokens, columns), dtype),
         W: T.Tensor((down, across, ATOM_WORDS), T.int32),
+        Unused: T.Tensor((0, 1), T.uint8),
         Scale: T.Tensor((scales,), T.float32),
         Bias: T.Tensor((biases,), dtype),
         Y: T.Tensor((tokens, rows), dtype),
-        Groups: T.Tensor((groups,), T.int32),
-        Partials: T.Tensor((partials, *tiling.partials_shape), T.float32),
+        Partials: T.Tensor((slots, *tiling.partials_shape), T.float32),
         Stalled: T.Tensor((watched,), T.int32),
         tile_tokens: T.int32,
         workers: T.int32,
         split_tiles: T.int32,
         span: T.int32,
         share: T.int32,
+        Groups: T.Tensor((groups,), T.int32),
     ) -> None:
         with T.Kernel(workers, threads=tiling.threads, prelude=PRELUDE) as block:
-            pipeline = alloc_pipeline(tiling, WARPGROUP, Stalled)
+            pipeline = alloc_pipeline(tiling, tiling.stages, WARPGROUP, Stalled)
             stages = alloc_stages(tiling, pipeline, dtype)
             schedule = Schedule(workers, split_tiles, span, share)
-            scheduler = make_scheduler(
-                tiling, arch, schedule, block, tile_tokens, columns, Y, Groups
-            )
+            problem, experts = Problem(tokens, rows, columns), ExpertMap(Groups)
+            scheduler = make_scheduler(tiling, arch, problem, schedule, block, tile_tokens, experts)
             T.sync_threads()
             if T.get_thread_binding() >= tiling.consumers:
                 load = partial(load_stage, tiling, stages, scheduler, X, W)
@@ -114,7 +112,7 @@ def load_stage(
     run = tiling.stage_atoms * ATOM_WORDS  # a warp takes a strip's words at a time
     for i in T.unroll(tiling.block_n // STRIP * WARP // WARPGROUP):
         strip = i * (WARPGROUP // WARP) + thread // WARP
-        down = first_strip(scheduler, work, STRIP) + strip
+        down = scheduler.first_strip(work, STRIP) + strip
         words_left = T.Select(down < W.shape[0], W.shape[1] * ATOM_WORDS - k_tile * run, 0)
         for j in T.unroll(T.ceildiv(run, WARP * _CHUNK_WORDS)):
             word = (j * WARP + thread % WARP) * _CHUNK_WORDS

@@ -11,6 +11,7 @@ import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr
 
 from nvfp4_linear.backends.cuda.compiler import admit_next_kernel, await_inputs
+from nvfp4_linear.backends.cuda.intrinsics import once
 from nvfp4_linear.backends.cuda.pipeline import (
     Pipeline,
     advance,
@@ -19,7 +20,7 @@ from nvfp4_linear.backends.cuda.pipeline import (
     producer_acquire,
     start_state,
 )
-from nvfp4_linear.backends.cuda.scheduler import TileScheduler, WorkTile, get_work, once, row_terms
+from nvfp4_linear.backends.cuda.scheduler import TileScheduler, WorkTile, get_work, row_terms
 from nvfp4_linear.backends.cuda.split_k import reduce_and_store
 from nvfp4_linear.backends.mma.layout import ATOM_WORDS, STRIP, code_word, scale_word
 from nvfp4_linear.backends.mma.tiling import MMA_TOKENS, WarpCoord, WarpTiling, acc_offset
@@ -138,8 +139,8 @@ def load_row_terms(
     """Best before the main loop, which hides the wait; a large tile has no registers for that."""
     for s in T.unroll(tiling.strips):
         for r in T.unroll(2):
-            row = _first_row(coord, s) + r
-            scales[s, r], biases[s, r] = row_terms(scheduler, work, row, output.Scale, output.Bias)
+            row = work.expert * scheduler.rows + work.row + _first_row(coord, s) + r
+            scales[s, r], biases[s, r] = row_terms(row, output.Scale, output.Bias)
 
 
 @T.macro

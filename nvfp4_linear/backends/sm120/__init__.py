@@ -1,6 +1,7 @@
 """The backend for SM120 and SM121, which multiply NVFP4 as it is stored."""
 
 import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,9 +9,9 @@ from torch import Tensor
 from nvfp4_linear.backends import mma
 from nvfp4_linear.backends.chips import capability
 from nvfp4_linear.backends.cuda.backend import CudaBackend
-from nvfp4_linear.backends.cuda.cost import Chip, CostModel
-from nvfp4_linear.backends.cuda.family import Family, Kernel, Quantizer, empty
-from nvfp4_linear.backends.cuda.schedule import Problem
+from nvfp4_linear.backends.cuda.cost import CostModel
+from nvfp4_linear.backends.cuda.family import Family
+from nvfp4_linear.backends.cuda.launch import Kernels, empty
 from nvfp4_linear.backends.mma.layout import ATOMS
 from nvfp4_linear.backends.sm120.layout import TOKEN_ATOMS
 from nvfp4_linear.backends.sm120.tiling import TILINGS
@@ -21,11 +22,15 @@ FEW_TOKENS = 32
 _RATES = mma.RATES._replace(byte=1 / 1790)
 
 
-def quantize_operands(quantizer: Kernel, x: Tensor, w: Tensor) -> tuple[Tensor, ...]:
-    atoms = empty(TOKEN_ATOMS.packed_shape(*x.shape), torch.int32)
-    token_scales = empty((len(x),), torch.float32)
-    quantizer(x, atoms, token_scales)
-    return atoms, token_scales, w
+class FP4Kernels(Kernels):
+    def options(self) -> dict[str, Any]:
+        return super().options() | {"TokenScale": None}
+
+    def operand(self, x: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        atoms = empty(TOKEN_ATOMS.packed_shape(*x.shape), torch.int32)
+        token_scales = empty((len(x),), torch.float32)
+        self.helpers[0](x, atoms, token_scales)
+        return atoms, {"TokenScale": token_scales}
 
 
 FP4 = Family(
@@ -33,7 +38,8 @@ FP4 = Family(
     "fp4",
     ATOMS,
     CostModel(TILINGS, _RATES, token_bytes=9 / 16),
-    Quantizer("sm120.quantizer", quantize_operands),
+    FP4Kernels,
+    helpers=(("sm120.quantizer",),),
 )
 _NARROW = {t: cost for t, cost in mma.A16.costs.tilings.items() if t.block_m <= FEW_TOKENS}
 A16_FOR_FEW = dataclasses.replace(mma.A16, costs=CostModel(_NARROW, _RATES))
@@ -44,7 +50,6 @@ class SM120Backend(CudaBackend):
     summary = "TileLang block-scaled FP4 kernels, and mma.sync for 16-bit activations"
     precisions = ("a16", "fp4")
     needs = "an NVIDIA GPU of compute capability 12.x"
-    layout = ATOMS
 
     def runs_on(self, arch: str) -> bool:
         return capability(arch)[0] == 12
@@ -52,12 +57,7 @@ class SM120Backend(CudaBackend):
     def families(self, activations: str) -> tuple[Family, ...]:
         return {"auto": (FP4, A16_FOR_FEW), "fp4": (FP4,), "a16": (mma.A16,)}[activations]
 
-    def choose_family(
-        self, problem: Problem, chip: Chip, batch_invariant: bool, activations: str
-    ) -> Family:
-        return self.expert_family(problem.tokens, batch_invariant, activations)
-
-    def expert_family(self, tokens: int, batch_invariant: bool, activations: str) -> Family:
+    def choose_family(self, tokens: int, batch_invariant: bool, activations: str) -> Family:
         if activations == "auto" and tokens <= FEW_TOKENS and not batch_invariant:
             return A16_FOR_FEW
         return self.families(activations)[0]

@@ -21,11 +21,11 @@ from tvm.tirx import Buffer, PrimExpr, PrimFunc
 from nvfp4_linear.backends.cuda import tma
 from nvfp4_linear.backends.cuda.compiler import call, prelude
 from nvfp4_linear.backends.cuda.pipeline import Pipeline, alloc_pipeline, expect_bytes
-from nvfp4_linear.backends.cuda.schedule import Schedule
+from nvfp4_linear.backends.cuda.schedule import Problem, Schedule
 from nvfp4_linear.backends.cuda.scheduler import (
+    ExpertMap,
     TileScheduler,
     WorkTile,
-    first_strip,
     make_scheduler,
 )
 from nvfp4_linear.backends.cuda.tiling import WARP, WARPGROUP
@@ -38,36 +38,34 @@ from nvfp4_linear.backends.sm120.tiling import FP4Tiling
 
 def program(tiling: FP4Tiling, dtype: str, arch: str) -> PrimFunc:
     tokens, strips, rows, down, across = T.dynamic("tokens, strips, rows, down, across")
-    scales, biases, groups, partials, watched = T.dynamic(
-        "scales, biases, groups, partials, watched"
-    )
+    scales, biases, groups, slots, watched = T.dynamic("scales, biases, groups, slots, watched")
     instruction = Path(__file__).with_name("twin.cuh" if arch == "sm_90a" else "kernel.cuh")
     *consumer_groups, producer_group = list(range(tiling.threads // WARPGROUP))
 
     @T.prim_func
     def nvfp4_sm120(
         X: T.Tensor((strips, across, ATOM_WORDS), T.int32),
-        TokenScale: T.Tensor((tokens,), T.float32),
         W: T.Tensor((down, across, ATOM_WORDS), T.int32),
+        Unused: T.Tensor((0, 1), T.uint8),
         Scale: T.Tensor((scales,), T.float32),
         Bias: T.Tensor((biases,), dtype),
         Y: T.Tensor((tokens, rows), dtype),
-        Groups: T.Tensor((groups,), T.int32),
-        Partials: T.Tensor((partials, *tiling.partials_shape), T.float32),
+        Partials: T.Tensor((slots, *tiling.partials_shape), T.float32),
         Stalled: T.Tensor((watched,), T.int32),
         tile_tokens: T.int32,
         workers: T.int32,
         split_tiles: T.int32,
         span: T.int32,
         share: T.int32,
+        Groups: T.Tensor((groups,), T.int32),
+        TokenScale: T.Tensor((tokens,), T.float32),
     ) -> None:
         with T.Kernel(workers, threads=tiling.threads, prelude=prelude(instruction)) as block:
-            pipeline = alloc_pipeline(tiling, 1, Stalled)
+            pipeline = alloc_pipeline(tiling, tiling.stages, 1, Stalled)
             stages = alloc_stages(tiling, pipeline)
             schedule = Schedule(workers, split_tiles, span, share)
-            scheduler = make_scheduler(
-                tiling, arch, schedule, block, tile_tokens, across * ATOM, Y, Groups
-            )
+            problem, experts = Problem(tokens, rows, across * ATOM), ExpertMap(Groups)
+            scheduler = make_scheduler(tiling, arch, problem, schedule, block, tile_tokens, experts)
             T.sync_threads()
             with T.ws(producer_group):
                 load = partial(load_stage, tiling, stages, scheduler, X, W)
@@ -114,7 +112,7 @@ def load_stage(
         expect_bytes(pipeline, stage, tiling.stage_bytes(scheduler.tile_tokens))
         tma.load(
             w,
-            (first_strip(scheduler, work, STRIP), atom, 0),
+            (scheduler.first_strip(work, STRIP), atom, 0),
             stages.w[stage, 0, 0],
             pipeline,
             stage,

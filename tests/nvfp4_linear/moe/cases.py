@@ -60,12 +60,19 @@ class Case(NamedTuple):
         up, down = projection(activation.parts * inner, hidden), projection(hidden, inner)
         return cls(*up, *down, activation)
 
-    def held(self, backend: str = "reference", device: str = "cpu") -> Experts:
-        def hold(matrices: list[NVFP4Weight], bias: Tensor | None) -> tuple:
-            stacked = stack(BACKENDS[backend], len(matrices), lambda i: matrices[i].to(device))
+    def held(self, backend: str = "reference", device: str = "cpu", activations="auto") -> Experts:
+        def hold(matrices: list[NVFP4Weight], bias: Tensor | None, gated: bool) -> tuple:
+            stacked = stack(
+                BACKENDS[backend],
+                len(matrices),
+                lambda i: matrices[i].to(device),
+                activations,
+                gated,
+            )
             return stacked, None if bias is None else bias.to(device)
 
-        up, down = hold(self.up, self.up_bias), hold(self.down, self.down_bias)
+        up = hold(self.up, self.up_bias, self.activation.gated)
+        down = hold(self.down, self.down_bias, False)
         return Experts(*up, *down, self.down[0].in_features, self.activation)
 
     def expected(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:

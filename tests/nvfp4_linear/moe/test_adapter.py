@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from nvfp4_linear.moe import Activation, choose_expert_backend, loop
-from nvfp4_linear.moe.adapter import Adapter
+from nvfp4_linear.backends import choose_expert_backend
+from nvfp4_linear.moe import Activation, Adapter, loop
 from nvfp4_linear.moe.op import apply_experts
 from tests.nvfp4_linear.moe.cases import Case, random_routing
 

@@ -9,9 +9,8 @@ from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 
-from nvfp4_linear.backends import Prepared
-from nvfp4_linear.moe import Experts, choose_expert_backend, stack
-from nvfp4_linear.moe.adapter import Adapter
+from nvfp4_linear.backends import Prepared, choose_expert_backend
+from nvfp4_linear.moe import Adapter, Experts, stack
 from nvfp4_linear.moe.op import apply_experts
 from nvfp4_tl.vllm import PROCESSED, announce
 from nvfp4_tl.vllm.compile_cache import add_to_cache_key
@@ -67,7 +66,11 @@ class NVFP4ExpertsMethod(FusedMoEMethodBase):
         self.backend_name = choice.backend.name
         for projection, names in self._held.items():
             matrix_of = partial(self.loader.matrix, layer, projection)
-            stacked = stack(choice.backend, len(self.loader.share.experts), matrix_of)
+            count, gated = (
+                len(self.loader.share.experts),
+                projection == UP and self.activation.gated,
+            )
+            stacked = stack(choice.backend, count, matrix_of, activations, gated)
             for name, tensor in zip(names, stacked, strict=True):
                 hold(layer, name, tensor)
             held, method = f"{layer.layer_name}.{projection}", f"{self.backend_name} {activations}"

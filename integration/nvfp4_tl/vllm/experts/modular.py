@@ -19,7 +19,7 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import (
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
 from nvfp4_linear.errors import NVFP4Error
-from nvfp4_linear.moe.adapter import Adapter
+from nvfp4_linear.moe import Adapter
 from nvfp4_tl.vllm.experts.names import ExpertNames
 
 Run = Callable[[Tensor, Tensor, Tensor, Adapter | None], Tensor]  # x, ids, weights, adapter

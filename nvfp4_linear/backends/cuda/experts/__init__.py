@@ -1,13 +1,15 @@
-"""The small kernels around the two grouped products of a layer of experts.
+"""The small kernels around the two grouped multiplies of a layer of experts.
 
-A slot is one token's choice of one expert. Each gets a row in a buffer that is sorted by expert and
-padded so that a tile of rows never spans two. The dense kernels then multiply such buffers, told of
+A route is one token's choice of one expert. Each gets a row in a buffer that is sorted by expert
+and padded so that a tile of rows never spans two. The dense kernels multiply such buffers, told of
 the tiles by `Groups` (see scheduler.py). No result is read from the padding.
 
-    route      ids            ->  Rows (each slot's row, or -1) and Groups
-    scatter    x              ->  sorted rows                  ->  first product
-    activate   gate and up    ->  sorted rows                  ->  second product
+    route      ids            ->  Rows (each route's row, or -1) and Groups
+    scatter    x              ->  sorted rows                  ->  first multiply
+    activate   gate and up    ->  sorted rows                  ->  second multiply
     combine    sorted rows    ->  y, each token's weighted sum
+
+grouped.py leaves out whichever a backend's multiplies can do without.
 """
 
 import torch

@@ -1,4 +1,4 @@
-"""What lies between an expert's projections, for each slot's row. moe/activation.py defines it."""
+"""What lies between an expert's projections, for each route's row. moe/activation.py defines it."""
 
 import math
 from typing import NamedTuple
@@ -22,12 +22,12 @@ class Form(NamedTuple):
 
 
 def program(dtype: str, arch: str) -> PrimFunc:
-    slots, sorted_rows, wide, columns = T.dynamic("slots, sorted_rows, wide, columns")
+    routes, sorted_rows, wide, columns = T.dynamic("routes, sorted_rows, wide, columns")
 
     @T.prim_func
     def nvfp4_activate(
         Projected: T.Tensor((sorted_rows, wide), dtype),  # twice as wide as Hidden if gated
-        Rows: T.Tensor((slots,), T.int32),
+        Rows: T.Tensor((routes,), T.int32),
         Hidden: T.Tensor((sorted_rows, columns), dtype),
         kind: T.int32,
         gate_limit: T.float32,
@@ -35,9 +35,9 @@ def program(dtype: str, arch: str) -> PrimFunc:
         alpha: T.float32,
         offset: T.float32,
     ) -> None:
-        with vector_grid(slots, columns) as (slot, run):
+        with vector_grid(routes, columns) as (route, run):
             column, form = start_vector(arch, run), Form(kind, gate_limit, up_limit, alpha)
-            row = Rows[slot]
+            row = Rows[route]
             if row >= 0 and column < columns:
                 gate = load_vector(Projected, row, column)
                 up = load_vector(Projected, row, columns + column)

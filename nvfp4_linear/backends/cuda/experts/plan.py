@@ -5,26 +5,32 @@ from functools import partial
 from typing import NamedTuple
 
 from nvfp4_linear.backends.cuda.cost import Chip, CostModel
-from nvfp4_linear.backends.cuda.schedule import Plan, Problem, whole_tiles
+from nvfp4_linear.backends.cuda.schedule import Plan, Problem, schedules, whole_tiles
 from nvfp4_linear.backends.cuda.tiling import Tiling
+
+_REPEATS = 2
 
 
 class Load(NamedTuple):
-    slots: int
+    routes: int
     experts: int
 
     def most_tiles(self, tile_tokens: int) -> int:
         """Whatever the routing: each busy expert can leave all but one row of a tile unused."""
-        return (self.slots + min(self.slots, self.experts) * (tile_tokens - 1)) // tile_tokens
+        return (self.routes + min(self.routes, self.experts) * (tile_tokens - 1)) // tile_tokens
 
     @property
     def likely_busy(self) -> float:
-        """The experts that get a slot, if slots choose at random."""
-        return self.experts * (1 - (1 - 1 / self.experts) ** self.slots)
+        """The experts that get a route, if routes choose at random."""
+        return self.experts * (1 - (1 - 1 / self.experts) ** self.routes)
+
+    def is_worth_sorting(self, tokens: int) -> bool:
+        """Sorting takes two launches. Unsorted, an expert is read once for each of its routes."""
+        return tokens > 1 and self.routes - self.likely_busy > _REPEATS
 
     def likely_tiles(self, tile_tokens: int) -> int:
         """An expert fills half of its last tile, on average."""
-        return math.ceil(max(self.likely_busy, self.slots / tile_tokens + self.likely_busy / 2))
+        return math.ceil(max(self.likely_busy, self.routes / tile_tokens + self.likely_busy / 2))
 
 
 class Tiles(NamedTuple):
@@ -53,3 +59,20 @@ def choose_tiles(
         time = sum(map(partial(nanoseconds, tokens), shapes, tilings))
         options.append((time, Tiles(tokens, tilings)))
     return min(options)[1]
+
+
+def plan_unsorted(
+    model: CostModel, chip: Chip, load: Load, shape: tuple[int, int], batch_invariant: bool
+) -> tuple[Problem, Plan]:
+    """Each route is a tile. Their number is known, so they can be split along K."""
+    usable = [tiling for tiling in model.tilings if tiling.k_groups == 1 or not batch_invariant]
+    other_matrices = (load.routes - 1) * math.prod(shape) * model.weight_bytes
+    options = []
+    for tiling in usable:
+        problem = Problem(load.routes * tiling.block_m, *shape)
+        for schedule in schedules(problem, tiling, chip.sms):
+            if not (batch_invariant and schedule.split_tiles):
+                options.append((problem, Plan(tiling, schedule)))
+    return min(
+        options, key=lambda option: model.nanoseconds(option[0], option[1], chip, other_matrices)
+    )

@@ -1,4 +1,4 @@
-"""Sort slots by expert, in one block: count each expert's, add up the tiles, and hand out rows.
+"""Sort routes by expert, in one block: count each expert's, add up the tiles, and hand out rows.
 
 Atomics decide the order of an expert's rows. No result depends on it.
 """
@@ -8,26 +8,25 @@ from tvm.tirx import Buffer, PrimExpr, PrimFunc
 
 from nvfp4_linear.backends.cuda.compiler import admit_next_kernel, await_inputs
 from nvfp4_linear.backends.cuda.experts import MAX_EXPERTS
-from nvfp4_linear.backends.cuda.intrinsics import block_running_sum
-from nvfp4_linear.backends.cuda.scheduler import once
+from nvfp4_linear.backends.cuda.intrinsics import block_running_sum, once
 
 THREADS = MAX_EXPERTS
-_BATCH = 8  # slots that a thread loads before it looks at any
+_BATCH = 8  # routes that a thread loads before it looks at any
 
 
 def program(dtype: str, arch: str) -> PrimFunc:
-    slots, groups = T.dynamic("slots, groups")
+    routes, groups = T.dynamic("routes, groups")
 
     @T.prim_func
     def nvfp4_route(
-        Ids: T.Tensor((slots,), T.int32),
-        Rows: T.Tensor((slots,), T.int32),
+        Ids: T.Tensor((routes,), T.int32),
+        Rows: T.Tensor((routes,), T.int32),
         Groups: T.Tensor((groups,), T.int32),
         experts: T.int32,
         tile_tokens: T.int32,
     ) -> None:
         with T.Kernel(1, threads=THREADS):
-            thread, batches = T.get_thread_binding(), T.ceildiv(slots, _BATCH * THREADS)
+            thread, batches = T.get_thread_binding(), T.ceildiv(routes, _BATCH * THREADS)
             counters, ids = T.alloc_shared((THREADS,), T.int32), T.alloc_local((_BATCH,), T.int32)
             counters[thread] = 0
             T.sync_threads()
@@ -53,9 +52,9 @@ def program(dtype: str, arch: str) -> PrimFunc:
                 load_ids(Ids, batch, experts, ids)
                 for i in T.unroll(_BATCH):
                     if ids[i] >= 0:
-                        Rows[_slot(batch, i)] = _take_next(counters, ids[i])
-                    elif _slot(batch, i) < slots:
-                        Rows[_slot(batch, i)] = -1
+                        Rows[_route(batch, i)] = _take_next(counters, ids[i])
+                    elif _route(batch, i) < routes:
+                        Rows[_route(batch, i)] = -1
 
     return nvfp4_route
 
@@ -65,14 +64,14 @@ def _take_next(counters: Buffer, expert: PrimExpr) -> PrimExpr:
     return T.call_extern("int32", "atomicAdd", T.access_ptr(counters[expert], "rw"), 1)
 
 
-def _slot(batch: PrimExpr, i: PrimExpr) -> PrimExpr:
+def _route(batch: PrimExpr, i: PrimExpr) -> PrimExpr:
     return (batch * _BATCH + i) * THREADS + T.get_thread_binding()
 
 
 @T.macro
 def load_ids(Ids: Buffer, batch: PrimExpr, experts: PrimExpr, ids: Buffer) -> None:
-    """Below 0 where there is no slot, or its expert is not here."""
+    """Below 0 where there is no route, or its expert is not here."""
     for i in T.unroll(_BATCH):
-        ids[i] = T.if_then_else(_slot(batch, i) < Ids.shape[0], Ids[_slot(batch, i)], -1)
+        ids[i] = T.if_then_else(_route(batch, i) < Ids.shape[0], Ids[_route(batch, i)], -1)
     for i in T.unroll(_BATCH):
         ids[i] = T.Select(ids[i] < experts, ids[i], -1)

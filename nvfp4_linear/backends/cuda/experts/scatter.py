@@ -1,4 +1,4 @@
-"""Copy each token to the rows of its slots."""
+"""Copy each token to the rows of its routes."""
 
 import tilelang.language as T
 from tvm.tirx import PrimFunc

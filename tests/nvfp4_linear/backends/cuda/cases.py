@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from nvfp4_linear.backends import BACKENDS, hopper, mma, sm120
-from nvfp4_linear.backends.cuda.launch import checked_kernels
 from nvfp4_linear.backends.cuda.schedule import Plan, Problem
+from nvfp4_linear.backends.cuda.selfcheck import checked_kernels
 from nvfp4_linear.format import BLOCK, decode_e2m1, pack_codes, padded_columns
 from nvfp4_linear.weight import NVFP4Weight
 
@@ -64,8 +64,8 @@ class Case(NamedTuple):
         x = torch.randint(-2, 3, (tokens, columns), device="cuda").float()
         bias = torch.randint(-50, 50, (rows,), device="cuda").to(dtype)
         weight = random_weight(rows, columns, "cuda", scale_bytes=(0x38, 0x48))
-        if activations == "fp8":  # and a sum of 128 fits in FP8 WGMMA's 14 bits
-            x[:, ::128] = 7
+        if activations == "fp8":  # and a sum between promotions fits in FP8 WGMMA's 14 bits
+            x[:, 0] = 7
             codes = _drawn_from([0, 3, 5, 7, 8, 11, 13, 15], weight.codes.repeat(1, 2))
             weight.codes.copy_(pack_codes(codes))
             weight.scales.copy_(_drawn_from([0x38, 0x40], weight.scales))
@@ -88,16 +88,16 @@ class Case(NamedTuple):
         return Problem(len(self.x), self.weight.out_features, self.weight.in_features)
 
     def through(self, backend, batch_invariant: bool = False) -> Tensor:
-        operands = self.x, backend.prepare(self.weight), self.bias
+        operands = self.x, backend.prepare_for(self.weight, self.activations), self.bias
         return backend.linear(*operands, len(self.bias), batch_invariant, self.activations)
 
-    def by_plans(self, family, plans: list[Plan]) -> Tensor:
+    def by_plans(self, family, plans: list[Plan], gated: bool = False) -> Tensor:
         """The kernel's output under each plan, checking that it writes nothing on either side."""
-        operands = self.x, family.layout.pack(self.weight), self.weight.global_scale.reshape(-1)
+        operands = self.x, family.layout.prepare(self.weight, gated)
         kernels = checked_kernels(family, self.x.get_device(), self.x.dtype)
         fenced = self.x.new_full((len(plans), len(self.x) + 2, len(self.bias)), torch.nan)
         for plan, y in zip(plans, fenced[:, 1:-1], strict=True):
-            kernels.launch(self.problem, plan)(*operands, self.bias, y)
+            kernels.multiply(kernels.launch(self.problem, plan), *operands, self.bias, y)
         assert fenced[:, 0].isnan().all() and fenced[:, -1].isnan().all()
         return fenced[:, 1:-1]
 

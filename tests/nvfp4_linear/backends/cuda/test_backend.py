@@ -77,12 +77,19 @@ def test_batch_invariant_rows_have_the_same_bits_in_any_batch(
 @each_setting
 def test_shared_tiles_on_many_streams_and_in_concurrent_graphs(backend, activations):
     cases = [Case.exact(16, 1024, 8192, torch.bfloat16, activations) for _ in range(4)]
-    family = backend.choose_family(cases[0].problem, Chip.of(0), False, activations)
+    family = backend.choose_family(16, False, activations)
     assert family.costs.choose_plan(cases[0].problem, Chip.of(0), False).schedule.split_tiles
     backend.warm_up(torch.device("cuda"), torch.bfloat16, activations)
     runs = []
     for case in cases:
-        arguments = case.x, backend.prepare(case.weight), case.bias, 1024, False, activations
+        arguments = (
+            case.x,
+            backend.prepare_for(case.weight, activations),
+            case.bias,
+            1024,
+            False,
+            activations,
+        )
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             outputs = [backend.linear(*arguments) for _ in range(8)]
@@ -107,8 +114,8 @@ def test_shared_tiles_on_many_streams_and_in_concurrent_graphs(backend, activati
 def test_a_chain_of_layers_waits_for_each_input(tokens, backend, activations):
     """Each kernel starts before the last has ended, and must not read its output early."""
     case = Case.rounding(tokens, 2048, 2048, torch.bfloat16)
-    atoms, nothing, scale = backend.prepare(case.weight)
-    prepared = Prepared(atoms, nothing, scale / 180)
+    atoms, exponents, scale = backend.prepare_for(case.weight, activations)
+    prepared = Prepared(atoms, exponents, scale / 180)
 
     def chain(after_each):
         x = case.x

@@ -1,4 +1,4 @@
-"""Call the kernels around the grouped products, which backends/cuda/experts describes."""
+"""Call the kernels around the grouped multiplies."""
 
 import functools
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 from nvfp4_linear.backends.chips import architecture
 from nvfp4_linear.backends.cuda.experts import KINDS, step_specs
 from nvfp4_linear.backends.cuda.experts.plan import Load
-from nvfp4_linear.backends.cuda.family import empty
+from nvfp4_linear.backends.cuda.launch import empty
 from nvfp4_linear.backends.kernel_cache import load_kernels
 from nvfp4_linear.backends.selfcheck import judge, launching
 from nvfp4_linear.moe.activation import Activation
@@ -23,7 +23,7 @@ class Steps:
         self._route, self._scatter, self._activate, self._combine = kernels
 
     def route(self, ids: Tensor, experts: int, tile_tokens: int) -> tuple[Tensor, Tensor]:
-        """Each slot's row, and the table of tiles, which has room for any routing."""
+        """Each route's row, and the table of tiles, which has room for any routing."""
         rows = empty(tuple(ids.shape), torch.int32)
         groups = empty((1 + Load(ids.numel(), experts).most_tiles(tile_tokens),), torch.int32)
         self._route(ids.contiguous().view(-1), rows.view(-1), groups, experts, tile_tokens)
@@ -40,17 +40,18 @@ class Steps:
         self._activate(projected, rows.view(-1), hidden, KINDS.index(kind), *map(float, numbers))
         return hidden
 
-    def combine(self, outputs: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+    def combine(self, outputs: Tensor, rows: Tensor, weights: Tensor, experts: int = 0) -> Tensor:
+        """Given the number of `experts`, the outputs are unsorted, and `rows` are their ids."""
         y = empty((len(rows), outputs.shape[1]), outputs.dtype)
-        self._combine(outputs, rows, weights.contiguous(), y)
+        self._combine(outputs, rows, weights.contiguous(), y, experts)
         return y
 
-    def sort(self, by_slot: Tensor, rows: Tensor, sorted_rows: int) -> Tensor:
-        """As `scatter`, from a row for each slot."""
-        return self.scatter(by_slot, rows.view(-1, 1), sorted_rows)
+    def sort(self, by_route: Tensor, rows: Tensor, sorted_rows: int) -> Tensor:
+        """As `scatter`, from a row for each route."""
+        return self.scatter(by_route, rows.view(-1, 1), sorted_rows)
 
     def unsort(self, values: Tensor, rows: Tensor) -> Tensor:
-        """A row for each slot, of zeros if its expert is absent."""
+        """A row for each route, of zeros if its expert is absent."""
         rows = rows.view(-1, 1)
         return self.combine(values, rows, torch.ones_like(rows, dtype=torch.float32))
 
