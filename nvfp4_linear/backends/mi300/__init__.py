@@ -13,7 +13,7 @@ from nvfp4_linear.weight import NVFP4Weight, Prepared
 
 
 class MI300Backend(Backend):
-    """Holds bricks as `weight`, FP8's lifts as `weight_scale`, and the global scale as a vector."""
+    """Holds a matrix as `layout.prepare` gives it, for both precisions."""
 
     name = "mi300"
     summary = "TileLang MFMA kernels with FP8 or 16-bit activations"
@@ -27,10 +27,7 @@ class MI300Backend(Backend):
         return layout.prepare(weight)
 
     def restore(self, prepared: Prepared, out_features: int, in_features: int) -> NVFP4Weight:
-        layout.check(prepared, out_features, in_features)
-        bricks, _, scale = prepared
-        codes, scales = layout.unpack(bricks, out_features, in_features)
-        return NVFP4Weight(codes, scales, scale.squeeze(0), in_features)
+        return layout.restore(prepared, out_features, in_features)
 
     def linear(
         self,

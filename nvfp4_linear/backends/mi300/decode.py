@@ -4,7 +4,7 @@ The 16 codes of a block have only eight magnitudes. Those are worked out once, i
 eight bytes (two tables, for 16 bits), from which one instruction picks the bytes of four codes.
 
     a16    code x block scale, which is exact in bfloat16 and in float16
-    fp8    the byte that nvfp4_linear.fp8 gives: code / 6 x block scale x lift, rounded
+    fp8    the byte that nvfp4_linear.fp8 gives: code / 6 x block scale, rounded
 """
 
 import tilelang.language as T
@@ -43,12 +43,10 @@ def _four_codes(word: PrimExpr, half: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
 
 
 @T.macro
-def decode_to_fp8(
-    codes: Buffer, scales: Buffer, lift: Buffer, brick: PrimExpr, operands: Buffer
-) -> None:
+def decode_to_fp8(codes: Buffer, scales: Buffer, brick: PrimExpr, operands: Buffer) -> None:
     """Fill `operands[brick, :8]`."""
     for block in T.unroll(2):
-        scale = _block_scale(scales[brick], block) * lift[0]
+        scale = _block_scale(scales[brick], block)
         small = fnuz_magnitudes(_magnitudes(scale, FNUZ_WORTH / E2M1_MAX)[:4])
         large = fnuz_magnitudes(_magnitudes(scale, FNUZ_WORTH / E2M1_MAX)[4:])
         for four in T.unroll(4):

@@ -14,6 +14,7 @@
 using int64_t = __INT64_TYPE__;
 using uint = unsigned;
 using ushort = unsigned short;
+using uchar = unsigned char;
 using half_t = _Float16;
 using uint2 = uint __attribute__((vector_size(8)));
 using uint4 = uint __attribute__((vector_size(16)));

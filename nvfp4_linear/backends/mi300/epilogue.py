@@ -19,6 +19,8 @@ class Outputs:
     """In global memory. `scale` and `bias` have one value, or one for each row."""
 
     y: Buffer
+    token_scales: Buffer  # of FP8
+    exponents: Buffer
     scale: Buffer
     bias: Buffer
     has_bias: PrimExpr
@@ -26,6 +28,10 @@ class Outputs:
 
 def _of_row(vector: Buffer, row: PrimExpr) -> PrimExpr:
     return vector[T.min(row, vector.shape[0] - 1)]
+
+
+def _inverse_power(exponent: PrimExpr) -> PrimExpr:
+    return T.reinterpret(127 - T.cast(exponent, T.int32) << 23, T.float32)
 
 
 @T.macro
@@ -51,13 +57,18 @@ def store_tile(tiling: Tiling, place: Place, sums: Buffer, outputs: Outputs, dty
     results, pairs = T.alloc_local((FRAGMENT,), T.float32), T.alloc_local((2,), T.uint32)
     for brick, at in T.grid(tiling.bricks, FRAGMENT):
         row = place.fragment(brick) * FRAGMENT + at
-        scales[brick, at] = _of_row(outputs.scale, row) * _SUM_SCALES[tiling.precision]
+        gain = _SUM_SCALES[tiling.precision] * _inverse_power(_of_row(outputs.exponents, row))
+        scales[brick, at] = _of_row(outputs.scale, row) * gain
         bias = T.cast(_of_row(outputs.bias, row), T.uint32)
         biases[brick, at] = widen(T.Select(outputs.has_bias != 0, bias, T.uint32(0)), dtype)
+    token_scale = T.alloc_var(T.float32, init=1)
     for group in T.unroll(tiling.groups):
+        if tiling.precision == "fp8":
+            token_scale = _of_row(outputs.token_scales, place.token(group))
         for brick in T.unroll(tiling.bricks):
             for at in T.unroll(FRAGMENT):
-                results[at] = fma(sums[group, brick, at], scales[brick, at], biases[brick, at])
+                product = sums[group, brick, at] * scales[brick, at]
+                results[at] = fma(product, token_scale, biases[brick, at])
             for pair in T.unroll(2):
                 pairs[pair] = rounded_pair(results[2 * pair], results[2 * pair + 1], dtype)
             token, fragment = place.token(group), place.fragment(brick)

@@ -5,7 +5,7 @@ them, and are decoded there. For each step of 128 columns, a wave does this:
 
     take_step       wait for the step, and hand its tokens on                            step.py
     fetch_step      ask for the next, which arrives during the arithmetic
-    multiply_step   decode, and issue MFMAs; FP8's sums are scaled and added in float32  decode.py
+    multiply_step   decode, and issue MFMAs                                              decode.py
 
 and then it scales and stores its sums (epilogue.py).
 
@@ -31,17 +31,17 @@ from nvfp4_linear.backends.mi300.tiling import CHUNK_WORDS, FRAGMENT, Tiling
 
 
 def program(tiling: Tiling, dtype: str) -> PrimFunc:
-    """X is 16-bit floats, or the quantizer's bytes. Only FP8 reads TokenScales and Lifts."""
+    """X is 16-bit floats, or the quantizer's bytes. Only FP8 reads TokenScales."""
     tokens, x_chunks, steps = T.dynamic("tokens"), T.dynamic("x_chunks"), T.dynamic("steps")
-    bricks_down, lifts_down = T.dynamic("bricks_down"), T.dynamic("lifts_down")
+    bricks_down, w_rows = T.dynamic("bricks_down"), T.dynamic("w_rows")
     y_fragments = T.dynamic("y_fragments")
     scale_count, bias_count = T.dynamic("scale_count"), T.dynamic("bias_count")
 
     @T.prim_func
     def nvfp4_linear(
         X: T.Tensor((tokens, x_chunks, CHUNK_WORDS), T.uint32),
-        TokenScales: T.Tensor((steps, tokens), T.float32),
-        Lifts: T.Tensor((lifts_down, steps), T.float32),
+        TokenScales: T.Tensor((tokens,), T.float32),
+        Exponents: T.Tensor((w_rows,), T.uint8),
         W: T.Tensor((bricks_down, steps, BRICK_WORDS), T.uint32),
         Scale: T.Tensor((scale_count,), T.float32),
         Bias: T.Tensor((bias_count,), T.uint16),
@@ -51,7 +51,8 @@ def program(tiling: Tiling, dtype: str) -> PrimFunc:
         rows = bricks_down * BRICK_ROWS
         with T.Kernel(tiling.tiles(tokens, rows), threads=tiling.threads) as tile:
             place = find_place(tiling, tile, T.get_thread_binding(), rows)
-            inputs, outputs = Inputs(X, TokenScales, Lifts, W), Outputs(Y, Scale, Bias, has_bias)
+            inputs = Inputs(X, W)
+            outputs = Outputs(Y, TokenScales, Exponents, Scale, Bias, has_bias)
             sums = T.alloc_local((tiling.groups, tiling.bricks, FRAGMENT), T.float32)
             for group, brick, row in T.grid(*sums.shape):
                 sums[group, brick, row] = 0

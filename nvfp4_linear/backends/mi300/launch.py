@@ -7,13 +7,11 @@ from torch import Tensor
 
 from nvfp4_linear.backends.kernel_cache import KernelSpec, build_kernels
 from nvfp4_linear.backends.mi300 import hip, layout
-from nvfp4_linear.backends.mi300.blockwise import FP8_BLOCK
 from nvfp4_linear.backends.mi300.compiler import kernel_spec
 from nvfp4_linear.backends.mi300.tiling import (
     CHUNK_COLUMNS,
     FRAGMENT,
     QUANTIZER,
-    QUANTIZER_BLOCKS,
     Tiling,
     tilings_of,
 )
@@ -44,11 +42,11 @@ class Kernels:
         self, tiling: Tiling, x: Tensor, prepared: Prepared, bias: Tensor | None, out_features: int
     ) -> Tensor:
         """Allocates from PyTorch and waits for nothing, so a graph can capture it."""
-        bricks, lifts, scale = prepared
+        bricks, exponents, scale = prepared
         bricks_down, steps, _ = bricks.shape
         tokens, fragments = len(x), -(-out_features // FRAGMENT)
         y = x.new_empty(tokens, fragments * FRAGMENT)
-        tensors = {"W": bricks, "Lifts": lifts, "Scale": scale, "Y": y}
+        tensors = {"W": bricks, "Exponents": exponents, "Scale": scale, "Y": y}
         # Without a bias the kernel reads one all the same, and ignores it.
         tensors["Bias"] = scale if bias is None else bias.to(x.dtype).contiguous()
         if tiling.precision == "fp8":
@@ -60,6 +58,7 @@ class Kernels:
             "x_chunks": tensors["X"].nbytes // tokens // _CHUNK_BYTES,
             "steps": steps,
             "bricks_down": bricks_down,
+            "w_rows": out_features,
             "y_fragments": fragments,
             "scale_count": len(scale),
             "bias_count": len(tensors["Bias"]),
@@ -73,16 +72,15 @@ class Kernels:
         return y
 
     def round_tokens(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """x [M, K] as bytes [M, blocks, 128] and scales [blocks, M]."""
+        """x [M, K] as bytes, padded with zeros to whole K tiles, and each token's scale."""
         x = _in_whole_chunks(x)
-        tokens, blocks = len(x), -(-x.shape[1] // FP8_BLOCK)
-        values = x.new_empty(tokens, blocks, FP8_BLOCK, dtype=torch.uint8)
-        scales = x.new_empty(blocks, tokens, dtype=torch.float32)
+        tokens, columns = x.shape
+        values = x.new_empty(tokens, columns + -columns % layout.BRICK_COLUMNS, dtype=torch.uint8)
+        scales = x.new_empty(tokens, dtype=torch.float32)
         tensors = {"X": x, "Values": values, "Scales": scales}
-        sizes = {"tokens": tokens, "x_chunks": x.shape[1] // CHUNK_COLUMNS, "blocks": blocks}
-        workgroups = -(-tokens * blocks // QUANTIZER_BLOCKS)
+        sizes = {"x_chunks": columns // CHUNK_COLUMNS, "chunks": values.shape[1] // CHUNK_COLUMNS}
         with hip.stream_on(x.device) as stream:
-            self._kernels[QUANTIZER].launch(workgroups, stream, tensors, sizes)
+            self._kernels[QUANTIZER].launch(tokens, stream, tensors, sizes | {"tokens": tokens})
         return values, scales
 
 

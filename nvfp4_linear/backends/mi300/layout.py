@@ -7,7 +7,7 @@ scales. Each of its rows has eight blocks of 16 columns. Lane 16 q + r has two o
     words 4 lane + 2, 4 lane + 3   the codes of block q + 4
         byte j     | column j + 4 | column j |        so that a mask gives four neighbours
 
-    16-bit half `lane` of the scales     | block q + 4 | block q |        E4M3 bytes, as stored
+    16-bit half `lane` of the scales     | block q + 4 | block q |        E4M3, of normalized rows
 
 An MFMA sums over the four lanes of a row. Which columns they hold does not matter, as long as the
 lanes of a token hold the same ones.
@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nvfp4_linear.backends.mi300.blockwise import FP8_BLOCK, block_lifts
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.format import BLOCK, pack_codes, padded_columns, unpack_codes
+from nvfp4_linear.fp8 import denormalize_rows, normalize_rows
 from nvfp4_linear.weight import NVFP4Weight, Prepared, describe, row_spans
 
 BRICK_ROWS = 16
-BRICK_COLUMNS = FP8_BLOCK
+BRICK_COLUMNS = 128
 CODE_WORDS = 256
 BRICK_WORDS = 288
 
@@ -41,26 +41,34 @@ def bricks_shape(out_features: int, in_features: int) -> tuple[int, int, int]:
 
 
 def prepare(weight: NVFP4Weight) -> Prepared:
-    """The bricks, the lift of each 128 x 128 block for FP8, and the global scale as a vector."""
-    lifts = block_lifts(weight.scales).contiguous()
-    return Prepared(pack(weight), lifts, weight.global_scale.reshape(-1).contiguous())
+    """The bricks, each row's exponent, and the global scale as a vector."""
+    normalized, exponents = normalize_rows(weight)
+    return Prepared(pack(normalized), exponents, weight.global_scale.reshape(-1).contiguous())
+
+
+def restore(prepared: Prepared, out_features: int, in_features: int) -> NVFP4Weight:
+    check(prepared, out_features, in_features)
+    bricks, exponents, scale = prepared
+    codes, scales = unpack(bricks, out_features, in_features)
+    return denormalize_rows(NVFP4Weight(codes, scales, scale.squeeze(0), in_features), exponents)
 
 
 def check(prepared: Prepared, out_features: int, in_features: int) -> None:
     """Refuse what `prepare` did not give for such a matrix. A kernel sees only addresses."""
-    bricks, lifts, scale = prepared
+    bricks, exponents, scale = prepared
     expected = bricks_shape(out_features, in_features)
     if not (
         (bricks.dtype, bricks.shape) == (torch.int32, expected)
-        and lifts.shape == (-(-out_features // FP8_BLOCK), expected[1])
+        and (exponents.dtype, exponents.shape) == (torch.uint8, (out_features,))
         and scale.shape in ((1,), (out_features,))
-        and lifts.dtype == scale.dtype == torch.float32
+        and scale.dtype == torch.float32
         and all(each.is_contiguous() and each.device == bricks.device for each in prepared)
     ):
         raise NVFP4Error(
             f"The weight and its scales are {', '.join(map(describe, prepared))}, but the mi300 "
             f"backend holds a {out_features} x {in_features} matrix as int32 {list(expected)} "
-            "with float32 scales, contiguous and on one device. Load weights with load_state_dict."
+            "with uint8 exponents and float32 scales, contiguous and on one device. "
+            "Load weights with load_state_dict."
         )
 
 

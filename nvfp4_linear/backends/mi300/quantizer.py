@@ -1,7 +1,7 @@
 """The kernel that rounds activations to FP8, to the very bytes and scales of fp8.round_tokens.
 
-Sixteen neighbouring lanes take one token's block of 128 columns, eight columns each. The only
-differences are that no zero has a sign, and that the scales are stored [blocks, tokens].
+A workgroup takes a token: it finds the largest magnitude, then rounds. The one difference is that
+no zero has a sign.
 """
 
 from math import nan
@@ -9,7 +9,6 @@ from math import nan
 import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr, PrimFunc
 
-from nvfp4_linear.backends.mi300.blockwise import FP8_BLOCK, LEAST_LARGEST
 from nvfp4_linear.backends.mi300.floats import (
     FNUZ_WORTH,
     constant,
@@ -19,68 +18,78 @@ from nvfp4_linear.backends.mi300.floats import (
     with_fnuz_signs,
 )
 from nvfp4_linear.backends.mi300.tiling import (
-    CHUNK_COLUMNS,
     CHUNK_WORDS,
-    QUANTIZER_BLOCKS,
     QUANTIZER_THREADS,
     WAVE,
 )
 from nvfp4_linear.format import E4M3_MAX
+from nvfp4_linear.fp8 import MIN_AMAX
 
-_LANES = FP8_BLOCK // CHUNK_COLUMNS  # that share a block
 _HIGH_BYTES = 0x07050301
 _INFINITY = 0x7F800000
 
 
 def program(dtype: str) -> PrimFunc:
-    tokens, x_chunks, blocks = T.dynamic("tokens"), T.dynamic("x_chunks"), T.dynamic("blocks")
+    tokens, x_chunks, chunks = T.dynamic("tokens"), T.dynamic("x_chunks"), T.dynamic("chunks")
 
     @T.prim_func
     def nvfp4_round_tokens(
         X: T.Tensor((tokens, x_chunks, CHUNK_WORDS), T.uint32),
-        Values: T.Tensor((tokens, blocks, _LANES, 2), T.uint32),
-        Scales: T.Tensor((blocks, tokens), T.float32),
+        Values: T.Tensor((tokens, chunks, 2), T.uint32),
+        Scales: T.Tensor((tokens,), T.float32),
     ) -> None:
-        workgroups = T.ceildiv(tokens * blocks, QUANTIZER_BLOCKS)
-        with T.Kernel(workgroups, threads=QUANTIZER_THREADS) as at:
-            thread = T.get_thread_binding()
-            number, lane = at * QUANTIZER_BLOCKS + thread // _LANES, thread % _LANES
-            token, block = T.truncdiv(number, blocks), T.truncmod(number, blocks)
-            words = T.alloc_local((CHUNK_WORDS,), T.uint32)
+        with T.Kernel(tokens, threads=QUANTIZER_THREADS) as token:
+            thread, rounds = T.get_thread_binding(), T.ceildiv(chunks, QUANTIZER_THREADS)
+            amax_bits = find_amax(X, token, rounds, dtype)
+            amax = T.max(T.reinterpret(amax_bits, T.float32), constant(MIN_AMAX))
+            if thread == 0:
+                is_finite = amax_bits < T.uint32(_INFINITY)
+                Scales[token] = T.Select(is_finite, amax / E4M3_MAX, constant(nan))
+
+            factor = T.alloc_var(T.float32, init=E4M3_MAX * FNUZ_WORTH / amax)
             rounded = T.alloc_local((2,), T.uint32)
-
-            for word in T.unroll(CHUNK_WORDS):
-                words[word] = 0
-            if token < tokens and block * _LANES + lane < x_chunks:
-                for word in T.vectorized(CHUNK_WORDS):
-                    words[word] = X[token, block * _LANES + lane, word]
-
-            largest_bits = find_largest(words, thread % WAVE, dtype)
-            is_finite = largest_bits < T.uint32(_INFINITY)
-            largest = T.max(T.reinterpret(largest_bits, T.float32), constant(LEAST_LARGEST))
-            factor = E4M3_MAX * FNUZ_WORTH / largest
-            for half in T.unroll(2):
-                rounded[half] = _round_four(words[2 * half], words[2 * half + 1], factor, dtype)
-
-            if token < tokens:
-                for half in T.vectorized(2):
-                    Values[token, block, lane, half] = rounded[half]
-                if lane == 0:
-                    Scales[block, token] = T.Select(is_finite, largest / E4M3_MAX, constant(nan))
+            for i in T.serial(rounds):
+                chunk = i * QUANTIZER_THREADS + thread
+                words = load_chunk(X, token, chunk)
+                for half in T.unroll(2):
+                    rounded[half] = _round_four(words[2 * half], words[2 * half + 1], factor, dtype)
+                if chunk < chunks:
+                    for half in T.vectorized(2):
+                        Values[token, chunk, half] = rounded[half]
 
     return nvfp4_round_tokens
 
 
 @T.macro
-def find_largest(words: Buffer, lane: PrimExpr, dtype: str) -> PrimExpr:
-    """The float32 bits of the block's largest magnitude. As an integer, NaN is largest of all."""
-    largest = T.alloc_var(T.uint32, init=0)
+def load_chunk(X: Buffer, token: PrimExpr, chunk: PrimExpr) -> Buffer:
+    """Beyond the row, zeros."""
+    words = T.alloc_local((CHUNK_WORDS,), T.uint32)
     for word in T.unroll(CHUNK_WORDS):
-        largest = T.max(largest, T.max(*_magnitude_bits(words[word])))
-    for level in T.unroll(_LANES.bit_length() - 1):
-        other = T.call_extern("uint32", "nvfp4::read_lane", largest, lane ^ 1 << level)
-        largest = T.max(largest, other)
-    return T.reinterpret(widen(largest, dtype), T.uint32)
+        words[word] = 0
+    if chunk < X.shape[1]:
+        for word in T.vectorized(CHUNK_WORDS):
+            words[word] = X[token, chunk, word]
+    return words
+
+
+@T.macro
+def find_amax(X: Buffer, token: PrimExpr, rounds: PrimExpr, dtype: str) -> PrimExpr:
+    """The float32 bits of the token's largest magnitude. As an integer, NaN is largest of all."""
+    thread, amax = T.get_thread_binding(), T.alloc_var(T.uint32, init=0)
+    for i in T.serial(rounds):
+        words = load_chunk(X, token, i * QUANTIZER_THREADS + thread)
+        for word in T.unroll(CHUNK_WORDS):
+            amax = T.max(amax, T.max(*_magnitude_bits(words[word])))
+    for level in T.unroll(WAVE.bit_length() - 1):
+        other = T.call_extern("uint32", "nvfp4::read_lane", amax, thread % WAVE ^ 1 << level)
+        amax = T.max(amax, other)
+    of_waves = T.alloc_shared((QUANTIZER_THREADS // WAVE,), T.uint32, scope="shared")
+    if thread % WAVE == 0:
+        of_waves[thread // WAVE] = amax
+    T.sync_threads()
+    for wave in T.unroll(QUANTIZER_THREADS // WAVE):
+        amax = T.max(amax, of_waves[wave])
+    return T.reinterpret(widen(amax, dtype), T.uint32)
 
 
 def _magnitude_bits(pair: PrimExpr) -> tuple[PrimExpr, PrimExpr]:

@@ -10,11 +10,9 @@ from dataclasses import dataclass
 import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr
 
-from nvfp4_linear.backends.mi300.blockwise import FP8_BLOCK
 from nvfp4_linear.backends.mi300.decode import decode_to_16_bits, decode_to_fp8
-from nvfp4_linear.backends.mi300.floats import fma
 from nvfp4_linear.backends.mi300.layout import BRICK_ROWS, CODE_WORDS
-from nvfp4_linear.backends.mi300.tiling import CHUNK_WORDS, FRAGMENT, MFMA_TOKENS, WAVE, Tiling
+from nvfp4_linear.backends.mi300.tiling import CHUNK_WORDS, MFMA_TOKENS, WAVE, Tiling
 
 _QUARTERS = WAVE // MFMA_TOKENS
 
@@ -52,20 +50,16 @@ class Inputs:
     """In global memory."""
 
     x: Buffer
-    token_scales: Buffer
-    lifts: Buffer
     bricks: Buffer
 
 
 @dataclass(frozen=True)
 class Step:
-    """A lane's share of a step, as it is stored. A 16-bit kernel leaves the last two unused."""
+    """A lane's share of a step, as it is stored."""
 
     codes: Buffer
     scales: Buffer
     x: Buffer
-    token_scales: Buffer
-    lift: Buffer
 
 
 @T.macro
@@ -90,9 +84,7 @@ def alloc_step(tiling: Tiling, shares_x: bool) -> Step:
         x = T.alloc_shared(shape, T.uint32, scope="shared")
     else:
         x = T.alloc_local((tiling.fetched_groups, tiling.chunks, CHUNK_WORDS), T.uint32)
-    token_scales = T.alloc_local((tiling.groups,), T.float32)
-    lift = T.alloc_local((1,), T.float32)
-    return Step(codes, scales, x, token_scales, lift)
+    return Step(codes, scales, x)
 
 
 def _held_at(
@@ -117,12 +109,6 @@ def fetch_step(tiling: Tiling, place: Place, inputs: Inputs, step: PrimExpr, int
             across = T.min(place.x_chunk(tiling, step, chunk), last_chunk)
             for word in T.vectorized(CHUNK_WORDS):
                 into.x[group, chunk, word] = inputs.x[token, across, word]
-    if tiling.precision == "fp8":
-        lifts_down = T.min(place.first_brick, last_brick) // (FP8_BLOCK // BRICK_ROWS)
-        into.lift[0] = inputs.lifts[lifts_down, step]
-        for group in T.unroll(tiling.groups):
-            token = T.min(place.token(group), last_token)
-            into.token_scales[group] = inputs.token_scales[step, token]
     T.call_extern("void", "nvfp4::keep_order")  # or the loads sink to where they are needed
 
 
@@ -145,10 +131,6 @@ def take_step(
             for word in T.vectorized(CHUNK_WORDS):
                 at = _held_at(tiling, place, step, place.first_group + group, chunk, word)
                 into.x[at] = fetched.x[group, chunk, word]
-    if tiling.precision == "fp8":
-        into.lift[0] = fetched.lift[0]
-        for group in T.unroll(tiling.groups):
-            into.token_scales[group] = fetched.token_scales[group]
 
 
 @T.macro
@@ -157,10 +139,9 @@ def multiply_step(
 ) -> None:
     weights = T.alloc_local((tiling.bricks, tiling.chunks * CHUNK_WORDS), T.uint32)
     x = T.alloc_local((tiling.chunks * CHUNK_WORDS,), T.uint32)
-    unscaled = T.alloc_local((FRAGMENT,), T.float32)
     for brick in T.unroll(tiling.bricks):
         if tiling.precision == "fp8":
-            decode_to_fp8(held.codes, held.scales, held.lift, brick, weights)
+            decode_to_fp8(held.codes, held.scales, brick, weights)
         else:
             decode_to_16_bits(held.codes, held.scales, brick, weights, dtype)
     for group in T.unroll(tiling.groups):
@@ -169,19 +150,8 @@ def multiply_step(
                 at = _held_at(tiling, place, step, group, chunk, word)
                 x[chunk * CHUNK_WORDS + word] = held.x[at]
         for brick in T.unroll(tiling.bricks):
-            if tiling.precision == "fp8":
-                for row in T.unroll(FRAGMENT):
-                    unscaled[row] = 0
-                _mfmas("fp8", unscaled, (0,), weights, brick, x)
-                factor = held.token_scales[group] * _inverse(held.lift[0])
-                for row in T.unroll(FRAGMENT):
-                    sums[group, brick, row] = fma(unscaled[row], factor, sums[group, brick, row])
-            else:
-                _mfmas(dtype, sums, (group, brick, 0), weights, brick, x)
-
-
-def _inverse(power_of_two: PrimExpr) -> PrimExpr:
-    return T.reinterpret(T.uint32(0x7F000000) - T.reinterpret(power_of_two, T.uint32), T.float32)
+            kind = "fp8" if tiling.precision == "fp8" else dtype
+            _mfmas(kind, sums, (group, brick, 0), weights, brick, x)
 
 
 @T.macro

@@ -6,7 +6,7 @@ The sizes and thresholds follow from the chip's data sheet. None has been timed.
 from dataclasses import dataclass
 from typing import Any
 
-from nvfp4_linear.backends.mi300.layout import BRICK_COLUMNS, BRICK_ROWS
+from nvfp4_linear.backends.mi300.layout import BRICK_ROWS
 
 ARCH = "gfx942"
 WAVE = 64
@@ -17,7 +17,6 @@ CHUNK_COLUMNS = 8  # of 16-bit activations
 
 QUANTIZER = "round_tokens"  # the name of the one kernel that has no tiling
 QUANTIZER_THREADS = 256
-QUANTIZER_BLOCKS = QUANTIZER_THREADS * CHUNK_COLUMNS // BRICK_COLUMNS  # for each workgroup
 
 # An MI300X reads a weight in the time that it takes to multiply it by about 70 16-bit tokens.
 # Decoding takes some of that time, so "auto" leaves activations alone up to half as many.

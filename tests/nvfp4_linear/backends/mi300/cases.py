@@ -15,12 +15,10 @@ DTYPES = [torch.bfloat16, torch.float16]
 
 
 def random_weight(rows: int, columns: int, scale_per_row: bool = False) -> NVFP4Weight:
-    """Any codes, in the padding too. Each 128 x 128 block has its own range of scales."""
+    """Any codes, in the padding too. Each row has its own range of scales."""
     blocks = padded_columns(columns) // BLOCK
     codes = torch.randint(256, (rows, blocks * BLOCK // 2), dtype=torch.uint8)
-    tops = torch.randint(0x30, 0x7F, (rows // 128 + 1, blocks // 8 + 1))
-    tops = tops.repeat_interleave(128, 0).repeat_interleave(8, 1)[:rows, :blocks]
-    scales = (tops - torch.randint(24, tops.shape)).byte()
+    scales = (torch.randint(0x30, 0x7F, (rows, 1)) - torch.randint(24, (rows, blocks))).byte()
     return NVFP4Weight(
         codes, scales, (torch.rand(rows if scale_per_row else ()) + 1) / 999, columns
     )

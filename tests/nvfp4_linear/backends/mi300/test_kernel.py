@@ -1,5 +1,7 @@
 """The generated source of every tiling, in the simulator."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -57,11 +59,12 @@ def test_16_bits_decode_every_scale_with_every_code_exactly(tiling, dtype):
 
 
 @pytest.mark.parametrize("tiling", TILINGS["fp8"], ids=str)
-def test_fp8_rounds_every_scale_with_every_code_under_every_lift(tiling):
+def test_fp8_rounds_every_scale_with_every_code_under_every_exponent(tiling):
     """Code 8 is -0, and small negative weights round to it: either would be NaN on this chip."""
     whole = NVFP4Weight.from_stored(*every_scale_with_every_code())
     for largest in (0, 1, 2, 4, *range(6, 127, 8)):
         weight = whole.rows(slice(largest + 1))
+        weight = replace(weight, scales=weight.scales.index_fill(1, torch.tensor(3), largest))
         y = multiply(tiling, torch.eye(16, 64, dtype=torch.float16) * 7, weight)
         assert y.T.double().equal(rounded_weight(weight, "fp8")[:, :16].double() * 7)
 

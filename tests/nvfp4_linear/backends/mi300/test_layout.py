@@ -36,9 +36,9 @@ def test_a_brick_is_as_drawn():
         assert brick[1024 + 2 * lane :][:2] == [scales[row, q], scales[row, q + 4]]
 
 
-def test_a_weight_takes_about_four_and_a_half_bits():
+def test_a_weight_takes_four_and_a_half_bits_and_a_row_one_byte():
     prepared = BACKEND.prepare(random_weight(256, 512))
-    assert 4.5 < sum(tensor.nbytes for tensor in prepared) * 8 / (256 * 512) < 4.505
+    assert sum(tensor.nbytes for tensor in prepared) == 256 * 512 * 4.5 / 8 + 256 + 4
 
 
 @pytest.mark.parametrize(
@@ -46,8 +46,8 @@ def test_a_weight_takes_about_four_and_a_half_bits():
     [
         ("weight", lambda bricks: bricks[:, :1]),
         ("weight", lambda bricks: bricks.transpose(0, 1).contiguous().transpose(0, 1)),
-        ("weight_scale", lambda lifts: lifts.half()),
-        ("weight_scale", lambda lifts: lifts[:0]),
+        ("weight_scale", lambda exponents: exponents.half()),
+        ("weight_scale", lambda exponents: exponents[:0]),
         ("weight_scale_2", lambda scale: scale.repeat(2)),
         ("weight_scale_2", lambda scale: scale.to("meta")),
     ],

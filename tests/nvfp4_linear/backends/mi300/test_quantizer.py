@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.functional import pad
 
 from nvfp4_linear import fp8
 from nvfp4_linear.backends.mi300.launch import kernels_for
@@ -19,12 +20,13 @@ def assert_follows_the_scheme(x):
     values, scales = kernels_for(CPU, x.dtype, "auto").round_tokens(x)
     expected = fp8.round_tokens(x)
     expected_bytes, is_finite = expected.values.view(torch.uint8), expected.scales.isfinite()
-    assert values[is_finite].equal(expected_bytes.where(expected_bytes != 0x80, 0)[is_finite])
-    assert scales.T[is_finite].equal(expected.scales[is_finite])
-    assert scales.T[~is_finite].isnan().all()
+    expected_bytes = pad(expected_bytes.where(expected_bytes != 0x80, 0), (0, -x.shape[1] % 128))
+    assert values[is_finite].equal(expected_bytes[is_finite])
+    assert scales[is_finite].equal(expected.scales[is_finite])
+    assert scales[~is_finite].isnan().all()
 
 
-@given(tokens=st.integers(1, 40), columns=st.integers(1, 400), size=st.integers(-24, 8))
+@given(tokens=st.integers(1, 9), columns=st.integers(1, 5000), size=st.integers(-24, 8))
 def test_any_shape(dtype, tokens, columns, size):
     torch.manual_seed(columns)
     assert_follows_the_scheme((torch.randn(tokens, columns) ** 3 * 2.0**size).to(dtype))
