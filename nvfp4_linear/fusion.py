@@ -28,7 +28,6 @@ class Step(Flag):
     # Prologues.
     ADD_NORM = auto()  # x = RMSNorm(x + residual) x norm weight
     NORMALIZE = auto()
-    ACTIVATE_INPUT = auto()  # x = activation(gate, up)
     # Epilogues.
     ADD = auto()
     ACTIVATE = auto()  # y = activation(gate, up)
@@ -60,11 +59,6 @@ class Fused(NamedTuple):
 UNFUSED = Fusion()
 
 
-def input_width(x: Tensor, steps: Step) -> int:
-    """The matrix's columns."""
-    return x.shape[1] // 2 if Step.ACTIVATE_INPUT in steps else x.shape[1]
-
-
 def output_width(rows: int, steps: Step) -> int:
     return rows // 2 if Step.ACTIVATE in steps else rows
 
@@ -81,7 +75,7 @@ def fused_linear(linear: Callable[[Tensor], Tensor], x: Tensor, fusion: Fusion) 
         assert squares is not None
         y = linear(x * _inverse_rms(squares, x.shape[1], eps)).to(x.dtype)
     else:
-        y = linear(activation.apply(x) if Step.ACTIVATE_INPUT in steps else x)
+        y = linear(x)
 
     if Step.ADD in steps:
         assert residual is not None and norm_weight is not None

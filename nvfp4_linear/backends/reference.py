@@ -57,9 +57,9 @@ class ReferenceBackend(Backend):
     def fuses(
         self, fusion: Fusion, x: Tensor, prepared: Prepared, out_features: int, activations: str
     ) -> bool:
-        """As on Hopper: a linear that rounds its input takes prologues, and another epilogues."""
-        prologues = Step.ADD_NORM | Step.ACTIVATE_INPUT
-        return fusion.steps in (prologues if activations in ("fp8", "fp4") else ~prologues)
+        """As on Hopper: a linear that rounds its input takes a whole norm, and others split it."""
+        norm = Step.ADD_NORM if activations in ("fp8", "fp4") else Step.ADD | Step.NORMALIZE
+        return fusion.steps in norm | Step.ACTIVATE
 
 
 def rounded_tokens(x: Tensor, activations: str) -> Tensor:

@@ -18,7 +18,7 @@ from nvfp4_linear.backends.cuda.selfcheck import checked_kernels
 from nvfp4_linear.backends.cuda.tiling import ROW_ALIGNMENT
 from nvfp4_linear.backends.kernel_cache import KernelSpec
 from nvfp4_linear.errors import NVFP4Error
-from nvfp4_linear.fusion import UNFUSED, Fused, Fusion, input_width, output_width
+from nvfp4_linear.fusion import UNFUSED, Fused, Fusion, output_width
 from nvfp4_linear.moe import Adapter, Experts
 from nvfp4_linear.weight import NVFP4Weight, Prepared
 
@@ -61,7 +61,7 @@ class CudaBackend(Backend):
     def fuses(
         self, fusion: Fusion, x: Tensor, prepared: Prepared, out_features: int, activations: str
     ) -> bool:
-        in_features = input_width(x, fusion.steps)
+        in_features = x.shape[1]
         family = self.families(self.precision(prepared.weight_scale.shape, activations))[0]
         is_aligned = in_features % ROW_ALIGNMENT == out_features % ROW_ALIGNMENT == 0
         is_plain = is_aligned and x.dtype == kernel_dtype(x.dtype)
@@ -99,9 +99,8 @@ class CudaBackend(Backend):
                 results = self._multiply(x.to(kernel_dtype(dtype)), *arguments)
                 return results._replace(y=results.y.to(dtype))
 
-        (tokens, in_features), width = x.shape, out_features
-        if steps := fusion.steps:
-            in_features, width = input_width(x, steps), output_width(out_features, steps)
+        tokens, in_features = x.shape
+        width = out_features if fusion is UNFUSED else output_width(out_features, fusion.steps)
         atoms, exponents, scale = prepared
         sizes = atoms.shape, exponents.shape, scale.shape, out_features, in_features
         settings = tokens, batch_invariant, activations
@@ -161,7 +160,7 @@ class CudaBackend(Backend):
         self, atoms: torch.Size, exponents: torch.Size, scale: torch.Size, rows: int, columns: int
     ) -> None:
         expected = self.families("a16")[0].layout.packed_shape(rows, columns)
-        has_exponents = exponents in ((0, 1), (0, 2), (rows, 1))
+        has_exponents = exponents in ((0, 1), (0, 2), (rows, 1), (rows / 2, 2))
         if atoms != expected or not has_exponents or scale not in ((1,), (rows,)):
             raise NVFP4Error(
                 f"The weight has shape {list(atoms)} and its global scale {list(scale)}, but the "

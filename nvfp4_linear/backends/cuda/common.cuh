@@ -2,6 +2,8 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <type_traits>
+
 namespace nvfp4 {
 
 __device__ __forceinline__ unsigned shared_address(const void *pointer) {
@@ -27,6 +29,26 @@ __device__ __forceinline__ unsigned scale_pair(unsigned pair, unsigned scales, b
   const auto scale = high ? both.y : both.x;
   Pair product = __hmul2(reinterpret_cast<Pair &>(pair), Pair(scale, scale));
   return reinterpret_cast<unsigned &>(product);
+}
+
+template <typename Pair>
+__device__ __forceinline__ float widen(unsigned pair, bool high) {
+  if constexpr (std::is_same_v<Pair, __half2>) {
+    const __half2 both = reinterpret_cast<__half2 &>(pair);
+    return high ? both.y : both.x;
+  }
+  return __uint_as_float(high ? pair & 0xFFFF0000 : pair << 16);
+}
+
+template <typename Pair>
+__device__ __forceinline__ unsigned narrow(float low, float high) {
+  Pair both;
+  if constexpr (std::is_same_v<Pair, __half2>) {
+    both = __floats2half2_rn(low, high);
+  } else {
+    both = __floats2bfloat162_rn(low, high);
+  }
+  return reinterpret_cast<unsigned &>(both);
 }
 
 // Of `low` and `high`, the bytes that the nibbles of `selector` number. Adding 8 to a nibble gives

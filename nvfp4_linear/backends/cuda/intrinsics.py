@@ -25,6 +25,22 @@ def scale_pair(pair: PrimExpr, scales: PrimExpr, high: PrimExpr, mma_type: str) 
     return T.call_pure_extern("uint32", multiply, pair, scales, high)
 
 
+def pair_type(dtype: str) -> str:
+    return _PAIR_TYPES[MMA_TYPES[str(dtype)]]
+
+
+def widen(pair: PrimExpr, dtype: str) -> tuple[PrimExpr, PrimExpr]:
+    """A pair as two float32s, the low one first."""
+    function = f"nvfp4::widen<{pair_type(dtype)}>"
+    low, high = (T.call_pure_extern("float32", function, pair, half) for half in (0, 1))
+    return low, high
+
+
+def narrow(low: PrimExpr, high: PrimExpr, dtype: str) -> PrimExpr:
+    """The nearest pair."""
+    return T.call_pure_extern("uint32", f"nvfp4::narrow<{pair_type(dtype)}>", low, high)
+
+
 def pick_bytes(low: PrimExpr, high: PrimExpr, selector: PrimExpr) -> PrimExpr:
     """PTX's `prmt`."""
     return T.call_pure_extern("uint32", "nvfp4::pick_bytes", low, high, selector)

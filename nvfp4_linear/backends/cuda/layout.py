@@ -37,22 +37,21 @@ class Layout:
     def prepare(self, weight: NVFP4Weight, gated: bool = False) -> Prepared:
         """The atoms, the exponents of normalized rows, and the global scale as a vector.
 
-        The exponents are uint8 [N or 0, parts]. Two parts mark a matrix whose rows are paired.
+        The exponents are uint8 [N / parts or 0, parts]. Two parts mark that rows are paired.
         """
-        scale, exponents = weight.global_scale.reshape(-1), weight.scales.new_empty(0, 1)
+        scale, exponents, parts = weight.global_scale.reshape(-1), weight.scales.new_empty(0), 1
         if self.normalizes_rows:
-            weight, of_rows = normalize_rows(weight)
-            exponents = of_rows.view(-1, 1)
-        elif gated and self.pairs_gated_rows and weight.out_features % (2 * ROW_ALIGNMENT) == 0:
-            weight, exponents = _transpose_rows(weight, (2, -1)), exponents.new_empty(0, 2)
-        return Prepared(self.pack(weight), exponents, scale)
+            weight, exponents = normalize_rows(weight)
+        if gated and self.pairs_gated_rows and weight.out_features % (2 * ROW_ALIGNMENT) == 0:
+            weight, parts = _transpose_rows(weight, (2, -1)), 2
+        return Prepared(self.pack(weight), exponents.view(len(exponents) // parts, parts), scale)
 
     def restore(self, prepared: Prepared, rows: int, columns: int) -> NVFP4Weight:
         atoms, exponents, scale = prepared
         weight = NVFP4Weight(*self.unpack(atoms, rows), scale.squeeze(0), columns)
-        if self.normalizes_rows:
-            return denormalize_rows(weight, exponents[:, 0])
-        return _transpose_rows(weight, (-1, 2)) if exponents.shape[1] == 2 else weight
+        if exponents.shape[1] == 2:
+            weight = _transpose_rows(weight, (-1, 2))
+        return denormalize_rows(weight, exponents.flatten()) if self.normalizes_rows else weight
 
     @property
     def code_words(self) -> int:

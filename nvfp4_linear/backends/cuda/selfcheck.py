@@ -44,26 +44,26 @@ def checked_kernels(family: Family, device_index: int, dtype: torch.dtype) -> Ke
             y = run(two_experts, trial.x, routing=Routing(groups)).y
             judge(name, y, trial.expected[:, _EXPERT_ROWS : 2 * _EXPERT_ROWS])
 
-        for x, fusion in _fusions(trial):
+        for fusion in _fusions(trial):
             prepared = gated if Step.ACTIVATE in fusion.steps else plain
             if kernels.fuses(fusion, dtype, prepared, _PROBLEM.columns):
-                _check_fusion(kernels, trial, prepared, x, fusion, _FUSED_ERROR[family.activations])
+                _check_fusion(kernels, trial, prepared, fusion, _FUSED_ERROR[family.activations])
     return kernels
 
 
-def _fusions(trial: Trial) -> Iterator[tuple[Tensor, Fusion]]:
+def _fusions(trial: Trial) -> Iterator[Fusion]:
     x, y = trial.x, trial.expected.to(trial.x.dtype)
-    yield x, Fusion(Step.ADD_NORM, x.flip(0), x[0] + 2, eps=0.25)
-    yield x, Fusion(Step.NORMALIZE, squares=(y[:, :65].float() * 3).square(), eps=0.25)
-    yield torch.cat([x, x.flip(0)], dim=1), Fusion(Step.ACTIVATE_INPUT)
-    yield x, Fusion(Step.ADD, y.flip(0), y[0])
-    yield x, Fusion(Step.ACTIVATE)
+    yield Fusion(Step.ADD_NORM, x.flip(0), x[0] + 2, eps=0.25)
+    yield Fusion(Step.NORMALIZE, squares=(y[:, :65].float() * 3).square(), eps=0.25)
+    yield Fusion(Step.ADD, y.flip(0), y[0])
+    yield Fusion(Step.ACTIVATE)
 
 
 def _check_fusion(
-    kernels: Kernels, trial: Trial, prepared: Prepared, x: Tensor, fusion: Fusion, error: float
+    kernels: Kernels, trial: Trial, prepared: Prepared, fusion: Fusion, error: float
 ) -> None:
     """Against the steps in PyTorch, around a multiply that has passed already."""
+    x = trial.x
     first = functools.partial(_run, kernels, next(iter(kernels.names)), trial.bias, prepared)
     expected = fused_linear(lambda rows: first(rows.to(x.dtype)).y, x, fusion)
     for tiling, name in kernels.names.items():

@@ -3,18 +3,18 @@
 from nvfp4_linear.backends.cuda.backend import CudaBackend
 from nvfp4_linear.backends.cuda.cost import CostModel
 from nvfp4_linear.backends.cuda.family import Family
-from nvfp4_linear.backends.hopper.launch import PROLOGUES, A16Kernels, FP8Kernels
+from nvfp4_linear.backends.hopper.launch import FP8Kernels, HopperKernels
 from nvfp4_linear.backends.hopper.layout import A16_LAYOUT, FP8_LAYOUT
 from nvfp4_linear.backends.hopper.tiling import A16_TILINGS, FP8_TILINGS
 
-A16 = Family("hopper.kernel", "a16", A16_LAYOUT, CostModel(A16_TILINGS), A16Kernels)
+A16 = Family("hopper.kernel", "a16", A16_LAYOUT, CostModel(A16_TILINGS), HopperKernels)
 FP8 = Family(
     "hopper.kernel",
     "fp8",
     FP8_LAYOUT,
     CostModel(FP8_TILINGS, token_bytes=1),
     FP8Kernels,
-    helpers=tuple(("hopper.quantizer", step.name) for step in PROLOGUES),
+    helpers=(("hopper.quantizer", False), ("hopper.quantizer", True)),
 )
 
 

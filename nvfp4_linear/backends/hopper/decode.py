@@ -108,9 +108,10 @@ def _decode_to_fp8(
     for r in T.unroll(2):
         small, large = _table_word(row_scales, r, 0), _table_word(row_scales, r, 1)
         word, signs = codes[atom, 2 * s + r], T.uint32(0x80808080)
-        magnitudes = word & ~T.uint32(0x88888888)
-        operands[at + r] = pick_bytes(small, large, magnitudes) | word & signs
-        operands[at + r + 2] = pick_bytes(small, large, magnitudes >> 16) | word << 4 & signs
+        first = word & 0x77777777
+        second = pick_bytes(first, 0, 0x4432)  # a shift would make the compiler mask it again
+        operands[at + r] = pick_bytes(small, large, first) | word & signs
+        operands[at + r + 2] = pick_bytes(small, large, second) | word << 4 & signs
 
 
 def _table_word(row_scales: PrimExpr, row: PrimExpr, index: int) -> PrimExpr:

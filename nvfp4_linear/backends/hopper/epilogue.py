@@ -20,6 +20,7 @@ from nvfp4_linear.backends.cuda.intrinsics import (
     VECTOR,
     lanes_sum,
     load_vector,
+    narrow,
     once,
     store_vector,
 )
@@ -149,7 +150,8 @@ def load_row_terms(
         scale, bias = row_terms(at, Scale, Bias)
         factor = T.alloc_var(T.float32, init=gain)
         if isinstance(tiling, FP8Tiling):
-            exponent = T.cast(Exponents[T.min(at, Exponents.shape[0] - 1), 0], T.int32)
+            last = Exponents.shape[0] * Exponents.shape[1] - 1
+            exponent = T.cast(Exponents[0, T.min(at, last)], T.int32)
             factor *= T.reinterpret(127 - exponent << 23, T.float32)
         out.row_terms[stage, 2 * i], out.row_terms[stage, 2 * i + 1] = scale * factor, bias
 
@@ -174,11 +176,14 @@ def load_inverse_rms(
                 terms[i] = T.if_then_else(at < Squares.shape[1], Squares[first + token, at], 0.0)
             for i in T.unroll(VECTOR):
                 total += terms[i]
-        mean = lanes_sum(total, _TOKEN_LANES) * T.call_pure_extern(
-            "float32", "__fdividef", 1.0, T.cast(columns, T.float32)
-        )
+        squares = lanes_sum(total, _TOKEN_LANES)
         if lane == 0:
-            out.token_scales[stage, token] = T.rsqrt(mean + out.norm.eps)
+            out.token_scales[stage, token] = inverse_rms(squares, columns, out.norm.eps)
+
+
+def inverse_rms(squares: PrimExpr, columns: PrimExpr, eps: PrimExpr) -> PrimExpr:
+    mean = T.call_pure_extern("float32", "__fdividef", squares, T.cast(columns, T.float32))
+    return T.rsqrt(mean + eps)
 
 
 @T.macro
@@ -245,16 +250,15 @@ def stage_tile(
     tiling: HopperTiling, out: Epilogue, stage: PrimExpr, coord: HopperCoord, acc: Buffer
 ) -> None:
     staging, group, q, half = out.staging, coord.row_group, coord.thread // 4, ATOM // 2
-    terms, pair = T.alloc_local((4,), T.float32), T.alloc_local((2,), staging.dtype)
+    terms = T.alloc_local((4,), T.float32)
     for i in T.vectorized(4):
         terms[i] = out.row_terms[stage, (group * ATOM + 2 * q) * 2 + i]
     result = lambda token, r: acc[acc_index(token, r)] * terms[2 * r] + terms[2 * r + 1]  # noqa: E731
 
-    if isinstance(tiling, FP8Tiling) or not out.is_gated:
+    if not out.is_gated:
         for token in T.unroll(tiling.acc_size // 2):
             at = _swizzled(_tile_token(coord, token), 2 * q, ATOM)
-            pair[0], pair[1] = result(token, 0), result(token, 1)
-            T.sts32(staging[group, at], T.view(pair, (1,), T.uint32)[0])
+            T.sts32(staging[group, at], narrow(result(token, 0), result(token, 1), staging.dtype))
     elif out.has(Step.ACTIVATE):
         for token in T.unroll(tiling.acc_size // 2):
             at = _swizzled(_tile_token(coord, token), q, half)

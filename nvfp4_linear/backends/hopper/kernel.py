@@ -88,21 +88,22 @@ def program(tiling: HopperTiling, dtype: str, arch: str) -> PrimFunc:
         top: T.int32,
         groups_are_ready: T.int32,
         TokenScale: T.Tensor((scaled, terms), T.float32),
+        Squares: T.Tensor((added, strips), T.float32),
         steps: T.int32,
-        Residual: T.Tensor((added, width), dtype),
-        NormWeight: T.Tensor((width,), dtype),
-        NewResidual: T.Tensor((added, width), dtype),
-        eps: T.float32,
         gate_limit: T.float32,
         up_limit: T.float32,
         linear: T.float32,
         cubic: T.float32,
         offset: T.float32,
+        Residual: T.Tensor((added, width), dtype),
+        NormWeight: T.Tensor((width,), dtype),
+        NewResidual: T.Tensor((added, width), dtype),
+        eps: T.float32,
         Upcoming: T.Tensor((next_down, next_across, ATOM_WORDS), T.int32),
         upcoming_atoms: T.int32,
-        Squares: T.Tensor((added, strips), T.float32),
     ) -> None:
         with T.Kernel(workers, threads=tiling.threads, prelude=PRELUDE) as block:
+            T.annotate_min_blocks_per_sm(tiling.blocks_per_sm)
             gate = epilogue.Gate(gate_limit, up_limit, linear, cubic, offset)
             norm = epilogue.Norm(Residual, NormWeight, NewResidual, eps)
             inputs = epilogue.Inputs(Exponents, Scale, Bias, TokenScale, decoder_for(x_dtype).gain)
@@ -276,6 +277,7 @@ def mainloop(
     operands = T.alloc_local((2 * tiling.batch * OPERAND_WORDS,), T.uint32)
     x, last_stage = T.alloc_var(T.uint64), once(-1)
 
+    T.warpgroup_fence_operand(acc, num_regs=tiling.acc_size)  # or ptxas serializes the WGMMAs
     for _ in T.unroll(k_tiles, unroll_factor=1):
         first_panel = state.stage * tiling.stage_panels + coord.k_group * tiling.k_panels
         x = describe_panels(stages.x, first_panel * tiling.block_m)
@@ -337,7 +339,6 @@ def promoting_mainloop(
                 low, high = (T.reinterpret(acc[epilogue.acc_index(i, r)], T.uint32) for r in (0, 1))
                 promoted[i] = pick_bytes(low, high, 0x7632)
                 add_promoted(acc, promoted, i, -1)
-            T.warpgroup_fence_operand(acc, num_regs=tiling.acc_size)
 
 
 @T.macro

@@ -16,35 +16,37 @@ from nvfp4_linear.fusion import SQUARES_WIDTH, UNFUSED, Fused, Fusion, Step
 from nvfp4_linear.moe.activation import Activation
 from nvfp4_linear.weight import Prepared
 
-PROLOGUES = (Step.NONE, Step.ADD_NORM, Step.ACTIVATE_INPUT)  # the quantizer is built with each
-_QUANTIZER_COLUMNS = QUANTIZER_THREADS * QUANTIZER_VECTORS * ROW_ALIGNMENT  # in one round
+_MAX_NORM_COLUMNS = QUANTIZER_THREADS * QUANTIZER_VECTORS[True] * ROW_ALIGNMENT
 UPCOMING_BYTES = 10 << 20  # of the next linear's weights, asked for at the end of a multiply
 OWN_BYTES = 4 << 20  # of this one's, asked for by the quantizer
 
 
-class A16Kernels(Kernels):
+class HopperKernels(Kernels):
     takes_unsorted_routes = True
 
     def options(self) -> dict[str, Any]:
         experts = super().options() | {"top": 0, "groups_are_ready": 0}
         no_floats = self.absent(torch.float32, 0)
-        scales = {"TokenScale": no_floats, "steps": 0}
-        return experts | scales | self.fusion_options() | {"Squares": no_floats}
+        epilogue = {"TokenScale": no_floats, "Squares": no_floats, "steps": 0} | _gate(Activation())
+        return experts | epilogue | self.norm_and_prefetch()
 
-    def fusion_options(self) -> dict[str, Any]:
+    def norm_and_prefetch(self) -> dict[str, Any]:
         no_matrix = self.absent(self.dtype, 0)
         norm = {"Residual": no_matrix, "NormWeight": self.absent(self.dtype)}
-        norm |= {"NewResidual": no_matrix, "eps": 0.0}
         upcoming = {"Upcoming": self.absent(torch.int32, 0, ATOM_WORDS), "upcoming_atoms": 0}
-        return norm | _gate(Activation()) | upcoming
+        return norm | {"NewResidual": no_matrix, "eps": 0.0} | upcoming
 
     @classmethod
     def fuses(cls, fusion: Fusion, dtype: torch.dtype, prepared: Prepared, columns: int) -> bool:
-        is_gated = prepared.weight_scale.shape[-1] == 2
-        steps = Step.ACTIVATE if is_gated and _gate(fusion.activation) else Step.NONE
-        if dtype == torch.bfloat16:  # h x norm weight could overflow float16
-            steps |= Step.NORMALIZE if is_gated else Step.NORMALIZE | Step.ADD
+        steps = cls.norm_steps(dtype, columns)
+        if prepared.weight_scale.shape[-1] == 2:  # its rows are paired
+            steps = steps & ~Step.ADD | (Step.ACTIVATE if _gate(fusion.activation) else Step.NONE)
         return fusion.steps in steps
+
+    @staticmethod
+    def norm_steps(dtype: torch.dtype, columns: int) -> Step:
+        """Before it is normalized, h x norm weight could overflow float16."""
+        return Step.ADD | Step.NORMALIZE if dtype == torch.bfloat16 else Step.NONE
 
     def multiply(
         self,
@@ -56,65 +58,54 @@ class A16Kernels(Kernels):
         fusion: Fusion = UNFUSED,
         routing: Routing | None = None,
     ) -> Fused:
-        options = _expert_map(routing) | _prefetch(fusion.upcoming, UPCOMING_BYTES)
-        if steps := fusion.steps:
-            options["steps"] = steps.value
-            if Step.ACTIVATE in steps:
+        options = _expert_map(routing) if routing else {}
+        if fusion is not UNFUSED:
+            options |= {"steps": fusion.steps.value} | _prefetch(fusion.upcoming, UPCOMING_BYTES)
+            if Step.ACTIVATE in fusion.steps:
                 options |= _gate(fusion.activation)
-            if Step.ADD in steps:
+            if Step.ADD in fusion.steps:
                 squares = empty((len(y), ceildiv(y.shape[1], SQUARES_WIDTH)), torch.float32)
                 options |= _norm(fusion) | {"Squares": squares}
-            if Step.NORMALIZE in steps:
+            if Step.NORMALIZE in fusion.steps:
                 options |= {"TokenScale": fusion.squares, "eps": fusion.eps}
+        x, residual = self.prologue(x, prepared, fusion, routing, len(y), options)
         launch(x, prepared, bias, y, options)
-        return Fused(y, options.get("NewResidual"), options.get("Squares"))
+        return Fused(y, options.get("NewResidual", residual), options.get("Squares"))
+
+    def prologue(self, x: Tensor, *context: Any) -> tuple[Tensor, Tensor | None]:
+        """X as the multiply reads it, and any new residual. It may add to the call's options."""
+        return x, None
 
 
-class FP8Kernels(A16Kernels):
-    """The quantizer runs first, and takes on the prologue and the scatter of experts' inputs."""
+class FP8Kernels(HopperKernels):
+    """The quantizer runs first, and takes on the norm, or the scatter of experts' inputs."""
 
     scatters = True
 
     @functools.cached_property
     def quantizer_options(self) -> dict[str, Any]:
         rows = {"Rows": self.absent(torch.int32, 0), "has_rows": 0, "x_is_sorted": 0}
-        return rows | self.fusion_options()
+        return rows | self.norm_and_prefetch()
 
-    @classmethod
-    def fuses(cls, fusion: Fusion, dtype: torch.dtype, prepared: Prepared, columns: int) -> bool:
-        steps = Step.ACTIVATE_INPUT if _gate(fusion.activation) else Step.NONE
-        return fusion.steps in steps | (Step.ADD_NORM if columns <= _QUANTIZER_COLUMNS else steps)
+    @staticmethod
+    def norm_steps(dtype: torch.dtype, columns: int) -> Step:
+        return Step.ADD_NORM if columns <= _MAX_NORM_COLUMNS else Step.NONE
 
-    def multiply(
-        self,
-        launch: Launch,
-        x: Tensor,
-        prepared: Prepared,
-        bias: Tensor | None,
-        y: Tensor,
-        fusion: Fusion = UNFUSED,
-        routing: Routing | None = None,
-    ) -> Fused:
+    def prologue(self, x: Tensor, *context: Any) -> tuple[Tensor, Tensor | None]:
+        prepared, fusion, routing, height, for_multiply = context
         own = None if routing else prepared.weight
-        x8, scales, residual = self.quantize(x, fusion._replace(upcoming=own), routing, len(y))
-        options = _expert_map(routing and routing._replace(is_ready=True))
-        options |= _prefetch(fusion.upcoming, UPCOMING_BYTES) | {"TokenScale": scales}
-        launch(x8, prepared, bias, y, options)
-        return Fused(y, residual)
+        x8, scales, residual = self.quantize(x, fusion._replace(upcoming=own), routing, height)
+        for_multiply |= {"TokenScale": scales, "groups_are_ready": 1}
+        return x8, residual
 
     def quantize(
         self, x: Tensor, fusion: Fusion = UNFUSED, routing: Routing | None = None, height: int = 0
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """FP8 values, their scales and any new residual. Sorted routes fill `height` rows."""
-        items, columns = x.shape
+        (items, columns), has_norm = x.shape, Step.ADD_NORM in fusion.steps
         options = self.quantizer_options | _prefetch(fusion.upcoming, OWN_BYTES)
-        residual = None
-        if fusion.steps == Step.ADD_NORM:
+        if has_norm:
             options |= _norm(fusion)
-            residual = options["NewResidual"]
-        elif fusion.steps == Step.ACTIVATE_INPUT:
-            options |= _gate(fusion.activation)
-            columns //= 2
         if routing is None or routing.rows is None:
             height = items
         else:
@@ -123,22 +114,20 @@ class FP8Kernels(A16Kernels):
             items = len(rows)
         x8 = empty((height, ceildiv(columns, ATOM) * ATOM), torch.uint8)
         scales = empty((height, 1), torch.float32)
-        kernel = self.helpers[PROLOGUES.index(fusion.steps)]
-        kernel(x, x8, scales, items, _lanes_log2(items, columns, fusion.steps), *options.values())
-        return x8, scales, residual
+        lanes_log2 = _lanes_log2(items, columns, has_norm)
+        self.helpers[has_norm](x, x8, scales, items, lanes_log2, *options.values())
+        return x8, scales, options["NewResidual"] if has_norm else None
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _lanes_log2(items: int, columns: int, prologue: Step) -> int:
+def _lanes_log2(items: int, columns: int, has_norm: bool) -> int:
     """Few tokens are spread over more threads, unless that would reorder a norm's sum."""
-    is_spread = items <= 256 and prologue != Step.ADD_NORM
-    lanes = ceildiv(columns, ROW_ALIGNMENT * (1 if is_spread else QUANTIZER_VECTORS))
+    vectors = 2 if has_norm else min(ceildiv(items * columns, 1 << 18), QUANTIZER_VECTORS[False])
+    lanes = ceildiv(columns, ROW_ALIGNMENT * vectors)
     return (min(max(lanes, WARP), QUANTIZER_THREADS) - 1).bit_length()
 
 
-def _expert_map(routing: Routing | None) -> dict[str, Any]:
-    if routing is None:
-        return {}
+def _expert_map(routing: Routing) -> dict[str, Any]:
     return {"Groups": routing.groups, "top": routing.top, "groups_are_ready": int(routing.is_ready)}
 
 

@@ -72,5 +72,6 @@ FP8_LAYOUT = Layout(
         bit for c, sign in enumerate(_FP8_SIGN_BITS) for bit in (4 * c, 4 * c + 1, 4 * c + 2, sign)
     ),
     normalizes_rows=True,
+    pairs_gated_rows=True,
 )
 CODE_WORDS, ATOM_WORDS, ATOM_BYTES = A16_LAYOUT.code_words, A16_LAYOUT.words, A16_LAYOUT.words * 4

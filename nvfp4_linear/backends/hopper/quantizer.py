@@ -1,4 +1,4 @@
-"""Activations to FP8, as nvfp4_linear/fp8.py states, after any prologue that is fused in.
+"""Activations to FP8, as nvfp4_linear/fp8.py states, after a residual add and RMSNorm or alone.
 
 `lanes` threads take a token, and hold it in registers from finding its largest value to rounding
 it. Each 64 columns come out in the order that layout.py's FP8 atoms need:
@@ -8,30 +8,47 @@ it. Each 64 columns come out in the order that layout.py's FP8 atoms need:
 For experts, `Rows` [items, copies] says where in the sorted buffer each item goes, or has -1.
 """
 
+from typing import NamedTuple
+
 import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr, PrimFunc
 
-from nvfp4_linear.backends.cuda.intrinsics import VECTOR, lanes_max, lanes_sum, once, store_vector
+from nvfp4_linear.backends.cuda.intrinsics import (
+    VECTOR,
+    lanes_max,
+    lanes_sum,
+    narrow,
+    once,
+    pair_type,
+    widen,
+)
 from nvfp4_linear.backends.cuda.tiling import WARP
-from nvfp4_linear.backends.hopper.epilogue import Gate, Norm
+from nvfp4_linear.backends.hopper.epilogue import Norm, inverse_rms
 from nvfp4_linear.backends.hopper.kernel import PRELUDE, prefetch_strips
 from nvfp4_linear.backends.hopper.layout import ATOM_WORDS
 from nvfp4_linear.backends.hopper.tiling import QUANTIZER_THREADS as THREADS
-from nvfp4_linear.backends.hopper.tiling import QUANTIZER_VECTORS as VECTORS
+from nvfp4_linear.backends.hopper.tiling import QUANTIZER_VECTORS
 from nvfp4_linear.format import E4M3_MAX
 from nvfp4_linear.fp8 import MIN_AMAX
-from nvfp4_linear.fusion import Step
 
 
-def program(prologue: str, dtype: str, arch: str) -> PrimFunc:
-    step = Step[prologue]
-    x_rows, x_columns, rows, padded = T.dynamic("x_rows, x_columns, rows, padded")
+class Share(NamedTuple):
+    """A thread's vectors of a token lie at `first`, `first + stride` and so on."""
+
+    row: PrimExpr  # -1 if it has none
+    first: PrimExpr
+    stride: PrimExpr
+
+
+def program(has_norm: bool, dtype: str, arch: str) -> PrimFunc:
+    x_rows, columns, rows, padded = T.dynamic("x_rows, columns, rows, padded")
     mapped, copies, added, width = T.dynamic("mapped, copies, added, width")
     down, across = T.dynamic("down, across")
+    vectors = QUANTIZER_VECTORS[has_norm]
 
     @T.prim_func
     def nvfp4_to_fp8(
-        X: T.Tensor((x_rows, x_columns), dtype),
+        X: T.Tensor((x_rows, columns), dtype),
         X8: T.Tensor((rows, padded), T.uint8),
         TokenScale: T.Tensor((rows, 1), T.float32),
         items: T.int32,
@@ -43,131 +60,97 @@ def program(prologue: str, dtype: str, arch: str) -> PrimFunc:
         NormWeight: T.Tensor((width,), dtype),
         NewResidual: T.Tensor((added, width), dtype),
         eps: T.float32,
-        gate_limit: T.float32,
-        up_limit: T.float32,
-        linear: T.float32,
-        cubic: T.float32,
-        offset: T.float32,
         Upcoming: T.Tensor((down, across, ATOM_WORDS), T.int32),
         upcoming_atoms: T.int32,
     ) -> None:
-        blocks = T.ceildiv(items, THREADS >> lanes_log2)
+        blocks = ((items << lanes_log2) + THREADS - 1) // THREADS
         with T.Kernel(blocks, threads=THREADS, prelude=PRELUDE) as block:
-            T.annotate_min_blocks_per_sm(3 if step == Step.NONE else 2)
-            thread, lanes = T.get_thread_binding(), 1 << lanes_log2
-            gate = Gate(gate_limit, up_limit, linear, cubic, offset)
+            T.annotate_min_blocks_per_sm(4)
+            thread, lanes = T.get_thread_binding(), once(1 << lanes_log2)
             item = once(block * (THREADS >> lanes_log2) + (thread >> lanes_log2))
-            first, stride = (thread & lanes - 1) * VECTOR, lanes * VECTOR
-            rounds = once(T.truncdiv(padded - 1, stride * VECTORS) + 1)
-            values = T.alloc_local((VECTORS, VECTOR), dtype)
+            row, first = once(T.Select(item < items, item, -1)), once((thread & lanes - 1) * VECTOR)
+            share, span = Share(row, first, lanes * VECTOR), lanes * VECTOR * vectors
+            values = T.alloc_local((vectors, 4), T.uint32)
             if thread < WARP:
                 prefetch_strips(Upcoming, upcoming_atoms, thread * blocks + block, WARP * blocks)
             T.pdl_sync()
             T.pdl_trigger()
 
-            row = once(T.Select(item < items, item, -1))
             if x_is_sorted != 0 and row >= 0:
                 row = Rows[item, 0]
-            amax_bits = once(0)  # as an integer, NaN is the largest
-            for turn in T.serial(rounds):
-                column = turn * VECTORS * stride + first
-                if step == Step.ADD_NORM:
-                    norm = Norm(Residual, NormWeight, NewResidual, eps)
-                    load_normed(X, norm, row, column, stride, lanes, values)
-                else:
-                    load_values(step, X, gate, row, column, stride, values)
-                amax_bits = T.max(amax_bits, find_amax(values))
+            load(X, share, values)
+            if has_norm:
+                add_norm(Norm(Residual, NormWeight, NewResidual, eps), share, lanes, values)
+            largest = once(find_amax(values, dtype))  # as an integer, NaN is the largest
+            while not has_norm and (first & -span) + span < padded:  # too long for the registers
+                first += span
+                load(X, share, values)
+                largest = T.max(largest, find_amax(values, dtype))
             least = T.reinterpret(T.float32(MIN_AMAX), T.int32)
-            amax = T.reinterpret(T.max(token_reduce(amax_bits, lanes, "max"), least), T.float32)
+            amax = T.reinterpret(T.max(token_reduce(largest, lanes, "max"), least), T.float32)
 
             factor = T.alloc_var(T.float32, init=E4M3_MAX / amax)
-            words = T.alloc_local((VECTORS, 2), T.uint32)
-            for turn in T.serial(rounds):
-                column = (rounds - 1 - turn) * VECTORS * stride + first
-                if step != Step.ADD_NORM and turn > 0:  # registers held only the last round
-                    load_values(step, X, gate, row, column, stride, values)
-                round_values(values, factor, words)
-                for copy in T.serial(T.Select(row < 0, 0, T.Select(has_rows != 0, copies, 1))):
-                    target = once(T.if_then_else(has_rows != 0, Rows[item, copy], item))
-                    store_words(words, X8, target, column, stride)
-                    if target >= 0 and column == 0:
+            while first >= 0:
+                round_values(values, factor, first & -span, share.stride, padded, dtype)
+                for copy in T.unroll(T.Select(has_rows != 0, copies, 1), unroll_factor=1):
+                    target = once(T.if_then_else(has_rows != 0 and row >= 0, Rows[item, copy], row))
+                    store_bytes(values, X8, share._replace(row=target))
+                    if target >= 0 and first == 0:
                         TokenScale[target, 0] = amax / E4M3_MAX
+                first -= span
+                if not has_norm and first >= 0:
+                    load(X, share, values)
 
     return nvfp4_to_fp8
 
 
 @T.macro
-def load_vectors(
-    X: Buffer, row: PrimExpr, first: PrimExpr, stride: PrimExpr, end: PrimExpr, into: Buffer
-) -> None:
-    """Zeros from column `end` on, and for a row of -1."""
-    words = T.view(into, (VECTORS, 4), T.uint32)
-    for v in T.unroll(VECTORS):
-        column = first + v * stride
-        words[v, T.Ramp(0, 1, 4)] = T.ldg128(X[row, column], row >= 0 and column < end)
+def load(X: Buffer, share: Share, values: Buffer) -> None:
+    """Zeros outside X."""
+    end = once(T.Select(share.row >= 0, X.shape[1], 0))
+    for v in T.unroll(values.shape[0]):
+        column = once(share.first + v * share.stride)
+        values[v, T.Ramp(0, 1, 4)] = T.ldg128(X[share.row, column], column < end)
 
 
 @T.macro
-def load_values(
-    step: Step,
-    X: Buffer,
-    gate: Gate,
-    row: PrimExpr,
-    first: PrimExpr,
-    stride: PrimExpr,
-    values: Buffer,
-) -> None:
-    columns = X.shape[1] // 2 if step == Step.ACTIVATE_INPUT else X.shape[1]
-    load_vectors(X, row, first, stride, columns, values)
-    if step == Step.ACTIVATE_INPUT:
-        ups = T.alloc_local((VECTORS, VECTOR), X.dtype)
-        load_vectors(X, row, columns + first, stride, 2 * columns, ups)
-        for v in T.unroll(VECTORS):
-            if first + v * stride < columns:
-                for i in T.unroll(VECTOR):
-                    values[v, i] = gate(_wide(values[v, i]), _wide(ups[v, i]))
-
-
-@T.macro
-def load_normed(
-    X: Buffer,
-    norm: Norm,
-    row: PrimExpr,
-    first: PrimExpr,
-    stride: PrimExpr,
-    lanes: PrimExpr,
-    values: Buffer,
-) -> None:
-    """Step.ADD_NORM, of a token that fits one round."""
-    columns = X.shape[1]
-    others, h = T.alloc_local((VECTORS, VECTOR), X.dtype), T.alloc_local((VECTOR,), T.float32)
-    load_vectors(X, row, first, stride, columns, values)
-    load_vectors(norm.Residual, row, first, stride, columns, others)
-    weights = T.alloc_local((VECTORS, VECTOR), X.dtype)
-    load_vectors(T.view(norm.Weight, (1, norm.Weight.shape[0])), 0, first, stride, columns, weights)
+def add_norm(norm: Norm, share: Share, lanes: PrimExpr, values: Buffer) -> None:
+    """Step.ADD_NORM, in place."""
+    vectors, dtype, columns = values.shape[0], norm.Weight.dtype, norm.Weight.shape[0]
+    residuals, weights = (T.alloc_local((vectors, 4), T.uint32) for _ in (0, 1))
+    load(norm.Residual, share, residuals)
+    load(T.view(norm.Weight, (1, columns)), share._replace(row=T.int32(0)), weights)
     squares = T.alloc_var(T.float32, init=0)
-    for v in T.unroll(VECTORS):
-        for i in T.unroll(VECTOR):
-            values[v, i] = _wide(values[v, i]) + _wide(others[v, i])
-            h[i] = _wide(values[v, i])
-            squares += h[i] * h[i]
-        if row >= 0:
-            store_vector(h, norm.NewResidual, row, first + v * stride)
+    for v in T.unroll(vectors):
+        if v * share.stride < columns:
+            for i in T.unroll(4):
+                (a, b), (c, d) = widen(values[v, i], dtype), widen(residuals[v, i], dtype)
+                values[v, i] = narrow(a + c, b + d, dtype)
+                low, high = widen(values[v, i], dtype)
+                squares += low * low + high * high
+            column = once(share.first + v * share.stride)
+            is_there = share.row >= 0 and column < columns
+            T.stg128(norm.NewResidual[share.row, column], values[v, T.Ramp(0, 1, 4)], is_there)
     factor = T.alloc_var(T.float32)
-    factor = T.rsqrt(token_reduce(squares, lanes, "sum") / columns + norm.eps)
-    for v in T.unroll(VECTORS):
-        for i in T.unroll(VECTOR):
-            values[v, i] = _wide(values[v, i]) * factor * _wide(weights[v, i])
+    factor = inverse_rms(token_reduce(squares, lanes, "sum"), columns, norm.eps)
+    for v in T.unroll(vectors):
+        if v * share.stride < columns:
+            for i in T.unroll(4):
+                (a, b), (c, d) = widen(values[v, i], dtype), widen(weights[v, i], dtype)
+                values[v, i] = narrow(a * factor * c, b * factor * d, dtype)
 
 
 @T.macro
-def find_amax(values: Buffer) -> PrimExpr:
+def find_amax(values: Buffer, dtype: str) -> PrimExpr:
     """The float32 bits of the largest magnitude."""
-    pairs, largest = T.view(values, (VECTORS * 4,), T.uint32), T.alloc_var(T.uint32, init=0)
-    for i in T.unroll(VECTORS * 4):
-        largest = T.call_pure_extern("uint32", "__vmaxu2", largest, pairs[i] & 0x7FFF7FFF)
-    bits = T.cast(T.max(largest >> 16, largest & 0xFFFF), T.uint16)
-    return T.reinterpret(_wide(T.reinterpret(bits, values.dtype)), T.int32)
+    largest = T.alloc_var(T.uint32, init=0)
+    for v in T.unroll(values.shape[0]):
+        for i in T.unroll(4):
+            largest = T.call_pure_extern(
+                "uint32", f"nvfp4::amax_pair<{pair_type(dtype)}>", largest, values[v, i]
+            )
+    low, high = widen(largest & 0x7FFF7FFF, dtype)
+    return T.max(T.reinterpret(low, T.int32), T.reinterpret(high, T.int32))
 
 
 @T.macro
@@ -184,29 +167,27 @@ def token_reduce(value: PrimExpr, lanes: PrimExpr, kind: str) -> PrimExpr:
 
 
 @T.macro
-def round_values(values: Buffer, factor: PrimExpr, words: Buffer) -> None:
-    """Each lane then swaps a word with the one two further, to have eight neighbouring bytes."""
+def round_values(
+    values: Buffer, factor: PrimExpr, start: PrimExpr, stride: PrimExpr, end: PrimExpr, dtype: str
+) -> None:
+    """Into a vector's first two words. One is swapped with the lane two away, for the order."""
     is_odd = T.get_thread_binding() & 2 != 0
-    for v in T.unroll(VECTORS):
-        for half in T.unroll(2):
-            four = (_wide(values[v, 4 * half + i]) * factor for i in (0, 1, 2, 3))
-            words[v, half] = T.call_pure_extern("uint32", "nvfp4::to_e4m3", *four)
-        other = T.alloc_var(T.uint32)
-        other = T.shfl_xor(T.Select(is_odd, words[v, 0], words[v, 1]), 2)
-        words[v, 0] = T.Select(is_odd, other, words[v, 0])
-        words[v, 1] = T.Select(is_odd, words[v, 1], other)
+    words = T.alloc_local((3,), T.uint32)
+    for v in T.unroll(values.shape[0]):
+        if start + v * stride < end:
+            for half in T.unroll(2):
+                four = *widen(values[v, 2 * half], dtype), *widen(values[v, 2 * half + 1], dtype)
+                scaled = (value * factor for value in four)
+                words[half] = T.call_pure_extern("uint32", "nvfp4::to_e4m3", *scaled)
+            words[2] = T.shfl_xor(T.Select(is_odd, words[0], words[1]), 2)
+            values[v, 0] = T.Select(is_odd, words[2], words[0])
+            values[v, 1] = T.Select(is_odd, words[1], words[2])
 
 
 @T.macro
-def store_words(
-    words: Buffer, X8: Buffer, row: PrimExpr, first: PrimExpr, stride: PrimExpr
-) -> None:
-    lane = T.get_thread_binding() % 8
-    byte = first - lane * VECTOR + lane % 2 * 32 + lane // 2 % 2 * 16 + lane // 4 * 8
-    for v in T.unroll(VECTORS):
-        is_there = row >= 0 and byte + v * stride < X8.shape[1]
-        T.stg64(X8[row, byte + v * stride], words[v, T.Ramp(0, 1, 2)], is_there)
-
-
-def _wide(value: PrimExpr) -> PrimExpr:
-    return T.cast(value, T.float32)
+def store_bytes(values: Buffer, X8: Buffer, share: Share) -> None:
+    lane, end = T.get_thread_binding() % 8, once(T.Select(share.row >= 0, X8.shape[1], 0))
+    first = once(share.first - lane * VECTOR + lane % 2 * 32 + lane // 2 % 2 * 16 + lane // 4 * 8)
+    for v in T.unroll(values.shape[0]):
+        byte = once(first + v * share.stride)
+        T.stg64(X8[share.row, byte], values[v, T.Ramp(0, 1, 2)], byte < end)

@@ -9,7 +9,8 @@ from nvfp4_linear.backends.hopper.layout import ATOM, ATOM_BYTES
 PANEL_BYTES = 128  # X lies in shared memory as swizzled panels, with this much of each token
 PANEL_MMAS = 4
 EPILOGUE_STAGES = 2
-QUANTIZER_THREADS, QUANTIZER_VECTORS = 512, 4  # the second is what one thread holds
+QUANTIZER_THREADS = 256  # few enough to share an SM with a multiply, and so to start early
+QUANTIZER_VECTORS = {False: 8, True: 4}  # that a thread holds, without and with a norm
 
 _LANE_REGISTERS = 512  # what the warps on one of an SM's four schedulers share
 _WORKING_REGISTERS = 72  # what a consumer can use beside its accumulators
@@ -65,11 +66,11 @@ class HopperTiling(Tiling):
 
     @property
     def producer_registers(self) -> int:
-        return (
-            40
-            if self.consumers == 2 * WARPGROUP and self.acc_registers < 160
-            else 32 - 8 * (self.consumers != 3 * WARPGROUP)
-        )
+        return 40 if self.consumers == 2 * WARPGROUP else 32
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return 2 if self.shared_bytes < 111 << 10 else 1
 
     @property
     def consumer_registers(self) -> int:

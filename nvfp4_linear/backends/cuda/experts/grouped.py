@@ -64,8 +64,9 @@ def run(
     adapter: Adapter | None = None,
 ) -> Tensor:
     kernels, steps, count = plan.kernels, plan.steps, len(experts.up.weight)
-    up_fusion, down_fusion = _fusions(kernels, x, experts) if adapter is None else [UNFUSED] * 2
-    is_fused = bool(up_fusion.steps or down_fusion.steps)
+    fusion = Fusion(Step.ACTIVATE, activation=experts.activation)
+    if adapter is not None or not kernels.fuses(fusion, x.dtype, experts.up, x.shape[1]):
+        fusion = UNFUSED
 
     def project(
         launch: Launch,
@@ -80,12 +81,12 @@ def run(
         flat_bias = None if bias is None else bias.to(x.dtype).flatten().contiguous()
         return kernels.multiply(launch, x, flat, flat_bias, y, fusion, routing).y
 
-    if plan.unsorted and is_fused:
+    if plan.unsorted and fusion.steps:
         (up, down), ids, height = plan.unsorted, ids.contiguous(), ids.numel()
         routing = Routing(ids.view(-1), top=ids.shape[1])
-        hidden = project(up, x, experts.up, experts.up_bias, up_fusion, routing)
+        hidden = project(up, x, experts.up, experts.up_bias, fusion, routing)
         routing = Routing(ids.view(-1), top=1, is_ready=True)
-        outputs = project(down, hidden, experts.down, experts.down_bias, down_fusion, routing)
+        outputs = project(down, hidden, experts.down, experts.down_bias, UNFUSED, routing)
         return steps.combine(outputs, ids, weights, count)
 
     (up, down), (rows, groups) = plan.sorted, steps.route(ids, count, plan.tile_tokens)
@@ -94,26 +95,15 @@ def run(
     if not kernels.scatters:
         x = steps.scatter(x, rows, height)
     first = routing._replace(x_is_sorted=not kernels.scatters)
-    hidden = project(up, x, experts.up, experts.up_bias, up_fusion, first)
+    hidden = project(up, x, experts.up, experts.up_bias, fusion, first)
     del x
     if adapter is not None:
         hidden += steps.sort(aligned(adapter.up.to(hidden.dtype)), rows, height)
-    if not is_fused:
+    if not fusion.steps:
         hidden = steps.activate(hidden, rows, experts.activation)
-    outputs = project(down, hidden, experts.down, experts.down_bias, down_fusion, routing)
+    outputs = project(down, hidden, experts.down, experts.down_bias, UNFUSED, routing)
     y = steps.combine(outputs, rows, weights)
     return y if adapter is None else y.add_(adapter.down(steps.unsort(hidden, rows)))
-
-
-def _fusions(kernels: Kernels, x: Tensor, experts: Experts) -> tuple[Fusion, Fusion]:
-    """The activation goes into whichever multiply can take it."""
-    after_up = Fusion(Step.ACTIVATE, activation=experts.activation)
-    before_down = Fusion(Step.ACTIVATE_INPUT, activation=experts.activation)
-    if kernels.fuses(after_up, x.dtype, experts.up, x.shape[1]):
-        return after_up, UNFUSED
-    if kernels.fuses(before_down, x.dtype, experts.down, experts.intermediate_size):
-        return UNFUSED, before_down
-    return UNFUSED, UNFUSED
 
 
 def plan_for(

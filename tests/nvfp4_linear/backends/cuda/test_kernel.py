@@ -1,6 +1,7 @@
 """Every tiling of every family under every kind of schedule, on the GPU."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -45,6 +46,11 @@ def test_each_kind_of_split(family, tiling, exact):
     assert_exact(case, family, plans(case, tiling, [6]))
 
 
+def test_a_gated_matrix_gives_its_rows_in_the_stored_order(family, tiling, exact):
+    case = exact(tiling.block_m + 3, 3 * tiling.block_n + 16, 200)
+    assert (case.by_plans(family, plans(case, tiling), gated=True) == case.through(REFERENCE)).all()
+
+
 def test_tokens_on_each_side_of_a_tile_boundary(family, tiling, exact):
     for tokens in (1, *(n * tiling.block_m + offset for n in (1, 2) for offset in (-1, 0, 1))):
         case = exact(tokens, 3 * tiling.block_n + 8, 5 * tiling.block_k + 72)
@@ -65,14 +71,17 @@ def test_many_bands_of_tokens_and_many_splits_of_a_tile(family, tiling, exact):
 
 def test_every_scale_byte_with_every_code_in_every_column(family, tiling, dtype):
     weight = NVFP4Weight.from_stored(*every_scale_with_every_code()).to("cuda")
-    x = torch.eye(64, dtype=dtype, device="cuda")
-    for turn in range(16):
+    x = torch.eye(64, dtype=dtype, device="cuda") * (7 if family.activations == "fp8" else 1)
+    # FP8 normalizes a row by its largest scale, so there one block has the largest of all.
+    anchors = [[0], [3]] if family.activations == "fp8" else [[]]
+    for turn, anchor in itertools.product(range(16), anchors):
         rows = (torch.arange(128, device="cuda") + turn) % 127
         codes = pack_codes(unpack_codes(weight.codes).roll(turn, dims=1))
         turned = NVFP4Weight(codes[rows], weight.scales[rows], weight.global_scale, 64)
+        turned.scales[:, anchor] = 0x7E
         case = Case(x, turned, x.new_zeros(128))
         [y] = case.by_plans(family, [Plan(tiling, whole_tiles(case.problem, tiling, 32))])
-        assert torch.equal(y.float(), rounded_weight(turned, family.activations).T)
+        assert torch.equal(y, (x.float() @ rounded_weight(turned, family.activations).T).to(dtype))
 
 
 def test_a_repeat_gives_the_same_bits(family, tiling, dtype):

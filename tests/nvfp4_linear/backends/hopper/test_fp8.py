@@ -1,15 +1,14 @@
-"""`activations="fp8"` on Hopper: the operands, the long sums, and when it is used."""
+"""`activations="fp8"` on Hopper: the operands, long sums, and the layout that a layer holds."""
 
 import pytest
 import torch
+from torch import nn
 
-from nvfp4_linear import fp8
-from nvfp4_linear.backends.cuda.cost import Chip
-from nvfp4_linear.backends.cuda.launch import checked_kernels
-from nvfp4_linear.backends.cuda.schedule import Plan, Problem, Schedule
-from nvfp4_linear.backends.hopper import A16, FP8
-from nvfp4_linear.backends.hopper.fp8 import rows_converted_first
-from nvfp4_linear.backends.hopper.layout import ATOMS
+from nvfp4_linear import NVFP4Error, NVFP4Experts, NVFP4Linear, fp8
+from nvfp4_linear.backends.cuda.selfcheck import checked_kernels
+from nvfp4_linear.backends.hopper import FP8
+from nvfp4_linear.backends.reference import rounded_tokens, rounded_weight
+from nvfp4_linear.quantize import quantize
 from tests.nvfp4_linear.backends.cuda.cases import (
     DTYPES,
     HOPPER,
@@ -18,70 +17,78 @@ from tests.nvfp4_linear.backends.cuda.cases import (
     awkward_tokens,
     random_weight,
 )
-
-H100 = Chip(132, 50 << 20)
+from tests.nvfp4_linear.support import same_bits
 
 
 def in_column_order(held):
-    """Bytes [rows, K] as converter.py draws them, as floats [rows, blocks, 128]."""
-    rows = len(held)
-    ordered = held.cpu().view(rows, -1, 4, 4, 2, 2).permute(0, 1, 3, 4, 2, 5)
-    return ordered.reshape(rows, -1, fp8.FP8_BLOCK).view(torch.float8_e4m3fn).float()
+    """Bytes as quantizer.py draws them."""
+    ordered = held.cpu().view(len(held), -1, 4, 4, 4).transpose(2, 3)
+    return ordered.flatten(1).view(torch.float8_e4m3fn)
 
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("rows, columns", [(8, 8), (200, 136), (1536, 4104)])
-def test_the_operands_are_the_references(rows, columns, dtype):
-    x, weight = awkward_tokens(columns, dtype), random_weight(rows, columns, "cpu")
-    for block, scales in enumerate(weight.scales.split(8, dim=1)):  # so that every lift occurs
-        for down, part in enumerate(scales.split(fp8.FP8_BLOCK)):
-            part %= (11 * block + down) % 127 + 1
-    convert = checked_kernels(FP8, 0, dtype).convert
-    x8, x_scales, _, w8, w_scales, _ = convert(x.cuda(), ATOMS.pack(weight).cuda())
-
-    tokens = fp8.FP8Matrix(in_column_order(x8[: len(x)]), x_scales.T[: len(x)].cpu()).dequantize(
-        columns
-    )
-    expected = fp8.round_tokens(x).dequantize(columns)
-    is_finite = x.isfinite().all(dim=1)
-    assert torch.equal(tokens[is_finite], expected[is_finite])
-    assert tokens[~is_finite].isnan().any(dim=1).all()
-
-    held = w8.transpose(1, 2).reshape(-1, x8.shape[1])
-    scales = w_scales.cpu().repeat_interleave(fp8.FP8_BLOCK, dim=0)
-    matrix = fp8.FP8Matrix(in_column_order(held), scales).dequantize(columns)
-    assert torch.equal(matrix[:rows], fp8.round_weight(weight).dequantize(columns))
+@pytest.mark.parametrize("columns", [8, 136, 4104, 16384, 40008])
+def test_tokens_are_rounded_as_the_reference_does(columns, dtype):
+    every = awkward_tokens(columns, dtype)
+    for x in every, every[495:506]:
+        x8, scales, _ = checked_kernels(FP8, 0, dtype).quantize(x.cuda())
+        found = fp8.FP8Matrix(in_column_order(x8), scales.flatten().cpu()).dequantize()
+        is_finite, expected = x.isfinite().all(dim=1), fp8.round_tokens(x).dequantize()
+        assert torch.equal(found[is_finite, :columns], expected[is_finite])
+        assert not found[is_finite, columns:].any()
+        assert found[~is_finite].isnan().any(dim=1).all()
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize(
-    "tokens, rows, columns", [(2048, 9000, 1160), (4100, 2312, 72), (800, 30000, 520)]
-)
-def test_rows_that_the_multiply_converts_itself(tokens, rows, columns):
-    """Scratch memory is reused at once, so a block that is read too soon is the last weight's."""
-    down = -(-rows // fp8.FP8_BLOCK)
-    assert rows_converted_first(tokens, down, Chip.of(0)) < down
-    for _ in range(5):
-        case = Case.exact(tokens, rows, columns, torch.bfloat16, "fp8")
-        expected, plans = case.through(REFERENCE), FP8.costs.candidate_plans(case.problem, 132)
-        plans.append(Plan(plans[0].tiling, Schedule(workers=3)))
-        assert (case.by_plans(FP8, plans) == expected).all()
+@pytest.mark.parametrize("one_sign", [False, True])
+def test_a_long_sum_is_as_close_as_a_short_one(one_sign):
+    """Left in WGMMA's accumulator, each product would be cut to the whole sum's 14 bits."""
+
+    def error(columns):
+        x, matrix = torch.randn(2, 256, columns, device="cuda")
+        x, matrix = (x.abs() / 64, matrix.abs()) if one_sign else (x, matrix)
+        case = Case(x.half(), quantize(matrix, "rtn"), x.new_zeros(256).half(), "fp8")
+        y, expected = case.through(HOPPER, batch_invariant=True), case.through(REFERENCE).float()
+        return (y - expected).norm() / expected.norm()
+
+    assert error(28672) <= 1.25 * error(2048) <= (2**-5 if one_sign else 2**-8)
 
 
 @pytest.mark.hopper
-def test_a_long_sum_of_one_sign_is_as_close_as_a_short_one():
-    """Left in WGMMA's accumulator, each product would be cut to the sum's 14 bits."""
-    case = Case.rounding(256, 128, 16384, torch.float16, "fp8")
-    case.weight.codes.bitwise_and_(0x77)
-    case = case._replace(x=case.x.abs() / 64, bias=case.bias * 0)
-    y, expected = case.through(HOPPER, batch_invariant=True), case.through(REFERENCE)
-    assert (y.float() / expected.float() - 1).abs().max() <= 2**-9  # two last places of float16
+def test_rows_with_a_huge_weight_or_scales_far_apart_are_what_the_reference_gives():
+    matrix = torch.randn(192, 512, device="cuda")
+    matrix[0, 3] = 1e4
+    matrix[64:, 256:] *= 2.0**-15
+    weight, x = quantize(matrix, "rtn"), torch.randn(40, 512, device="cuda").bfloat16()
+    x[20:, :256] = 0
+    y = Case(x, weight, x.new_zeros(192), "fp8").through(HOPPER)
+    x, matrix = rounded_tokens(x, "fp8"), rounded_weight(weight, "fp8")
+    assert ((y - x @ matrix.T).abs() <= 2**-7 * (x.abs() @ matrix.abs().T)).all()
 
 
-@pytest.mark.parametrize("tokens, family", [(1, A16), (256, A16), (2048, FP8), (8192, FP8)])
-def test_16_bits_are_used_where_they_are_faster(tokens, family):
-    problem = Problem(tokens, 6144, 4096)
-    assert HOPPER.choose_family(problem, H100, False, "fp8") is family
-    assert HOPPER.choose_family(problem, H100, True, "fp8") is FP8
-    assert HOPPER.choose_family(problem, H100, False, "auto") is A16
+@pytest.mark.parametrize("kind", [NVFP4Linear, NVFP4Experts])
+def test_a_live_layer_follows_a_new_setting_and_keeps_its_bytes(kind, device):
+    x = torch.randn(5, 128, device=device, dtype=torch.bfloat16)
+    if kind is NVFP4Linear:
+        floats, inputs = (nn.Linear(128, 72, device=device, dtype=x.dtype),), (x,)
+        make = NVFP4Linear.from_linear
+    else:
+        floats = torch.randn(3, 128, 128).to(x), torch.randn(3, 128, 64).to(x)
+        inputs = x, torch.randint(3, (5, 2), device=device), torch.rand(5, 2, device=device)
+        make = NVFP4Experts.from_floats
+    layer = make(*floats)
+    stored = {name: tensor.clone() for name, tensor in layer.state_dict().items()}
+    for setting in "fp8", "a16":
+        layer.activations = setting
+        assert same_bits(layer(*inputs), make(*floats, activations=setting)(*inputs))
+        assert all(same_bits(stored[name], held) for name, held in layer.state_dict().items())
+    with pytest.raises(NVFP4Error, match="fp9"):
+        layer.activations = "fp9"
+    assert layer.activations == "a16"
+
+
+def test_a_matrix_that_is_laid_out_for_fp8_runs_in_nothing_else():
+    held = HOPPER.prepare_for(random_weight(64, 64, "cpu"), "fp8")
+    with pytest.raises(NVFP4Error, match="prepared for fp8"):
+        HOPPER.precision(held.weight_scale.shape, "a16")
