@@ -165,7 +165,7 @@ def test_a_missing_tensor(run, tmp_path, sample, name):
     [
         ("ct_w4a16", f"{MLP}.up_proj.weight_global_scale", torch.zeros_like, "is 0.0"),
         ("modelopt_w4a16", f"{MLP}.up_proj.weight_scale", torch.Tensor.float, "is float32 [80, 2]"),
-        ("ct_mixed", f"{ATTENTION}.k_proj.weight", torch.Tensor.bfloat16, "is BF16"),
+        ("ct_mixed", f"{ATTENTION}.k_proj.weight", torch.Tensor.bfloat16, "is bfloat16"),
     ],
 )
 def test_a_damaged_tensor(run, tmp_path, sample, name, damage, finding):

@@ -62,10 +62,9 @@ def test_verify_finds_damage_to_fused_experts(tmp_path, kind, damage):
     assert any(f"experts.2.down_proj.{kind} is " in fault for fault in faults)
 
 
-@pytest.mark.parametrize(("family", "block"), [("gpt_oss", "mlp"), ("llama4", "feed_forward")])
-def test_sound_fp8_experts_whose_scales_vllm_would_lose_are_refused(run, tmp_path, family, block):
-    mixture = f"model.layers.0.{block}.experts"
-    with edited(MIXTURES / f"modelopt_{family}", tmp_path) as (tensors, config):
+def test_sound_fp8_experts_that_gpt_oss_would_misread_are_refused(run, tmp_path):
+    mixture = "model.layers.0.mlp.experts"
+    with edited(MIXTURES / "modelopt_gpt_oss", tmp_path) as (tensors, config):
         recipes = {"model.layers.0": "NVFP4", mixture: "FP8"}
         recipes = {layer: {"quant_algo": algorithm} for layer, algorithm in recipes.items()}
         settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": recipes}
@@ -74,7 +73,7 @@ def test_sound_fp8_experts_whose_scales_vllm_would_lose_are_refused(run, tmp_pat
             tensors[name] = tensors[name].repeat(1, 2, 1).to(torch.float8_e4m3fn)
             tensors[f"{name}_weight_scale"] = tensors.pop(f"{name}_weight_scale_2")
     assert verify_checkpoint(str(tmp_path)).faults == []
-    assert f"{mixture} is FP8 in 3-D tensors" in run(serve, tmp_path).refusal
+    assert f"{mixture} is FP8 W8A8, which" in run(serve, tmp_path).refusal
 
 
 @pytest.fixture(scope="module")

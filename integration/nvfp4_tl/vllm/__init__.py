@@ -4,6 +4,8 @@ config.py         what vLLM calls: gives each layer its method
 claim.py          which quantized checkpoints our flag takes
 headers.py        what the safetensors files hold, and whether they are whole
 layers.py         how each of the model's layers is stored
+stream.py         what happens to the tensors on their way to the model's loading code
+casts.py          keeps that code from reading quantized tensors as floats
 settings.py       what the user asked for in --additional-config
 linear.py         sets up and runs one linear, on the chosen backend
 shard.py          how a rank's share of a fused linear maps onto the checkpoint's layers

@@ -18,19 +18,18 @@ from vllm.model_executor.layers.quantization.base_config import (
     QuantizeMethodBase,
 )
 
-from nvfp4_linear.checkpoint.base import FP8_KV_CACHE, OUR_NAMES, Format
+from nvfp4_linear.checkpoint.base import FP8_KV_CACHE, Format
 from nvfp4_linear.checkpoint.config import QUANT_METHOD
+from nvfp4_linear.checkpoint.experts import Layout
 from nvfp4_linear.checkpoint.names import is_head_or_router
 from nvfp4_linear.checkpoint.native import Native
 from nvfp4_linear.checkpoint.scheme import UNQUANTIZED, W4A4, W4A16, WHOLE, Storage
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.ops import INPUT_DTYPES
-from nvfp4_tl.vllm import REMEDY, logger
+from nvfp4_tl.vllm import REMEDY, logger, stream
 from nvfp4_tl.vllm.checks import lacking
 from nvfp4_tl.vllm.claim import claimed_format
 from nvfp4_tl.vllm.completeness import missing_tensors
-from nvfp4_tl.vllm.experts import gpt_oss
-from nvfp4_tl.vllm.experts.names import ExpertNames
 from nvfp4_tl.vllm.headers import Headers, damage_in
 from nvfp4_tl.vllm.layers import Layers, Mixture
 from nvfp4_tl.vllm.settings import Settings
@@ -43,6 +42,8 @@ if TYPE_CHECKING:
     from vllm.model_executor.models.utils import WeightsMapper
 
 _DRAFT = "draft_model."  # comes before the names of a speculative draft's layers
+_GPT_OSS = "gpt_oss"
+_TAKE_ONLY_STACKS = (_GPT_OSS, "llama4", "step3")  # the starts of model types
 
 
 class NVFP4Config(QuantizationConfig):
@@ -56,7 +57,6 @@ class NVFP4Config(QuantizationConfig):
     damage: str | None
     missing: list[str] | None
     model_type: str
-    expert_names: ExpertNames
     ties_head: bool
 
     def __init__(self, quantization: dict[str, Any] | None = None) -> None:
@@ -64,6 +64,12 @@ class NVFP4Config(QuantizationConfig):
         self.quantization = quantization
         self._has_head = self._needs_head = False
         self._first_mixture: Mixture | None = None  # of the model that is being built
+        stream.install()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A worker that is spawned gets its config by pickle."""
+        self.__dict__.update(state)
+        stream.install()
 
     @classmethod
     def get_name(cls) -> str:
@@ -106,11 +112,9 @@ class NVFP4Config(QuantizationConfig):
         settings = self.quantization
         self.form = None if settings is None else claimed_format(settings, model_name, revision)
         headers = Headers.read(model_name, revision)
-        self.layers = Layers(self.form, headers.tensors)
+        self.layers = Layers(hf_config.to_dict(), self.form, headers.tensors)
         self.damage = headers.damage
         self.model_type = hf_config.model_type
-        names = self.form.names if self.form else OUR_NAMES
-        self.expert_names = ExpertNames(self.model_type, names.codes)
         configs = hf_config, hf_config.get_text_config()
         self.ties_head = any(getattr(config, "tie_word_embeddings", False) for config in configs)
         self.missing = missing_tensors(headers.tensors, hf_config)
@@ -134,7 +138,7 @@ class NVFP4Config(QuantizationConfig):
         from vllm.model_executor.models.utils import WeightsMapper
 
         dropped = {".input_scale": None} if isinstance(self.form, Native) else {}
-        return self.expert_names.mapper() | WeightsMapper(orig_to_new_suffix=dropped)
+        return WeightsMapper(orig_to_new_suffix=dropped)
 
     @property
     def kv_cache_scheme(self) -> dict[str, Any] | None:
@@ -184,6 +188,7 @@ class NVFP4Config(QuantizationConfig):
         names = self.layers.sources(prefix, self.packed_modules_mapping)
         if (scheme := self.layers.scheme(names)) == UNQUANTIZED:
             return UnquantizedLinearMethod()
+        self.layers.claimed.update(names)
         if self.form is None:
             return NVFP4LinearMethod(QuantizingLoader(), names, self.settings)
         if scheme.storage == Storage.FP8:
@@ -205,24 +210,32 @@ class NVFP4Config(QuantizationConfig):
         from nvfp4_tl.vllm.experts.lora import AdaptableExpertsMethod, is_lora_target
         from nvfp4_tl.vllm.experts.method import NVFP4ExpertsMethod
         from nvfp4_tl.vllm.experts.stored import StoredExpertLoader
-        from nvfp4_tl.vllm.experts.support import refuse_unbalanceable
+        from nvfp4_tl.vllm.experts.support import (
+            refuse_in_gpt_oss,
+            refuse_replicas_of_stacks,
+            refuse_unbalanceable,
+        )
         from nvfp4_tl.vllm.fp8 import fp8_experts_method
 
         count = layer.moe_config.num_logical_experts
         mixture = self.layers.mixture(prefix, layer.ckpt_gate_proj_name, count)
-        if self.model_type == gpt_oss.MODEL_TYPE and mixture.scheme.storage != Storage.NVFP4:
-            gpt_oss.refuse_singles(mixture.name, self.layers.stored)
         self._first_mixture = self._first_mixture or mixture
         refuse_unbalanceable(layer, mixture, self._first_mixture)
+        if self.model_type == _GPT_OSS and mixture.scheme.storage != Storage.NVFP4:
+            refuse_in_gpt_oss(mixture, self.layers.stored)
+        is_float = self.form is None or mixture.scheme == UNQUANTIZED
+        if is_float and mixture.layouts and self.model_type != _GPT_OSS:
+            refuse_replicas_of_stacks(layer, mixture)
+            mixture = mixture._replace(layouts={})  # a model knows best how its own floats lie
+        elif not mixture.layouts and self.model_type.startswith(_TAKE_ONLY_STACKS):
+            usual = Layout.usual(self.model_type, mixture.name, count)
+            mixture = mixture._replace(layouts={mixture.name: usual})
         if mixture.scheme == UNQUANTIZED:
             return None
+        layer.nvfp4_mixture = mixture
         if self.form and mixture.scheme.storage == Storage.FP8:
-            if mixture.is_fused:
-                self.expert_names.refuse_fused_fp8(mixture.name)
             return fp8_experts_method(self.form, mixture.scheme, layer)
-        self.expert_names.counts[mixture.name] = count
-        is_fused = mixture.is_fused and not self.expert_names.splits_fused
-        loader = StoredExpertLoader(self.form, is_fused) if self.form else QuantizingExpertLoader()
+        loader = StoredExpertLoader(self.form) if self.form else QuantizingExpertLoader()
         method = AdaptableExpertsMethod if is_lora_target(layer) else NVFP4ExpertsMethod
         return method(layer, loader, mixture, self.settings)
 
@@ -254,6 +267,7 @@ class NVFP4Config(QuantizationConfig):
                 f"{name} is stored quantized, but not as {W4A16}, the only way in which "
                 f"{QUANT_METHOD} reads embeddings. Quantize the model again, leaving it alone."
             )
+        self.layers.claimed.add(name)
         return DequantizedEmbeddingMethod(StoredLoader(self.form, False), name)
 
     def check_built_model(self) -> None:

@@ -3,32 +3,23 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
+from nvfp4_linear.checkpoint.headers import DTYPES, Spec
 from nvfp4_tl.vllm import logger
 
 _INDEX = "model.safetensors.index.json"
-
-
-class Entry(NamedTuple):
-    dtype: str  # as safetensors spells it
-    shape: tuple[int, ...]
-
-    @property
-    def is_narrow(self) -> bool:
-        """Whether it has a byte an element, as NVFP4 codes and FP8 weights do."""
-        return self.dtype.startswith(("U8", "I8", "F8_"))
 
 
 @dataclass(frozen=True)
 class Headers:
     """`tensors` is empty if the weights are in another file format, or cannot be read."""
 
-    tensors: dict[str, Entry] = field(default_factory=dict)
+    tensors: dict[str, Spec] = field(default_factory=dict)
     damage: str | None = None  # a refusal, unless the files go unread, as with dummy weights
 
     @classmethod
@@ -43,7 +34,7 @@ class Headers:
             with safe_open(path, framework="numpy") as file:
                 for name in file.offset_keys():
                     view = file.get_slice(name)
-                    tensors[name] = Entry(view.get_dtype(), tuple(view.get_shape()))
+                    tensors[name] = Spec(DTYPES[view.get_dtype()], tuple(view.get_shape()))
         return cls(tensors)
 
 
@@ -71,14 +62,14 @@ def _damage(path: Path) -> str | None:
         return f"{path} cannot be read ({error}). Fetch it again, or check its permissions."
 
 
-def _hub_tensors(model: str, revision: str | None) -> dict[str, Entry]:
+def _hub_tensors(model: str, revision: str | None) -> dict[str, Spec]:
     try:
         found = get_safetensors_params_metadata(model, revision=revision)
     except Exception:  # for vLLM's loader to report, if it comes to read the files
         logger.debug("The safetensors headers of %s cannot be read", model, exc_info=True)
         return {}
     entries = ((name, entry) for name, entry in found.items() if name != "__metadata__")
-    return {name: Entry(entry["dtype"], tuple(entry["shape"])) for name, entry in entries}
+    return {name: Spec(DTYPES[entry["dtype"]], tuple(entry["shape"])) for name, entry in entries}
 
 
 def _cached_damage(model: str, revision: str | None) -> str | None:

@@ -1,24 +1,23 @@
 """How each of the model's layers is stored, by the checkpoint's config and its headers."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
 
 from nvfp4_linear.checkpoint.base import FP8_INPUT_SCALE, FP8_SCALE, FP8_WEIGHT, Format
+from nvfp4_linear.checkpoint.experts import Layout, expert_of, find_layouts, split_stack
+from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.checkpoint.modelopt import ALGORITHMS, ModelOpt
 from nvfp4_linear.checkpoint.names import is_head_or_router, is_tower
 from nvfp4_linear.checkpoint.scheme import UNQUANTIZED, W4A4, W4A16, Scheme, Storage
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_tl.vllm import REMEDY
 from nvfp4_tl.vllm.checks import lacking
-from nvfp4_tl.vllm.headers import Entry
 
 _WEIGHTS = ("weight", "weight_packed")
 _SCALES = ("weight_scale", "weight_scale_2", "weight_global_scale")
-# A layer or fused tensor of a mixture's experts. Granite's have names of their own.
-_EXPERT = re.compile(r"(?P<parent>.*)\.(experts\.((?P<number>\d+)\.)?.+|(in|out)put_linear)")
-_FUSED_EXPERTS = ("proj", "w13", "w2")  # how the names of such tensors end
 # For the models that fuse these without saying so in `packed_modules_mapping`.
 _USUALLY_FUSED = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
@@ -32,7 +31,7 @@ class Mixture(NamedTuple):
     name: str  # ends in "experts"
     scheme: Scheme
     is_numbered: bool = False  # gate, up and down are called w1, w3 and w2
-    is_fused: bool = False  # in 3-D tensors
+    layouts: Mapping[str, Layout] = {}  # of its stacks, if it has any
 
 
 class Layers:
@@ -42,21 +41,24 @@ class Layers:
     vLLM's names are traced back, and the rules are applied as they stand.
     """
 
-    def __init__(self, form: Format | None, tensors: Mapping[str, Entry]) -> None:
+    def __init__(
+        self, config: Mapping[str, Any], form: Format | None, stored: Mapping[str, Spec]
+    ) -> None:
+        self.layouts = find_layouts(config, stored)
+        tensors: dict[str, Spec] = {}
+        for name, spec in stored.items():
+            views = split_stack(name, spec, self.layouts)
+            tensors |= {single: view.spec(spec) for single, view in views.items()} or {name: spec}
         self.form, self.tensors = form, tensors
         self.quantized: set[str] = set()
         self.stored: set[str] = set()
-        for name, entry in tensors.items():
+        self.claimed: set[str] = set()  # those that a quantized method of the model will load
+        for name, spec in tensors.items():
             layer, _, kind = name.rpartition(".")
-            if kind in _SCALES or (kind in _WEIGHTS and entry.is_narrow):
+            if kind in _SCALES or (kind in _WEIGHTS and spec.is_narrow):
                 self.quantized.add(layer)
             if kind in _SCALES or kind in _WEIGHTS:
                 self.stored.add(layer)
-            elif (
-                len(entry.shape) == 3 and _EXPERT.fullmatch(name) and kind.endswith(_FUSED_EXPERTS)
-            ):
-                self.stored.add(name)
-                self.quantized.update([name] if entry.is_narrow else [])
         known = self.stored.union(form.named_layers() if form else ())
         self._origins = {layer: layer for layer in sorted(known)}  # by vLLM's name
         self._has_quantized_tower = any(map(is_tower, self.quantized))
@@ -102,18 +104,19 @@ class Layers:
 
     def mixture(self, prefix: str, first_leaf: str, count: int) -> Mixture:
         """The `count` experts that vLLM calls `prefix`. `first_leaf` is its name for a gate."""
-        layers = self._experts.get(prefix.removesuffix(".experts"))
+        layers = self._experts.get(prefix)
         if layers is None:  # the headers are unread, or the model renames them on its own
-            has_none = self.form and self.tensors and not any(map(_EXPERT.match, self.quantized))
+            has_none = self.form and self.tensors and not any(map(expert_of, self.quantized))
             scheme = UNQUANTIZED if has_none else self._scheme(f"{prefix}.0.{first_leaf}")
             return Mixture(prefix, scheme)
-        first = _EXPERT.fullmatch(layers[0])
-        name = f"{first['parent']}.experts" if first else prefix
+        name = layers[0].rsplit(".", 2)[0]
         is_numbered = any(layer.endswith(".w2") for layer in layers)
-        is_fused = first is not None and first["number"] is None
-        if (scheme := self.scheme(layers)) == UNQUANTIZED and not is_fused:
+        if (scheme := self.scheme(layers)) == UNQUANTIZED:
             self._check_singles(name, layers, count)
-        return Mixture(name, scheme, is_numbered, is_fused)
+        else:
+            self.claimed.update(layers)
+        layouts = {parent: each for parent, each in self.layouts.items() if each.mixture == name}
+        return Mixture(name, scheme, is_numbered, layouts)
 
     def _check_singles(self, mixture: str, layers: Sequence[str], count: int) -> None:
         """vLLM would leave a missing expert's weights unset."""
@@ -124,11 +127,11 @@ class Layers:
 
     @cached_property
     def _experts(self) -> dict[str, list[str]]:
-        """The checkpoint's layers of each mixture, by vLLM's name for the mixture's parent."""
+        """The checkpoint's layers of each mixture, by vLLM's name for the mixture."""
         mixtures: dict[str, list[str]] = {}
         for name, origin in self._origins.items():
-            if match := _EXPERT.fullmatch(name):
-                mixtures.setdefault(match["parent"], []).append(origin)
+            if expert := expert_of(name):
+                mixtures.setdefault(expert.mixture, []).append(origin)
         return mixtures
 
     def _scheme(self, layer: str) -> Scheme:
@@ -152,29 +155,26 @@ class Layers:
                 "off the ignore list, or quantize the model again."
             )
         # Calibration may never reach an expert, which is then left without an input scale.
-        is_calibrated = self._is_calibrated and not _EXPERT.fullmatch(layer)
+        is_calibrated = self._is_calibrated and not expert_of(layer)
         kinds = [form.names.input_scale] if scheme == W4A4 and is_calibrated else []
         is_tiled = isinstance(form, ModelOpt) and scheme == ALGORITHMS["FP8_PB_WO"]
-        if is_tiled_expert := is_tiled and _EXPERT.fullmatch(layer):
+        if is_tiled_expert := is_tiled and expert_of(layer):
             kinds = [FP8_WEIGHT]
         elif scheme.storage == Storage.FP8:
             kinds = [FP8_WEIGHT, FP8_SCALE] + [FP8_INPUT_SCALE] * (scheme.activations == "static")
-        names = [self._tensor(layer, kind) for kind in kinds]
+        names = [f"{layer}.{kind}" for kind in kinds]
         if missing := [name for name in names if name not in self.tensors]:
             raise lacking(missing)
-        weight = self._tensor(layer, FP8_WEIGHT)
-        if scheme.storage == Storage.FP8 and (found := self.tensors[weight].dtype) != "F8_E4M3":
+        weight = f"{layer}.{FP8_WEIGHT}"
+        if (
+            scheme.storage == Storage.FP8
+            and (found := self.tensors[weight]).dtype != torch.float8_e4m3fn
+        ):
             raise NVFP4Error(
-                f"{weight} is {found}; expected F8_E4M3, as the config says {scheme}. {REMEDY}"
+                f"{weight} is {found}; expected E4M3, as the config says {scheme}. {REMEDY}"
             )
         if is_tiled_expert:
             self._check_tile_scales(layer, scheme)
-
-    def _tensor(self, layer: str, kind: str) -> str:
-        """A fused tensor of experts is a layer's weight and its name at once."""
-        if layer not in self.tensors:
-            return f"{layer}.{kind}"
-        return layer if kind == FP8_WEIGHT else f"{layer}_{kind}"
 
     def _check_tile_scales(self, expert: str, scheme: Scheme) -> None:
         """vLLM loads those of ModelOpt's FP8 experts only under the name that DeepSeek uses."""

@@ -8,6 +8,5 @@ share.py       which experts this rank holds, and which rows and columns of each
 loader.py      checked loading of their tensors ...
 stored.py      ... from a checkpoint that is already NVFP4
 at_load.py     ... from one that is quantized as it loads
-names.py       gets their tensors past a model's own loading code ...
-gpt_oss.py     ... and past that model's
+direct.py      gets their tensors past a model's own loading code
 """

@@ -24,7 +24,6 @@ from nvfp4_linear.format import BLOCK
 from nvfp4_linear.moe.stack import join_rows
 from nvfp4_linear.weight import NVFP4Weight
 from nvfp4_tl.vllm.checks import FLOATS, expect, expect_finite, lacking
-from nvfp4_tl.vllm.experts.gpt_oss import true_address
 from nvfp4_tl.vllm.experts.share import DOWN, UP, Part, Share
 from nvfp4_tl.vllm.stored import DUMMY_GLOBAL_SCALE, DUMMY_SCALE_BYTE
 
@@ -48,8 +47,6 @@ class ExpertLoader(ABC):
                 attributes = {"weight_loader": MethodType(_weight_loader, layer)}
                 vars(parameter).update(attributes, dummy_weight_value=dummy)
                 layer.register_parameter(f"{projection}_{kind}", parameter)
-            # vLLM turns a fused tensor of block scales the way that it turns the weights.
-            getattr(layer, f"{projection}_{self.names.scales}").quant_method = "block"
 
     @abstractmethod
     def load(self, layer: RoutedExperts, place: int, part: Part, kind: str, tensor: Tensor) -> None:
@@ -149,7 +146,6 @@ def _weight_loader(
 ) -> bool:
     """Bound to the layer, with the arguments of vLLM's own loader, which reloading relies on."""
     kind = weight_name.rpartition(".")[2].partition("_")[2]
-    shard_id, kind = true_address(loaded_weight) or (shard_id, kind)
     loader = layer.nvfp4_loader
     if shard_id not in loader.share.parts or kind not in (*loader.names, "bias"):
         raise NVFP4Error(

@@ -35,8 +35,7 @@ class AdaptableExpertsMethod(NVFP4ExpertsMethod):
                 "let --max-loras hold them all."
             )
         super().create_weights(layer, **sizes)
-        names = layer.quant_config.expert_names
-        experts = ModularExperts(self.moe, partial(self.run, layer), names)
+        experts = ModularExperts(self.moe, partial(self.run, layer))
         exchange = maybe_make_prepare_finalize(
             self.moe, experts.quant_config, allow_new_interface=True
         )

@@ -20,15 +20,14 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeig
 
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.moe import Adapter
-from nvfp4_tl.vllm.experts.names import ExpertNames
 
 Run = Callable[[Tensor, Tensor, Tensor, Adapter | None], Tensor]  # x, ids, weights, adapter
 
 
 class ModularExperts(LoRAExpertsMixin, FusedMoEExpertsModular):
-    def __init__(self, moe: FusedMoEConfig, run: Run, names: ExpertNames) -> None:
+    def __init__(self, moe: FusedMoEConfig, run: Run) -> None:
         super().__init__(moe, FUSED_MOE_UNQUANTIZED_CONFIG)  # tokens arrive unrounded
-        self._run, self._names = run, names
+        self._run = run
         count, hidden = moe.num_local_experts, moe.hidden_dim
         inner = moe.intermediate_size_per_partition
         self._up_rows = inner * (2 if moe.is_act_and_mul else 1)
@@ -45,7 +44,6 @@ class ModularExperts(LoRAExpertsMixin, FusedMoEExpertsModular):
                 "only other layers, as in --lora-target-modules qkv_proj o_proj."
             )
         super().set_lora_context(ctx)
-        self._names.is_under_lora = True
 
     def apply(
         self,

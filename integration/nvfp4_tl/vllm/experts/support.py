@@ -1,10 +1,12 @@
 """vLLM's description of a layer's experts: what it means in our terms, and what cannot work."""
 
 import math
+from collections.abc import Collection
 
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe import FusedMoEConfig, RoutedExperts
 
+from nvfp4_linear.checkpoint.scheme import UNQUANTIZED
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.moe.activation import KINDS, Activation, silu_reaches
 from nvfp4_tl.vllm.layers import Mixture
@@ -71,11 +73,25 @@ def refuse_unbalanceable(layer: RoutedExperts, mixture: Mixture, first: Mixture)
             f"{first.name} is {first.scheme} and {mixture.name} is {mixture.scheme}, but "
             "--enable-eplb needs all layers' experts alike. Leave it out, or quantize them all."
         )
-    if mixture.is_fused and moe.num_experts > moe.num_logical_experts:
+
+
+def refuse_replicas_of_stacks(layer: RoutedExperts, mixture: Mixture) -> None:
+    """For stacks that are left to the model's own loading code."""
+    if layer.moe_config.num_experts > layer.moe_config.num_logical_experts:
         raise NVFP4Error(
             f"{mixture.name} is stored in 3-D tensors, from which vLLM loads no redundant experts. "
-            "Set --eplb-config.num_redundant_experts to 0, or store the experts singly with "
-            "`weight_tools quantize` or `convert`."
+            "Set --eplb-config.num_redundant_experts to 0, or use `weight_tools quantize`."
+        )
+
+
+def refuse_in_gpt_oss(mixture: Mixture, stored_layers: Collection[str]) -> None:
+    """vLLM's own methods take this model's experts only as floats, in the stacks of its release."""
+    is_single = not mixture.layouts and f"{mixture.name}.0.up_proj" in stored_layers
+    if is_single or mixture.scheme != UNQUANTIZED:
+        found = "stored as single experts" if is_single else mixture.scheme
+        raise NVFP4Error(
+            f"{mixture.name} is {found}, which vLLM's gpt-oss does not load. Quantize the model "
+            "again, with these experts in NVFP4."
         )
 
 

@@ -1,0 +1,61 @@
+"""What happens to a checkpoint's tensors on their way to a model's own loading code.
+
+That code differs from model to model, and much of it drops what it does not know, or casts it.
+vLLM's hook for this, `get_checkpoint_weight_mapper`, is skipped by some models and comes after the
+renaming of others. So the `load_weights` of a model that uses our method is wrapped.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from nvfp4_linear.checkpoint.config import QUANT_METHOD
+from nvfp4_tl.vllm.casts import uncastable
+
+if TYPE_CHECKING:
+    from nvfp4_tl.vllm.config import NVFP4Config
+
+Weights = Iterable[tuple[str, Tensor]]
+
+
+@functools.cache
+def install() -> None:
+    """Have every model that this process creates with our method load through `_load_weights`."""
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+    create = BaseModelLoader.create_model
+
+    @functools.wraps(create)
+    def create_model(*args: Any, **kwargs: Any) -> nn.Module:
+        model = create(*args, **kwargs)
+        layers = (module for module in model.modules() if hasattr(module, "quant_method"))
+        configs = filter(None, (getattr(layer, "quant_config", None) for layer in layers))
+        if config := next((each for each in configs if each.get_name() == QUANT_METHOD), None):
+            model.load_weights = functools.partial(_load_weights, config, model, model.load_weights)
+        return model
+
+    BaseModelLoader.create_model = create_model
+
+
+def _load_weights(
+    config: "NVFP4Config",
+    model: nn.Module,
+    load: Callable[[Weights], set[str] | None],
+    weights: Weights,
+) -> set[str] | None:
+    """Gives the names of the parameters that were loaded, if the model does."""
+    from nvfp4_tl.vllm.experts.direct import DirectExperts
+
+    experts = DirectExperts(model)
+
+    def for_the_model() -> Iterator[tuple[str, Tensor]]:
+        for stored in weights:
+            for name, tensor in experts.split(*stored):
+                if not experts.load(name, tensor):
+                    is_claimed = name.rpartition(".")[0] in config.layers.claimed
+                    yield name, tensor if is_claimed else uncastable(name, tensor)
+
+    loaded = load(for_the_model())
+    return None if loaded is None else {*loaded, *experts.loaded}

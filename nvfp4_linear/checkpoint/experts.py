@@ -1,0 +1,201 @@
+"""Every way to store the experts of a mixture, and how each maps onto single experts.
+
+A single expert's layers are `<mixture>.<number>.<leaf>`, each [out, in]. A stack holds a layer of
+every expert in one tensor, with gate and up apart or together:
+
+    gate, up [E, I, H]   gate_up [E, 2I, H]   down [E, H, I]       or all transposed
+
+Shapes tell which. They cannot tell whether gate and up alternate, so that goes by model type.
+A stack's bias and scales are stacked likewise, or are one number for all experts.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+from torch import Tensor
+
+from nvfp4_linear.checkpoint.headers import Spec
+from nvfp4_linear.checkpoint.settings import model_type, setting
+
+GATE, UP, DOWN = "gate_proj", "up_proj", "down_proj"
+NUMBERED = {GATE: "w1", UP: "w3", DOWN: "w2"}  # what some families call them
+_LEAVES = {  # of the single layers that each stack holds
+    **{leaf: (leaf,) for leaf in (*NUMBERED, *NUMBERED.values())},
+    "gate_up_proj": (GATE, UP),
+    "w13": ("w1", "w3"),
+    "input_linear": (GATE, UP),
+    "output_linear": (DOWN,),
+}
+_WHOLE_EXPERTS = {GATE, UP, DOWN}, {"w1", "w3", "w2"}, {UP, DOWN}
+_SINGLE = re.compile(r"(.*\.experts)\.(\d+)\.([^.]+)")
+_STACK = re.compile(rf"(.+)\.({'|'.join(_LEAVES)})(?:(?:\.|_(?!weight$))(\w+))?")
+_WEIGHTS = ("weight", "weight_packed", "blocks")
+
+# These hold the starts of model types.
+_GRANITE, _STEP = ("granitemoe",), ("step3", "step5")
+_TRANSPOSED = ("ergo", "gpt_oss", "llama4", "qwen3_vl_moe")
+_INTERLEAVED = ("gpt_oss",)
+_NUMBERED_ONLY = ("deepseek_v4", "kimi_linear", "lfm2_moe", "minimax", "mixtral", "phimoe")
+_STACKED_ONLY = (  # transformers loads their experts in no other form
+    *(*_TRANSPOSED, *_GRANITE, *_STEP),
+    *("diffusion_gemma", "gemma4", "hy_v4", "lara_mini", "mistral4"),
+    *("mistral_large4", "muse_spark", "qwen3_5_moe", "qwen4_exp", "zaya"),
+)
+
+
+class Expert(NamedTuple):
+    """A layer of a single expert."""
+
+    mixture: str  # ends in "experts"
+    number: int
+    leaf: str
+
+
+class View(NamedTuple):
+    """A tensor of one layer, as a part of a stored tensor."""
+
+    tensor: str
+    expert: int | None = None
+    transposed: bool = False
+    rows: slice | None = None
+
+    def cut(self, stored: Tensor) -> Tensor:
+        """From the tensor, or from the expert's share of it; the memory is shared."""
+        upright = stored.T if self.transposed else stored
+        return upright if self.rows is None else upright[self.rows]
+
+    def spec(self, stored: Spec) -> Spec:
+        shape = stored.shape if self.expert is None else stored.shape[1:]
+        shape = shape[::-1] if self.transposed else shape
+        if self.rows is not None:
+            shape = len(range(shape[0])[self.rows]), *shape[1:]
+        return Spec(stored.dtype, shape)
+
+
+class Layout(NamedTuple):
+    """How the stacks of one mixture lie."""
+
+    mixture: str
+    experts: int
+    transposed: bool
+    interleaved: bool
+
+    @classmethod
+    def usual(cls, kind: str, mixture: str, experts: int) -> Self:
+        """As models of this type are released."""
+        return cls(mixture, experts, kind.startswith(_TRANSPOSED), kind.startswith(_INTERLEAVED))
+
+
+def expert_of(layer: str) -> Expert | None:
+    match = _SINGLE.fullmatch(layer)
+    return match and Expert(match[1], int(match[2]), match[3])
+
+
+def released_name(config: Mapping[str, Any], layer: str) -> str:
+    """llm-compressor renames the experts' w1, w3 and w2, and transformers then misses them."""
+    expert = expert_of(layer)
+    if expert and expert.leaf in NUMBERED and model_type(config).startswith(_NUMBERED_ONLY):
+        return layer.removesuffix(expert.leaf) + NUMBERED[expert.leaf]
+    return layer
+
+
+def find_layouts(config: Mapping[str, Any], specs: Mapping[str, Spec]) -> dict[str, Layout]:
+    """For each module that holds stacks, their layout, if it is certain."""
+    stacks: dict[str, dict[str, str]] = defaultdict(dict)
+    for name, spec in specs.items():
+        if len(spec.shape) > 2 and (match := _STACK.fullmatch(name)):
+            parent, stack, kind = match.groups("weight")
+            if kind in _WEIGHTS and _holds_experts(model_type(config), parent, stack, spec):
+                stacks[parent][stack] = name
+    layouts = {}
+    for parent, names in stacks.items():
+        if (transposed := _is_transposed(config, parent, names, specs)) is not None:
+            mixture = re.sub(r"\.(experts|switch_mlp)$", "", parent) + ".experts"
+            count = max(specs[name].shape[0] for name in names.values())
+            usual = Layout.usual(model_type(config), mixture, count)
+            layouts[parent] = usual._replace(transposed=transposed)
+    return layouts
+
+
+def split_stack(name: str, spec: Spec, layouts: Mapping[str, Layout]) -> dict[str, View]:
+    """The single experts' tensors that lie in a stored tensor. None do, if it is no stack."""
+    if not (match := _STACK.fullmatch(name)) or not (layout := layouts.get(match[1])):
+        return {}
+    _, stack, kind = match.groups("weight")
+    leaves, is_stacked = _LEAVES[stack], spec.shape[:1] == (layout.experts,)
+    transposed = layout.transposed and is_stacked and len(spec.shape) == 3
+    rows = spec.shape[2 if transposed else 1] if is_stacked and len(spec.shape) > 1 else 1
+    views = {}
+    for part, leaf in enumerate(leaves):
+        side_by_side = slice(part * rows // len(leaves), (part + 1) * rows // len(leaves))
+        span = slice(part, None, len(leaves)) if layout.interleaved else side_by_side
+        for expert in range(layout.experts):
+            view = View(
+                name, expert if is_stacked else None, transposed, span if rows > 1 else None
+            )
+            views[f"{layout.mixture}.{expert}.{leaf}.{kind}"] = view
+    return views
+
+
+def split_experts(config: Mapping[str, Any], specs: Mapping[str, Spec]) -> dict[str, View]:
+    """The single experts' tensors, for all stacks whose layout is certain."""
+    layouts = find_layouts(config, specs)
+    stacks = (split_stack(name, spec, layouts) for name, spec in specs.items())
+    return {name: view for views in stacks for name, view in views.items()}
+
+
+def stacked_specs(config: Mapping[str, Any], singles: Mapping[str, Spec]) -> dict[str, Spec]:
+    """The tensors that single experts must become again, in a family that needs them stacked."""
+    kind, stacked = model_type(config), {}
+    experts = filter(None, (expert_of(name.removesuffix(".weight")) for name in singles))
+    counts = {mixture: number + 1 for mixture, number, _ in sorted(experts)}
+    for mixture, count in counts.items() if kind.startswith(_STACKED_ONLY) else ():
+        parent, suffix = mixture, ""
+        stacks = ["gate_up_proj" if f"{mixture}.0.{GATE}.weight" in singles else UP, DOWN]
+        if kind.startswith(_GRANITE + _STEP):
+            parent, suffix = mixture.removesuffix(".experts"), ".weight"
+            stacks = [*NUMBERED] if kind.startswith(_STEP) else ["input_linear", "output_linear"]
+        for stack in stacks:
+            leaves = _LEAVES[stack]
+            for tensor, ending in ("weight", suffix), ("bias", "_bias"):
+                if spec := singles.get(f"{mixture}.0.{leaves[0]}.{tensor}"):
+                    shape = spec.shape[0] * len(leaves), *spec.shape[1:]
+                    shape = shape[::-1] if kind.startswith(_TRANSPOSED) else shape
+                    stacked[f"{parent}.{stack}{ending}"] = Spec(spec.dtype, (count, *shape))
+    return stacked
+
+
+def _holds_experts(kind: str, parent: str, stack: str, spec: Spec) -> bool:
+    """A convolution is 3-D too, and may have a stack's name, but is never quantized."""
+    if stack.endswith("_linear"):  # in JetMoE, experts of attention
+        return kind.startswith(_GRANITE)
+    return spec.is_narrow or parent.endswith((".experts", ".moe"))
+
+
+def _is_transposed(
+    config: Mapping[str, Any], parent: str, names: Mapping[str, str], specs: Mapping[str, Spec]
+) -> bool | None:
+    """None if the shapes and the model's type leave any doubt. `names` has each stack's weight."""
+    may_be = model_type(config).startswith(_TRANSPOSED)
+    shapes = {_LEAVES[stack]: specs[name].shape for stack, name in names.items()}
+    stack, name = min(names.items())
+    if not specs[name].dtype.is_floating_point:  # packed codes have as many rows as their scales
+        scales = (specs.get(f"{parent}.{stack}{dot}weight_scale") for dot in "._")
+        is_upright = any(spec and spec.shape[:2] == specs[name].shape[:2] for spec in scales)
+        return may_be and len(specs[name].shape) == 3 and not is_upright
+
+    if {leaf for leaves in shapes for leaf in leaves} not in _WHOLE_EXPERTS:
+        return None
+    count, rows, columns, *_ = shapes.pop((DOWN,), None) or shapes.pop(("w2",))
+    if may_be and all(shape == (count, columns, len(n) * rows) for n, shape in shapes.items()):
+        return True
+    if any(shape != (count, len(n) * columns, rows) for n, shape in shapes.items()):
+        return None
+    if any(len(leaves) > 1 for leaves in shapes):
+        return False
+    # Without gate and up in one tensor, transposed stacks would fit together just as well.
+    is_linear = name.endswith(".weight")  # which is [out, in], even when square
+    is_upright = rows == setting(config, "hidden_size") and (is_linear or rows != columns)
+    return False if is_upright else None
