@@ -1,4 +1,4 @@
-"""A lane's words of a brick as MFMA operands, in registers. layout.py draws the bits.
+"""A lane's words of an atom as MFMA operands, in registers. layout.py draws the bits.
 
 The 16 codes of a block have only eight magnitudes. Those are worked out once, into a table of
 eight bytes (two tables, for 16 bits), from which one instruction picks the bytes of four codes.
@@ -10,7 +10,7 @@ eight bytes (two tables, for 16 bits), from which one instruction picks the byte
 import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr
 
-from nvfp4_linear.backends.mi300.floats import (
+from nvfp4_linear.backends.mi300.intrinsics import (
     FNUZ_WORTH,
     SIGN_BITS,
     constant,
@@ -21,6 +21,9 @@ from nvfp4_linear.backends.mi300.floats import (
     with_fnuz_signs,
 )
 from nvfp4_linear.format import E2M1_MAGNITUDES, E2M1_MAX
+
+# What the accumulator is still to be multiplied by.
+GAINS = {"a16": 1.0, "fp8": E2M1_MAX / FNUZ_WORTH**2}
 
 _EVEN_BYTES, _ODD_BYTES = 0x06040200, 0x07050301
 _FIRST_PAIR, _SECOND_PAIR = 0x05010400, 0x07030602  # of a word of low bytes and one of high bytes
@@ -37,45 +40,45 @@ def _block_scale(scales: PrimExpr, block: PrimExpr) -> PrimExpr:
 
 
 def _four_codes(word: PrimExpr, half: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
-    """For four of a word's columns: their places in a table, and their signs as top bits."""
+    """For four of a word's columns: their indices in a table, and their signs as top bits."""
     shift = T.cast(4 * half, T.uint32)
     return word >> shift & T.uint32(0x07070707), word << 4 - shift
 
 
 @T.macro
-def decode_to_fp8(codes: Buffer, scales: Buffer, brick: PrimExpr, operands: Buffer) -> None:
-    """Fill `operands[brick, :8]`."""
+def decode_to_fp8(codes: Buffer, scales: Buffer, strip: PrimExpr, operands: Buffer) -> None:
+    """Fill `operands[strip, :8]`."""
     for block in T.unroll(2):
-        scale = _block_scale(scales[brick], block)
+        scale = _block_scale(scales[strip], block)
         small = fnuz_magnitudes(_magnitudes(scale, FNUZ_WORTH / E2M1_MAX)[:4])
         large = fnuz_magnitudes(_magnitudes(scale, FNUZ_WORTH / E2M1_MAX)[4:])
         for four in T.unroll(4):
-            places, signs = _four_codes(codes[brick, 2 * block + four // 2], four % 2)
-            magnitudes = pick_bytes(small, large, places)
-            operands[brick, 4 * block + four] = with_fnuz_signs(magnitudes, signs)
+            selectors, signs = _four_codes(codes[strip, 2 * block + four // 2], four % 2)
+            magnitudes = pick_bytes(small, large, selectors)
+            operands[strip, 4 * block + four] = with_fnuz_signs(magnitudes, signs)
 
 
 def _byte_tables(scale: PrimExpr, which: int, dtype: str) -> tuple[PrimExpr, PrimExpr]:
     """The low or the high bytes of the eight magnitudes, as 16-bit floats."""
     sizes = _magnitudes(scale, 1)
     pairs = [exact_pair(sizes[at], sizes[at + 1], dtype) for at in range(0, 8, 2)]
-    places = T.uint32(which)
-    return pick_bytes(pairs[0], pairs[1], places), pick_bytes(pairs[2], pairs[3], places)
+    selectors = T.uint32(which)
+    return pick_bytes(pairs[0], pairs[1], selectors), pick_bytes(pairs[2], pairs[3], selectors)
 
 
 @T.macro
 def decode_to_16_bits(
-    codes: Buffer, scales: Buffer, brick: PrimExpr, operands: Buffer, dtype: str
+    codes: Buffer, scales: Buffer, strip: PrimExpr, operands: Buffer, dtype: str
 ) -> None:
-    """Fill `operands[brick, :16]`."""
+    """Fill `operands[strip, :16]`."""
     for block in T.unroll(2):
-        scale = _block_scale(scales[brick], block)
+        scale = _block_scale(scales[strip], block)
         small_lows, large_lows = _byte_tables(scale, _EVEN_BYTES, dtype)
         small_highs, large_highs = _byte_tables(scale, _ODD_BYTES, dtype)
         for four in T.unroll(4):
-            places, signs = _four_codes(codes[brick, 2 * block + four // 2], four % 2)
-            lows = pick_bytes(small_lows, large_lows, places)
-            highs = pick_bytes(small_highs, large_highs, places) | signs & T.uint32(SIGN_BITS)
+            selectors, signs = _four_codes(codes[strip, 2 * block + four // 2], four % 2)
+            lows = pick_bytes(small_lows, large_lows, selectors)
+            highs = pick_bytes(small_highs, large_highs, selectors) | signs & T.uint32(SIGN_BITS)
             at = 8 * block + 2 * four
-            operands[brick, at] = pick_bytes(lows, highs, T.uint32(_FIRST_PAIR))
-            operands[brick, at + 1] = pick_bytes(lows, highs, T.uint32(_SECOND_PAIR))
+            operands[strip, at] = pick_bytes(lows, highs, T.uint32(_FIRST_PAIR))
+            operands[strip, at + 1] = pick_bytes(lows, highs, T.uint32(_SECOND_PAIR))

@@ -4,7 +4,7 @@
 #define __global__ __attribute__((global))
 #define __device__ __attribute__((device))
 #define __shared__ __attribute__((shared, aligned(16)))
-// With room for two waves a SIMD, clang keeps MFMA sums in the registers that arithmetic can read.
+// With room for two waves a SIMD, clang keeps accumulators in VGPRs, which the VALU can read.
 #define __launch_bounds__(threads, ...) \
   __attribute__((amdgpu_flat_work_group_size(1, threads), amdgpu_waves_per_eu(2)))
 #endif

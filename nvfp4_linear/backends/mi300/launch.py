@@ -9,17 +9,17 @@ from nvfp4_linear.backends.kernel_cache import KernelSpec, build_kernels
 from nvfp4_linear.backends.mi300 import hip, layout
 from nvfp4_linear.backends.mi300.compiler import kernel_spec
 from nvfp4_linear.backends.mi300.tiling import (
-    CHUNK_COLUMNS,
-    FRAGMENT,
+    QUAD,
     QUANTIZER,
+    VECTOR_COLUMNS,
     Tiling,
     tilings_of,
 )
 from nvfp4_linear.backends.selfcheck import Trial, launching
 from nvfp4_linear.weight import Prepared
 
-_CHUNK_BYTES = 16
-# M, N and K end inside a second tile of every tiling, and inside a wave's second step.
+_VECTOR_BYTES = 16
+# M, N and K end inside a second tile of every tiling, and inside a wave's second K tile.
 _TRIAL_SHAPE = (131, 148, 1224)
 
 
@@ -42,54 +42,57 @@ class Kernels:
         self, tiling: Tiling, x: Tensor, prepared: Prepared, bias: Tensor | None, out_features: int
     ) -> Tensor:
         """Allocates from PyTorch and waits for nothing, so a graph can capture it."""
-        bricks, exponents, scale = prepared
-        bricks_down, steps, _ = bricks.shape
-        tokens, fragments = len(x), -(-out_features // FRAGMENT)
-        y = x.new_empty(tokens, fragments * FRAGMENT)
-        tensors = {"W": bricks, "Exponents": exponents, "Scale": scale, "Y": y}
+        atoms, exponents, scale = prepared
+        down, k_tiles, _ = atoms.shape
+        tokens, quads = len(x), -(-out_features // QUAD)
+        y = x.new_empty(tokens, quads * QUAD)
+        tensors = {"W": atoms, "Exponents": exponents, "Scale": scale, "Y": y}
         # Without a bias the kernel reads one all the same, and ignores it.
         tensors["Bias"] = scale if bias is None else bias.to(x.dtype).contiguous()
         if tiling.precision == "fp8":
             tensors["X"], tensors["TokenScales"] = self.round_tokens(x)
         else:
-            tensors["X"] = _in_whole_chunks(x)
+            tensors["X"] = _in_whole_vectors(x)
         sizes = {
             "tokens": tokens,
-            "x_chunks": tensors["X"].nbytes // tokens // _CHUNK_BYTES,
-            "steps": steps,
-            "bricks_down": bricks_down,
+            "x_vectors": tensors["X"].nbytes // tokens // _VECTOR_BYTES,
+            "k_tiles": k_tiles,
+            "down": down,
             "w_rows": out_features,
-            "y_fragments": fragments,
-            "scale_count": len(scale),
-            "bias_count": len(tensors["Bias"]),
+            "y_quads": quads,
+            "scales": len(scale),
+            "biases": len(tensors["Bias"]),
             "has_bias": int(bias is not None),
         }
-        tiles = tiling.tiles(tokens, bricks_down * layout.BRICK_ROWS)
+        tiles = tiling.tiles(tokens, down * layout.STRIP)
         with hip.stream_on(x.device) as stream:
             self._kernels[str(tiling)].launch(tiles, stream, tensors, sizes)
-        if out_features % FRAGMENT:
+        if out_features % QUAD:
             return y.new_empty(tokens, out_features).copy_(y[:, :out_features])
         return y
 
     def round_tokens(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """x [M, K] as bytes, padded with zeros to whole K tiles, and each token's scale."""
-        x = _in_whole_chunks(x)
+        x = _in_whole_vectors(x)
         tokens, columns = x.shape
-        values = x.new_empty(tokens, columns + -columns % layout.BRICK_COLUMNS, dtype=torch.uint8)
+        values = x.new_empty(tokens, columns + -columns % layout.BLOCK_K, dtype=torch.uint8)
         scales = x.new_empty(tokens, dtype=torch.float32)
         tensors = {"X": x, "Values": values, "Scales": scales}
-        sizes = {"x_chunks": columns // CHUNK_COLUMNS, "chunks": values.shape[1] // CHUNK_COLUMNS}
+        sizes = {
+            "x_vectors": columns // VECTOR_COLUMNS,
+            "vectors": values.shape[1] // VECTOR_COLUMNS,
+        }
         with hip.stream_on(x.device) as stream:
             self._kernels[QUANTIZER].launch(tokens, stream, tensors, sizes | {"tokens": tokens})
         return values, scales
 
 
-def _in_whole_chunks(x: Tensor) -> Tensor:
-    """`x`, or a copy that is padded with zeros, whose rows follow each other in aligned chunks."""
+def _in_whole_vectors(x: Tensor) -> Tensor:
+    """`x`, or a copy that is padded with zeros, whose rows follow each other in aligned vectors."""
     tokens, columns = x.shape
-    if columns % CHUNK_COLUMNS == 0 and x.is_contiguous() and x.data_ptr() % _CHUNK_BYTES == 0:
+    if columns % VECTOR_COLUMNS == 0 and x.is_contiguous() and x.data_ptr() % _VECTOR_BYTES == 0:
         return x
-    padded = x.new_zeros(tokens, columns + -columns % CHUNK_COLUMNS)
+    padded = x.new_zeros(tokens, columns + -columns % VECTOR_COLUMNS)
     padded[:, :columns] = x
     return padded
 

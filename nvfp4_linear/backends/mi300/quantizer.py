@@ -9,7 +9,7 @@ from math import nan
 import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr, PrimFunc
 
-from nvfp4_linear.backends.mi300.floats import (
+from nvfp4_linear.backends.mi300.intrinsics import (
     FNUZ_WORTH,
     constant,
     fnuz_magnitudes,
@@ -18,8 +18,8 @@ from nvfp4_linear.backends.mi300.floats import (
     with_fnuz_signs,
 )
 from nvfp4_linear.backends.mi300.tiling import (
-    CHUNK_WORDS,
     QUANTIZER_THREADS,
+    VECTOR_WORDS,
     WAVE,
 )
 from nvfp4_linear.format import E4M3_MAX
@@ -30,16 +30,16 @@ _INFINITY = 0x7F800000
 
 
 def program(dtype: str) -> PrimFunc:
-    tokens, x_chunks, chunks = T.dynamic("tokens"), T.dynamic("x_chunks"), T.dynamic("chunks")
+    tokens, x_vectors, vectors = T.dynamic("tokens"), T.dynamic("x_vectors"), T.dynamic("vectors")
 
     @T.prim_func
     def nvfp4_round_tokens(
-        X: T.Tensor((tokens, x_chunks, CHUNK_WORDS), T.uint32),
-        Values: T.Tensor((tokens, chunks, 2), T.uint32),
+        X: T.Tensor((tokens, x_vectors, VECTOR_WORDS), T.uint32),
+        Values: T.Tensor((tokens, vectors, 2), T.uint32),
         Scales: T.Tensor((tokens,), T.float32),
     ) -> None:
         with T.Kernel(tokens, threads=QUANTIZER_THREADS) as token:
-            thread, rounds = T.get_thread_binding(), T.ceildiv(chunks, QUANTIZER_THREADS)
+            thread, rounds = T.get_thread_binding(), T.ceildiv(vectors, QUANTIZER_THREADS)
             amax_bits = find_amax(X, token, rounds, dtype)
             amax = T.max(T.reinterpret(amax_bits, T.float32), constant(MIN_AMAX))
             if thread == 0:
@@ -49,26 +49,26 @@ def program(dtype: str) -> PrimFunc:
             factor = T.alloc_var(T.float32, init=E4M3_MAX * FNUZ_WORTH / amax)
             rounded = T.alloc_local((2,), T.uint32)
             for i in T.serial(rounds):
-                chunk = i * QUANTIZER_THREADS + thread
-                words = load_chunk(X, token, chunk)
+                vector = i * QUANTIZER_THREADS + thread
+                words = load_vector(X, token, vector)
                 for half in T.unroll(2):
                     rounded[half] = _round_four(words[2 * half], words[2 * half + 1], factor, dtype)
-                if chunk < chunks:
+                if vector < vectors:
                     for half in T.vectorized(2):
-                        Values[token, chunk, half] = rounded[half]
+                        Values[token, vector, half] = rounded[half]
 
     return nvfp4_round_tokens
 
 
 @T.macro
-def load_chunk(X: Buffer, token: PrimExpr, chunk: PrimExpr) -> Buffer:
+def load_vector(X: Buffer, token: PrimExpr, vector: PrimExpr) -> Buffer:
     """Beyond the row, zeros."""
-    words = T.alloc_local((CHUNK_WORDS,), T.uint32)
-    for word in T.unroll(CHUNK_WORDS):
+    words = T.alloc_local((VECTOR_WORDS,), T.uint32)
+    for word in T.unroll(VECTOR_WORDS):
         words[word] = 0
-    if chunk < X.shape[1]:
-        for word in T.vectorized(CHUNK_WORDS):
-            words[word] = X[token, chunk, word]
+    if vector < X.shape[1]:
+        for word in T.vectorized(VECTOR_WORDS):
+            words[word] = X[token, vector, word]
     return words
 
 
@@ -77,8 +77,8 @@ def find_amax(X: Buffer, token: PrimExpr, rounds: PrimExpr, dtype: str) -> PrimE
     """The float32 bits of the token's largest magnitude. As an integer, NaN is largest of all."""
     thread, amax = T.get_thread_binding(), T.alloc_var(T.uint32, init=0)
     for i in T.serial(rounds):
-        words = load_chunk(X, token, i * QUANTIZER_THREADS + thread)
-        for word in T.unroll(CHUNK_WORDS):
+        words = load_vector(X, token, i * QUANTIZER_THREADS + thread)
+        for word in T.unroll(VECTOR_WORDS):
             amax = T.max(amax, T.max(*_magnitude_bits(words[word])))
     for level in T.unroll(WAVE.bit_length() - 1):
         other = T.call_extern("uint32", "nvfp4::read_lane", amax, thread % WAVE ^ 1 << level)

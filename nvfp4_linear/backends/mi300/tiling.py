@@ -6,14 +6,14 @@ The sizes and thresholds follow from the chip's data sheet. None has been timed.
 from dataclasses import dataclass
 from typing import Any
 
-from nvfp4_linear.backends.mi300.layout import BRICK_ROWS
+from nvfp4_linear.backends.mi300.layout import STRIP
 
 ARCH = "gfx942"
 WAVE = 64
 MFMA_TOKENS = 16
-FRAGMENT = 4  # a lane's share of an MFMA's 16 x 16 sums: neighbouring rows of one token
-CHUNK_WORDS = 4  # the widest load
-CHUNK_COLUMNS = 8  # of 16-bit activations
+QUAD = 4  # a lane's share of an MFMA's 16 x 16 accumulators: neighbouring rows of one token
+VECTOR_WORDS = 4  # the widest load
+VECTOR_COLUMNS = 8  # of 16-bit activations
 
 QUANTIZER = "round_tokens"  # the name of the one kernel that has no tiling
 QUANTIZER_THREADS = 256
@@ -25,51 +25,52 @@ MOST_16_BIT_TOKENS = 32
 
 @dataclass(frozen=True)
 class Tiling:
-    """A workgroup computes a tile of `tokens` x `rows`, in steps of one brick's columns."""
+    """A workgroup computes a tile of `block_m` tokens by `block_n` rows, an atom at a time."""
 
     precision: str  # "a16" or "fp8"
-    tokens: int
-    bricks: int  # that a wave takes in a step, one below the other
+    block_m: int
+    strips: int  # that one wave takes
     waves: int
-    splits_k: bool  # waves take different steps of the same rows, or else different rows
+    splits_k: bool  # waves take different K tiles of the same rows, or else different rows
 
     def __str__(self) -> str:
-        return f"{self.precision}_{self.tokens}x{self.rows}"
+        return f"{self.precision}_{self.block_m}x{self.block_n}"
 
     @property
-    def rows(self) -> int:
-        return self.bricks * BRICK_ROWS * (1 if self.splits_k else self.waves)
+    def block_n(self) -> int:
+        return self.strips * STRIP * (1 if self.splits_k else self.waves)
 
     @property
     def threads(self) -> int:
         return self.waves * WAVE
 
     @property
-    def groups(self) -> int:
+    def token_frags(self) -> int:
         """Runs of 16 tokens, each of which is one MFMA's."""
-        return self.tokens // MFMA_TOKENS
+        return self.block_m // MFMA_TOKENS
 
     @property
-    def fetched_groups(self) -> int:
+    def loaded_frags(self) -> int:
         """Those that one wave reads from global memory."""
-        return self.groups if self.splits_k else self.groups // self.waves
+        return self.token_frags if self.splits_k else self.token_frags // self.waves
 
     @property
-    def chunks(self) -> int:
-        """What holds a lane's 32 columns of a step, be they a token's or a decoded row's."""
+    def vectors(self) -> int:
+        """What holds a lane's 32 columns of a K tile, be they a token's or a decoded row's."""
         return 2 if self.precision == "fp8" else 4
 
     def tiles(self, tokens: Any, rows: Any) -> Any:
         """The workgroups of a product. Takes numbers or TileLang expressions."""
-        return (tokens + self.tokens - 1) // self.tokens * ((rows + self.rows - 1) // self.rows)
+        m, n = self.block_m, self.block_n
+        return (tokens + m - 1) // m * ((rows + n - 1) // n)
 
 
 # Narrowest first. The widest take 32 KB of LDS, so that two workgroups share a compute unit.
 TILINGS = {
     precision: (
-        Tiling(precision, tokens=16, bricks=1, waves=8, splits_k=True),
-        Tiling(precision, tokens=32, bricks=2, waves=4, splits_k=True),
-        Tiling(precision, tokens=widest, bricks=2, waves=4, splits_k=False),
+        Tiling(precision, block_m=16, strips=1, waves=8, splits_k=True),
+        Tiling(precision, block_m=32, strips=2, waves=4, splits_k=True),
+        Tiling(precision, block_m=widest, strips=2, waves=4, splits_k=False),
     )
     for precision, widest in (("a16", 64), ("fp8", 128))
 }
@@ -93,8 +94,8 @@ def choose_tiling(
     narrow, middle, wide = TILINGS[precision]
     if batch_invariant:  # tilings add in different orders
         return wide
-    if tokens <= narrow.tokens:
+    if tokens <= narrow.block_m:
         return narrow
-    if tokens <= middle.tokens or 2 * wide.tiles(tokens, rows) < compute_units:
+    if tokens <= middle.block_m or 2 * wide.tiles(tokens, rows) < compute_units:
         return middle
     return wide

@@ -1,7 +1,7 @@
 // What clang gives a kernel on gfx942, for g++ on a CPU. simulator.cpp does the work.
 #include <utility>
 
-using Sums = float __attribute__((vector_size(16)));
+using Acc = float __attribute__((vector_size(16)));
 enum Format { kFp8, kBfloat16, kFloat16 };
 
 extern "C" {
@@ -12,7 +12,7 @@ int __builtin_amdgcn_ds_bpermute(int address, int value);
 int __builtin_amdgcn_readfirstlane(int value);
 unsigned __builtin_amdgcn_perm(unsigned src0, unsigned src1, unsigned selectors);
 int __builtin_amdgcn_cvt_pk_fp8_f32(float src0, float src1, int old, bool high_half);
-Sums simulate_mfma(Format format, long a, long b, Sums c);
+Acc simulate_mfma(Format format, long a, long b, Acc c);
 }
 
 #ifdef KERNEL
@@ -25,7 +25,7 @@ Sums simulate_mfma(Format format, long a, long b, Sums c);
 
 #define MFMA(name, format)                                                                    \
   template <typename Operand>                                                                 \
-  Sums name(Operand a, Operand b, Sums c, int, int, int) {                                    \
+  Acc name(Operand a, Operand b, Acc c, int, int, int) {                                    \
     return simulate_mfma(format, __builtin_bit_cast(long, a), __builtin_bit_cast(long, b), c); \
   }
 MFMA(__builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8, kFp8)

@@ -29,7 +29,7 @@ struct Lane {
   Stop stop;
   Format format;
   uint64_t a, b, result;
-  Sums sums;
+  Acc acc;
 };
 
 struct Range {
@@ -120,7 +120,7 @@ void mfma(Lane *wave) {
     for (int k = 0; k < 4 * each; ++k) {
       for (int j = 0; j < 16; ++j) d[j] += a[i][k] * b[k][j];
     }
-    for (int j = 0; j < 16; ++j) wave[16 * (i / 4) + j].sums[i % 4] += d[j];
+    for (int j = 0; j < 16; ++j) wave[16 * (i / 4) + j].acc[i % 4] += d[j];
   }
 }
 
@@ -203,11 +203,11 @@ int __builtin_amdgcn_cvt_pk_fp8_f32(float src0, float src1, int old, bool high_h
   return high_half ? (old & 0xFFFF) | pair << 16 : (old & 0xFFFF0000) | pair;
 }
 
-Sums simulate_mfma(Format format, long a, long b, Sums c) {
+Acc simulate_mfma(Format format, long a, long b, Acc c) {
   Lane &lane = lanes[thread];
-  lane.format = format, lane.a = a, lane.b = b, lane.sums = c;
+  lane.format = format, lane.a = a, lane.b = b, lane.acc = c;
   stop_at(kMfma);
-  return lane.sums;
+  return lane.acc;
 }
 
 const char *hipGetErrorString(int) { return fault; }

@@ -67,12 +67,12 @@ def test_machine_code(tiling, dtype, llvm, code_objects):
     kind = "16x16x16_bf16" if dtype == DTYPES[0] else "16x16x16_f16"
     kind, count = ("16x16x32_fp8_fp8", 4) if tiling.precision == "fp8" else (kind, 8)
     mfmas = re.findall(r"v_mfma_f32_(\w+)", listing)
-    assert mfmas == [kind] * (tiling.groups * tiling.bricks * count)
-    assert "v_accvgpr" not in listing, "sums are copied between the two kinds of registers"
+    assert mfmas == [kind] * (tiling.token_frags * tiling.strips * count)
+    assert "v_accvgpr" not in listing, "accumulators are copied between the two kinds of registers"
 
     before_mfmas = listing[: listing.index("v_mfma")]
-    wide_loads = tiling.bricks + tiling.fetched_groups * tiling.chunks
-    assert before_mfmas.count("global_load_dwordx4") == 2 * wide_loads, "no step is fetched ahead"
+    wide_loads = tiling.strips + tiling.loaded_frags * tiling.vectors
+    assert before_mfmas.count("global_load_dwordx4") == 2 * wide_loads, "no K tile is loaded ahead"
 
 
 @every_dtype

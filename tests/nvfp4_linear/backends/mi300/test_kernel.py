@@ -96,5 +96,5 @@ def test_an_output_of_over_8_gigabytes_is_addressed_in_64_bits(simulator):
     x, weight = torch.randn((1 << 15) + 3, 8).bfloat16(), random_weight(rows, 8)
     kernels_for(CPU, x.dtype, "auto")
     simulator.only_last.value = True
-    corner = multiply(tiling, x, weight)[-3:, -tiling.rows :].clone()
-    assert_is_product(corner, x[-3:], weight.rows(slice(-tiling.rows, None)), None, "a16")
+    corner = multiply(tiling, x, weight)[-3:, -tiling.block_n :].clone()
+    assert_is_product(corner, x[-3:], weight.rows(slice(-tiling.block_n, None)), None, "a16")

@@ -1,4 +1,4 @@
-"""The bricks hold what layout.py draws, and give it back."""
+"""The atoms hold what layout.py draws, and give it back."""
 
 import pytest
 import torch
@@ -22,9 +22,9 @@ def test_restore_undoes_prepare(monkeypatch, rows, columns, scale_per_row):
     assert all(same_bits(restored[name], tensor) for name, tensor in weight.to_stored().items())
 
 
-def test_a_brick_is_as_drawn():
+def test_an_atom_is_as_drawn():
     weight = random_weight(32, 256)
-    brick = layout.pack(weight)[1, 1].view(torch.uint8).tolist()
+    atom = layout.pack(weight)[1, 1].view(torch.uint8).tolist()
     codes, scales = unpack_codes(weight.codes)[16:, 128:], weight.scales[16:, 8:]
     for lane in range(64):
         q, row = divmod(lane, 16)
@@ -32,8 +32,8 @@ def test_a_brick_is_as_drawn():
         expected = [
             codes[row, at + j] | codes[row, at + j + 4] << 4 for at in starts for j in range(4)
         ]
-        assert brick[16 * lane :][:16] == expected
-        assert brick[1024 + 2 * lane :][:2] == [scales[row, q], scales[row, q + 4]]
+        assert atom[16 * lane :][:16] == expected
+        assert atom[1024 + 2 * lane :][:2] == [scales[row, q], scales[row, q + 4]]
 
 
 def test_a_weight_takes_four_and_a_half_bits_and_a_row_one_byte():
@@ -44,8 +44,8 @@ def test_a_weight_takes_four_and_a_half_bits_and_a_row_one_byte():
 @pytest.mark.parametrize(
     "name, damage",
     [
-        ("weight", lambda bricks: bricks[:, :1]),
-        ("weight", lambda bricks: bricks.transpose(0, 1).contiguous().transpose(0, 1)),
+        ("weight", lambda atoms: atoms[:, :1]),
+        ("weight", lambda atoms: atoms.transpose(0, 1).contiguous().transpose(0, 1)),
         ("weight_scale", lambda exponents: exponents.half()),
         ("weight_scale", lambda exponents: exponents[:0]),
         ("weight_scale_2", lambda scale: scale.repeat(2)),

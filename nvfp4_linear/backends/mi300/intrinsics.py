@@ -1,4 +1,4 @@
-"""Narrow floats as the bits of 32-bit words, which is how the MI300 kernels hold them all."""
+"""What the MI300 kernels do to narrow floats, which they hold as the bits of 32-bit words."""
 
 import struct
 from collections.abc import Sequence
@@ -16,8 +16,8 @@ def constant(value: float) -> PrimExpr:
     return T.reinterpret(T.uint32(*struct.unpack("I", struct.pack("f", value))), T.float32)
 
 
-def pick_bytes(low: PrimExpr, high: PrimExpr, places: PrimExpr) -> PrimExpr:
-    return T.call_pure_extern("uint32", "nvfp4::pick_bytes", low, high, places)
+def pick_bytes(low: PrimExpr, high: PrimExpr, selectors: PrimExpr) -> PrimExpr:
+    return T.call_pure_extern("uint32", "nvfp4::pick_bytes", low, high, selectors)
 
 
 def fma(a: PrimExpr, b: PrimExpr, c: PrimExpr) -> PrimExpr:
