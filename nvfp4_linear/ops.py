@@ -1,10 +1,11 @@
 """The torch custom ops. Compilers see one opaque call, so choices by token count are made inside.
 
     torch.ops.nvfp4_tl.linear(x, *prepared, bias, out_features, backend, batch_invariant=False,
-                              activations="auto")
+                              activations="auto", upcoming=None)
     torch.ops.nvfp4_tl.dequantize(*prepared, out_features, in_features, backend)
 
-`prepared` is the three tensors that the named backend's `prepare` gave.
+`prepared` is the three tensors that the named backend's `prepare` gave. `upcoming` is a hint: the
+prepared `weight` that will be read next.
 """
 
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from nvfp4_linear.backends import BACKENDS, Prepared
 from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.fusion import Fusion
 
 INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -23,7 +25,7 @@ _library = torch.library.Library("nvfp4_tl", "DEF")
 _PREPARED = "Tensor weight, Tensor weight_scale, Tensor weight_scale_2"
 _library.define(
     f"linear(Tensor x, {_PREPARED}, Tensor? bias, int out_features, str backend, "
-    'bool batch_invariant=False, str activations="auto") -> Tensor'
+    'bool batch_invariant=False, str activations="auto", Tensor? upcoming=None) -> Tensor'
 )
 _library.define(
     f"dequantize({_PREPARED}, int out_features, int in_features, str backend) -> Tensor"
@@ -50,7 +52,7 @@ def choose_linear(x: Tensor, weight: Any, bias: Tensor | None) -> Callable[..., 
     return linear if is_watched else _linear
 
 
-def _check_inputs(x: Tensor, weight: Tensor, bias: Tensor | None, out_features: int) -> None:
+def check_inputs(x: Tensor, weight: Tensor, bias: Tensor | None, out_features: int) -> None:
     if x.dtype not in INPUT_DTYPES:
         raise NVFP4Error(f"The input is {x.dtype}; convert it to bfloat16, float16 or float32.")
     if x.device != weight.device:
@@ -74,13 +76,17 @@ def _linear(
     backend: str,
     batch_invariant: bool = False,
     activations: str = "auto",
+    upcoming: Tensor | None = None,
 ) -> Tensor:
-    _check_inputs(x, weight, bias, out_features)
+    check_inputs(x, weight, bias, out_features)
     if x.numel() == 0 or out_features == 0:
         y = x.new_zeros(*x.shape[:-1], out_features)
         return y if bias is None else y.add_(bias)
     prepared = Prepared(weight, weight_scale, weight_scale_2)
     multiply = BACKENDS[backend].linear
+    if upcoming is not None and x.ndim == 2:
+        settings = batch_invariant, activations, Fusion(upcoming=upcoming)
+        return BACKENDS[backend].fused_linear(x, prepared, bias, out_features, *settings).y
     if x.ndim == 2:
         return multiply(x, prepared, bias, out_features, batch_invariant, activations)
     rows = x.reshape(-1, x.shape[-1])
@@ -98,13 +104,14 @@ def _linear_fake(
     backend: str,
     batch_invariant: bool = False,
     activations: str = "auto",
+    upcoming: Tensor | None = None,
 ) -> Tensor:
-    _check_inputs(x, weight, bias, out_features)
+    check_inputs(x, weight, bias, out_features)
     return x.new_empty(*x.shape[:-1], out_features)
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, *prepared, _, out_features, backend, _, _ = inputs
+    x, *prepared, _, out_features, backend, _, _, _ = inputs
     ctx.save_for_backward(*prepared)
     ctx.matrix = out_features, x.shape[-1], backend
 
@@ -116,7 +123,7 @@ def _linear_backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
         grad_x = grad_y @ dequantize(*ctx.saved_tensors, *ctx.matrix).to(grad_y.dtype)
     if ctx.needs_input_grad[4]:
         grad_bias = grad_y.unsqueeze(0).flatten(0, -2).sum(dim=0, dtype=torch.float32)
-    return grad_x, None, None, None, grad_bias, None, None, None, None
+    return grad_x, None, None, None, grad_bias, None, None, None, None, None
 
 
 def _dequantize(

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from nvfp4_linear import shortlist
 from nvfp4_linear.fusion import Fused, Fusion, fused_linear
 from nvfp4_linear.moe import Adapter, Experts
 from nvfp4_linear.moe.loop import loop_over_experts
@@ -94,6 +95,10 @@ class Backend(ABC):
         """What moe/op.py states: a new contiguous [M, H] of x's dtype. M and top are at least 1."""
         settings = batch_invariant, activations, adapter
         return loop_over_experts(x, ids, weights, experts, self, *settings)
+
+    def rescore(self, logits: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        """What shortlist.py states. `weight` is the head in floats."""
+        shortlist.rescore(logits, x, weight, bias)
 
     def kernel_specs(self, arch: str, dtype: torch.dtype, activations: str) -> list["KernelSpec"]:
         """Every kernel that this backend can need on `arch`. Building them needs no GPU."""

@@ -1,5 +1,6 @@
 """The method that vLLM calls to set up and run one NVFP4 linear or output head."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -19,11 +20,13 @@ from nvfp4_linear import ops
 from nvfp4_linear.backends import choose_backend
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
-from nvfp4_tl.vllm import PROCESSED, announce
+from nvfp4_tl.vllm import PROCESSED, announce, fusion
 from nvfp4_tl.vllm.compile_cache import add_to_cache_key
 from nvfp4_tl.vllm.loader import Loader
 from nvfp4_tl.vllm.settings import Settings
 from nvfp4_tl.vllm.shard import Shard
+
+_last_built: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()  # by model
 
 
 @register_weight_loader_v2_supported_method
@@ -40,6 +43,13 @@ class NVFP4LinearMethod(LinearMethodBase):
         self.is_dummy = vllm_config.load_config.load_format == "dummy"
         self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
         self.scale_shape: torch.Size | None = None  # of the global scale, once loaded
+        self.upcoming: nn.Module | None = None  # the linear that most likely runs next
+        offload = vllm_config.offload_config
+        self.is_offloaded = (
+            offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0
+        )
+        if settings.fuse:
+            fusion.install(self.compilation_config)
 
     def create_weights(
         self,
@@ -55,6 +65,12 @@ class NVFP4LinearMethod(LinearMethodBase):
         shard = Shard.of(layer, self.names, output_partition_sizes, input_size_per_partition)
         self.loader.attach(layer, shard, weight_loader)
         self.out_features = shard.rows
+        is_halved = len(output_partition_sizes) == 2 and len(set(output_partition_sizes)) == 1
+        self.is_gated = self.settings.fuse and is_halved
+        if self.settings.fuse and not self.is_offloaded and isinstance(layer, LinearBase):
+            if (previous := _last_built.get(layer.quant_config)) and (method := previous()):
+                method.upcoming = layer
+            _last_built[layer.quant_config] = weakref.ref(self)
 
     def process_weights_after_loading(self, layer: LinearBase) -> None:
         if getattr(layer, PROCESSED, False):
@@ -64,7 +80,7 @@ class NVFP4LinearMethod(LinearMethodBase):
         requested, activations = self.settings.backend, self.settings.activations
         choice = choose_backend(weight.codes.device, requested, activations, layer.params_dtype)
         announce("nvfp4_tl uses the %s", choice)
-        prepared = choice.backend.prepare(weight)
+        prepared = choice.backend.prepare_for(weight, activations, self.is_gated)
         for name, tensor in zip(STORED_NAMES, prepared, strict=True):
             hold(layer, name, tensor)
         self.backend_name = choice.backend.name
@@ -79,6 +95,7 @@ class NVFP4LinearMethod(LinearMethodBase):
         )
 
     def apply(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        upcoming = getattr(self.upcoming, "weight", None)  # absent or elsewhere while it loads
         return ops.linear(
             x,
             layer.weight,
@@ -89,6 +106,7 @@ class NVFP4LinearMethod(LinearMethodBase):
             self.backend_name,
             self.batch_invariant,
             self.settings.activations,
+            upcoming if upcoming is not None and upcoming.device == x.device else None,
         )
 
     def _shaped_as_before(self, weight: NVFP4Weight, name: str) -> NVFP4Weight:

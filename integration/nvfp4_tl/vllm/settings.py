@@ -14,6 +14,12 @@ class Settings:
     activations: str = "auto"
     backend: str = "auto"
     quantize_lm_head: bool = False
+    head: str = "full"
+    fuse: bool = True
+
+    @property
+    def has_shortlist(self) -> bool:
+        return self.head == "shortlist"
 
     @classmethod
     def read(cls, additional_config: object, default_activations: str | None) -> Self:
@@ -30,8 +36,15 @@ class Settings:
         settings = cls(**{"activations": default_activations or "auto", **given})
         try:
             check_settings(settings.backend, settings.activations)
-            if not isinstance(value := settings.quantize_lm_head, bool):
-                raise NVFP4Error(f"quantize_lm_head={value!r} is neither true nor false.")
+            for name in "quantize_lm_head", "fuse":
+                if not isinstance(value := getattr(settings, name), bool):
+                    raise NVFP4Error(f"{name}={value!r} is neither true nor false.")
+            if settings.head not in ("full", "shortlist"):
+                raise NVFP4Error(
+                    f"head={settings.head!r} is not available; choose full or shortlist."
+                )
+            if settings.has_shortlist and settings.quantize_lm_head:
+                raise NVFP4Error("A shortlist needs the 16-bit head that quantize_lm_head drops.")
         except NVFP4Error as error:
             raise NVFP4Error(
                 f"{error} Set it under {QUANT_METHOD} in --additional-config."

@@ -12,7 +12,8 @@ from nvfp4_linear.backends.cuda.cost import Chip
 from nvfp4_linear.backends.cuda.experts import grouped, step_specs
 from nvfp4_linear.backends.cuda.experts.launch import checked_steps
 from nvfp4_linear.backends.cuda.family import Family
-from nvfp4_linear.backends.cuda.launch import Kernels, Launch, aligned, empty
+from nvfp4_linear.backends.cuda.head import checked_shortlist, shortlist_specs
+from nvfp4_linear.backends.cuda.launch import Kernels, Launch, aligned, empty, is_dense
 from nvfp4_linear.backends.cuda.schedule import Problem
 from nvfp4_linear.backends.cuda.selfcheck import checked_kernels
 from nvfp4_linear.backends.cuda.tiling import ROW_ALIGNMENT
@@ -135,10 +136,17 @@ class CudaBackend(Backend):
         plan = grouped.plan_for(self, x, ids, experts, batch_invariant, activations)
         return grouped.run(plan, aligned(x), ids, weights, experts, adapter)
 
+    def rescore(self, logits: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        is_aligned = all(t.shape[1] % ROW_ALIGNMENT == 0 and is_dense(t) for t in (logits, weight))
+        if not is_aligned or x.dtype == torch.float32:
+            return super().rescore(logits, x, weight, bias)
+        with torch.cuda.device(x.device):
+            return checked_shortlist(x.get_device(), x.dtype)(logits, x, weight, bias)
+
     def kernel_specs(self, arch: str, dtype: torch.dtype, activations: str) -> list[KernelSpec]:
         build = arch, kernel_dtype(dtype)
         products = [spec for family in self.families(activations) for spec in family.specs(*build)]
-        return products + step_specs(*build)
+        return products + step_specs(*build) + shortlist_specs(*build)
 
     def warm_up(self, device: torch.device, dtype: torch.dtype, activations: str = "auto") -> None:
         for family in self.families(activations):

@@ -124,8 +124,10 @@ def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def is_dense(x: Tensor) -> bool:
+    """Whether it is contiguous and starts on a 16-byte boundary."""
+    return x.stride() == _strides(x.shape) and x.data_ptr() % 16 == 0
+
+
 def aligned(x: Tensor) -> Tensor:
-    """`x`, or a copy of it, that is contiguous and starts on a 16-byte boundary."""
-    if x.stride() == _strides(x.shape) and x.data_ptr() % 16 == 0:
-        return x
-    return x.new_empty(x.shape).copy_(x)
+    return x if is_dense(x) else x.new_empty(x.shape).copy_(x)
