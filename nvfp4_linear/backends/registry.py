@@ -2,7 +2,7 @@
 
 from nvfp4_linear.backends.base import Backend
 from nvfp4_linear.backends.hopper import HopperBackend
-from nvfp4_linear.backends.mi300 import MI300Backend
+from nvfp4_linear.backends.mi300 import MI300Backend, MI350Backend
 from nvfp4_linear.backends.mma import MMABackend
 from nvfp4_linear.backends.reference import ReferenceBackend
 from nvfp4_linear.backends.sm120 import SM120Backend
@@ -12,6 +12,7 @@ _FASTEST_FIRST = (
     SM120Backend(),
     MMABackend(),
     MI300Backend(),
+    MI350Backend(),
     ReferenceBackend(),
 )
 BACKENDS: dict[str, Backend] = {backend.name: backend for backend in _FASTEST_FIRST}

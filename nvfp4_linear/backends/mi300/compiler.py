@@ -24,8 +24,9 @@ from nvfp4_linear.errors import CompileError
 
 CLANG_VARIABLE = "NVFP4_TL_CLANG"
 
+_OLDEST_CLANG = {"gfx942": 17, "gfx950": 20}
 _FLAGS = (
-    *("-x", "hip", "-std=c++17", f"--offload-arch={ARCH}", "-O3", "-w"),
+    *("-x", "hip", "-std=c++17", "-O3", "-w"),
     *("--cuda-device-only", "--no-gpu-bundle-output", "-nogpuinc", "-nogpulib"),
     "-mcode-object-version=5",  # which every ROCm that knows the chip can load
     "-fno-strict-aliasing",  # TileLang reinterprets through pointers
@@ -50,16 +51,17 @@ class CodeObject:
         return self.source
 
 
-def kernel_spec(kernel: str, dtype: torch.dtype) -> KernelSpec:
+def kernel_spec(kernel: str, arch: str, dtype: torch.dtype) -> KernelSpec:
     """`kernel` is a tiling's name, or the quantizer's."""
     name = str(dtype).removeprefix("torch.")
 
     def compile() -> CodeObject:
-        clang = find_clang()
+        clang = find_clang(arch)
         source = hip_sources(name)[kernel]
-        return CodeObject(source, compile_source(clang, source))
+        return CodeObject(source, compile_source(clang, source, arch))
 
-    return KernelSpec(f"mi300_{name}_{kernel}", Path(__file__).parent, compile, ".hsaco")
+    prefix = "mi300" if arch == ARCH else f"mi300_{arch}"
+    return KernelSpec(f"{prefix}_{name}_{kernel}", Path(__file__).parent, compile, ".hsaco")
 
 
 def hip_sources(dtype: str) -> dict[str, str]:
@@ -89,35 +91,38 @@ def _lower(dtype: str) -> dict[str, str] | CompileError:
     )
 
 
-def compile_source(clang: str, source: str) -> bytes:
+def compile_source(clang: str, source: str, arch: str) -> bytes:
     with tempfile.TemporaryDirectory() as scratch:
         path, output = Path(scratch) / "kernel.hip", Path(scratch) / "kernel.hsaco"
         path.write_text(source)
-        result = subprocess.run([clang, *_FLAGS, str(path), "-o", str(output)], capture_output=True)
+        command = [clang, *_FLAGS, f"--offload-arch={arch}", str(path), "-o", str(output)]
+        result = subprocess.run(command, capture_output=True)
         if result.returncode:
             raise CompileError(
-                f"{clang} could not compile for {ARCH}. Set {CLANG_VARIABLE} to another clang++. "
+                f"{clang} could not compile for {arch}. Set {CLANG_VARIABLE} to another clang++. "
                 f"The cause: {_cause(result)}"
             )
         return output.read_bytes()
 
 
 @functools.cache
-def find_clang() -> str:
+def find_clang(arch: str = ARCH) -> str:
     """The first clang++ that can compile and link a kernel for the chip."""
     unfit = []
     for clang in dict.fromkeys(filter(None, map(shutil.which, _clang_names()))):
         try:
-            compile_source(clang, "__attribute__((global)) void nothing() {}")
+            compile_source(clang, "__attribute__((global)) void nothing() {}", arch)
             return clang
         except (CompileError, OSError):
             unfit.append(clang)
     named = os.environ.get(CLANG_VARIABLE)
     found = f"{', '.join(unfit)} cannot" if unfit else f"{named or 'clang++'} was not found"
+    oldest, packaged = _OLDEST_CLANG[arch], max(_OLDEST_CLANG[arch], 19)
     raise CompileError(
-        f"The mi300 kernels need clang 17 or later, with lld, to compile for {ARCH}, but {found}. "
-        "Install ROCm, or run `apt install clang-19 lld-19` or `conda install -c conda-forge "
-        f"clangxx lld`. {CLANG_VARIABLE} names a clang++ that is not on the PATH."
+        f"The mi300 kernels need clang {oldest} or later, with lld, to compile for {arch}, but "
+        f"{found}. Install ROCm, or run `apt install clang-{packaged} lld-{packaged}` or `conda "
+        f"install -c conda-forge clangxx lld`. {CLANG_VARIABLE} names a clang++ that is not on the "
+        "PATH."
     )
 
 

@@ -8,12 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import POINTER, byref, c_char_p, c_int, c_uint, c_void_p
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nvfp4_linear.backends.selfcheck import PLEASE_REPORT
 from nvfp4_linear.errors import KernelError
+
+Arguments = dict[str, Any]  # by their TileLang names: ints, tensors, and None for a null pointer
 
 _SIGNATURE = re.compile(r"__global__ void __launch_bounds__\((\d+)[^)]*\) (\w+)\(([^)]*)\) \{")
 _PROTOTYPES = {
@@ -37,12 +40,10 @@ class Kernel:
         self._call("hipModuleLoad", byref(module), os.fsencode(code_object))
         self._call("hipModuleGetFunction", byref(self._function), module, symbol.encode())
 
-    def launch(
-        self, workgroups: int, stream: int, tensors: dict[str, Tensor], sizes: dict[str, int]
-    ) -> None:
-        """Arguments go by their TileLang names. The caller vouches for their shapes and strides."""
+    def launch(self, workgroups: int, stream: int, arguments: Arguments) -> None:
+        """The caller vouches for the tensors' shapes and strides."""
         values = [
-            c_void_p(tensors[name].data_ptr()) if is_pointer else c_int(sizes[name])
+            _pointer(arguments[name]) if is_pointer else c_int(arguments[name])
             for name, is_pointer in self._parameters
         ]
         addresses = (c_void_p * len(values))(*map(ctypes.addressof, values))
@@ -57,6 +58,10 @@ class Kernel:
                 f"{function} failed for the kernel {self.name}: "
                 f"{library.hipGetErrorString(status).decode()}. {PLEASE_REPORT}"
             )
+
+
+def _pointer(tensor: Tensor | None) -> c_void_p:
+    return c_void_p(None if tensor is None else tensor.data_ptr())
 
 
 def _parameter(declaration: str) -> tuple[str, bool]:

@@ -8,7 +8,6 @@ from tvm.tirx import PrimExpr
 
 # gfx942's FP8 is e4m3fnuz. A byte is worth half of what it is in E4M3, and 0x80 is NaN, not -0.
 FNUZ_WORTH = 0.5
-SIGN_BITS = 0x80808080
 
 
 def constant(value: float) -> PrimExpr:
@@ -44,15 +43,9 @@ def rounded_pair(low: PrimExpr, high: PrimExpr, dtype: str) -> PrimExpr:
     return _narrow(low, dtype) | _narrow(high, dtype) << 16
 
 
-def fnuz_magnitudes(four: Sequence[PrimExpr]) -> PrimExpr:
-    """A word of the four nearest FP8 bytes, from float32s between 0 and 224."""
+def round_to_fp8(four: Sequence[PrimExpr]) -> PrimExpr:
+    """A word of the four nearest FP8 bytes, from float32s between -224 and 224."""
     return T.call_pure_extern("uint32", "nvfp4::round_to_fp8", *four)
-
-
-def with_fnuz_signs(magnitudes: PrimExpr, signs: PrimExpr) -> PrimExpr:
-    """Four FP8 bytes under the top bits of the bytes of `signs`. A zero takes no sign."""
-    is_not_zero = magnitudes + T.uint32(0x7F7F7F7F)  # in each byte's top bit
-    return magnitudes | signs & is_not_zero & T.uint32(SIGN_BITS)
 
 
 def _bits(value: PrimExpr) -> PrimExpr:

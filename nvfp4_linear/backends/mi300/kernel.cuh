@@ -17,9 +17,9 @@ NVFP4_MFMA(mfma_fp8, __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8, int64_t)
 NVFP4_MFMA(mfma_bfloat16, __builtin_amdgcn_mfma_f32_16x16x16bf16_1k, Shorts)
 NVFP4_MFMA(mfma_float16, __builtin_amdgcn_mfma_f32_16x16x16f16, Halves)
 
-// The nearest e4m3fnuz bytes, `a` lowest.
+// The nearest e4m3fnuz bytes, `a` lowest. Each conversion keeps half of a register: `b`'s is spare.
 NVFP4_INLINE uint round_to_fp8(float a, float b, float c, float d) {
-  const int low = __builtin_amdgcn_cvt_pk_fp8_f32(a, b, 0, false);
+  const int low = __builtin_amdgcn_cvt_pk_fp8_f32(a, b, __builtin_bit_cast(int, b), false);
   return __builtin_amdgcn_cvt_pk_fp8_f32(c, d, low, true);
 }
 

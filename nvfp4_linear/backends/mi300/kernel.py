@@ -10,12 +10,13 @@ them, and are decoded there. A wave runs:
     reduce_waves           if the waves split K, add their accumulators
     store_tile             scale, add the bias and round
 
-With many tokens, the waves have different rows and share X through LDS. With few, they have
-different K tiles of the same rows, so that a small matrix fills the chip.
+With many tokens, the waves have different rows and share X through LDS. With fewer, they have
+different K tiles of the same rows, so that a small matrix fills the chip. Given a `Routing`, each
+tile has the tokens of one expert.
 
 In an MFMA, lane 16 q + r gives a quarter of the columns of row r and of token r, and accumulates
-rows 4 q to 4 q + 3 for token r. Whatever lies beyond an edge is read from the edge instead, so no
-load waits behind a branch. Such columns are then zeroed; such rows and tokens are never stored.
+rows 4 q to 4 q + 3 for token r. A row or a token beyond an edge is read from the edge instead, so
+no load waits behind a branch, and is never stored.
 """
 
 from dataclasses import dataclass
@@ -32,90 +33,138 @@ _QUARTERS = WAVE // MFMA_TOKENS
 
 
 def program(tiling: Tiling, dtype: str) -> PrimFunc:
-    """X is 16-bit floats, or the quantizer's bytes. Only FP8 reads TokenScales."""
-    tokens, x_vectors, y_quads = map(T.dynamic, ("tokens", "x_vectors", "y_quads"))
-    down, k_tiles, w_rows = map(T.dynamic, ("down", "k_tiles", "w_rows"))
-    scales, biases = map(T.dynamic, ("scales", "biases"))
+    """X is 16-bit floats, or the quantizer's bytes, padded with zeros to whole K tiles.
+
+    A plain matrix is one expert. TileLang takes it that no tensor is empty, so flags say which are.
+    The host passes sizes by name, and TileLang renames one that is bound to another variable.
+    """
+    tokens, routes, starts, y_quads = map(T.dynamic, ("tokens", "routes", "starts", "y_quads"))
+    experts, down, k_tiles = map(T.dynamic, ("experts", "down", "k_tiles"))
+    rows, scales = map(T.dynamic, ("rows", "scales"))
 
     @T.prim_func
     def nvfp4_linear(
-        X: T.Tensor((tokens, x_vectors, VECTOR_WORDS), T.uint32),
+        X: T.Tensor((tokens, k_tiles, tiling.vectors * _QUARTERS, VECTOR_WORDS), T.uint32),
         TokenScales: T.Tensor((tokens,), T.float32),
-        W: T.Tensor((down, k_tiles, ATOM_WORDS), T.uint32),
-        Exponents: T.Tensor((w_rows,), T.uint8),
-        Scale: T.Tensor((scales,), T.float32),
-        Bias: T.Tensor((biases,), T.uint16),
-        Y: T.Tensor((tokens, y_quads, 2), T.uint32),
-        has_bias: T.int32,  # TileLang takes it that no tensor is empty
+        W: T.Tensor((experts, down, k_tiles, ATOM_WORDS), T.uint32),
+        Exponents: T.Tensor((experts, rows), T.uint8),
+        Scale: T.Tensor((experts, scales), T.float32),
+        Bias: T.Tensor((experts, rows), T.uint16),
+        Y: T.Tensor((routes, y_quads, 2), T.uint32),
+        Ids: T.Tensor((routes,), T.int32),
+        Order: T.Tensor((routes,), T.int64),
+        Starts: T.Tensor((starts,), T.int64),
+        Weights: T.Tensor((routes,), T.float32),
+        top: T.int32,
+        has_bias: T.int32,
+        has_weights: T.int32,
+        tiles: T.int32,
     ) -> None:
-        rows = down * STRIP
-        with T.Kernel(tiling.tiles(tokens, rows), threads=tiling.threads) as tile:
-            coord = get_coord(tiling, tile, T.get_thread_binding(), rows)
-            out = Epilogue(TokenScales, Exponents, Scale, Bias, has_bias, Y)
-            acc = T.alloc_local((tiling.token_frags, tiling.strips, QUAD), T.float32)
-            for frag, strip, i in T.grid(*acc.shape):
-                acc[frag, strip, i] = 0
+        with T.Kernel(tiles, threads=tiling.threads) as tile:
+            coord = get_coord(tiling, tile, W, Routing(Ids, Order, Starts, top))
+            out = Epilogue(TokenScales, Exponents, Scale, Bias, has_bias, Weights, has_weights, Y)
+            if coord.expert >= 0 and coord.expert < experts:
+                acc = T.alloc_local((tiling.token_frags, tiling.strips, QUAD), T.float32)
+                for frag, strip, i in T.grid(*acc.shape):
+                    acc[frag, strip, i] = 0
 
-            mainloop(tiling, coord, X, W, acc, dtype)
-            if tiling.splits_k:
-                reduce_waves(tiling, coord, acc)
-                if coord.wave == 0:
-                    store_tile(tiling, coord, acc, out, dtype)
-            else:
-                store_tile(tiling, coord, acc, out, dtype)
+                mainloop(tiling, coord, X, W, acc, dtype)
+                if tiling.splits_k:
+                    total = reduce_waves(tiling, coord, acc)
+                    if coord.wave < tiling.token_frags:
+                        store_tile(tiling, coord, coord.wave, total, out, dtype)
+                else:
+                    store_tile(tiling, coord, 0, acc, out, dtype)
 
     return nvfp4_linear
 
 
 @dataclass(frozen=True)
+class Routing:
+    """As `launch.Routing`. With a `top` of 0 there is none, and a route is simply a token."""
+
+    Ids: Buffer
+    Order: Buffer
+    Starts: Buffer
+    top: PrimExpr
+
+
+@dataclass(frozen=True)
 class Coord:
-    """Where a lane stands in the product."""
+    """Where a lane stands in the product. Its tile has the sorted routes from `begin` to `end`."""
 
     wave: PrimExpr
     lane: PrimExpr
-    first_token: PrimExpr  # of the tile
+    routing: Routing
+    expert: PrimExpr
+    begin: PrimExpr
+    end: PrimExpr
     first_strip: PrimExpr  # of the wave
     first_frag: PrimExpr  # of those that the wave loads
 
-    def token(self, frag: PrimExpr) -> PrimExpr:
-        return self.first_token + frag * MFMA_TOKENS + self.lane % MFMA_TOKENS
+    def position(self, frag: PrimExpr) -> PrimExpr:
+        return self.begin + frag * MFMA_TOKENS + self.lane % MFMA_TOKENS
 
     def quad(self, strip: PrimExpr) -> PrimExpr:
         """Which four rows of the matrix this lane accumulates."""
         return (self.first_strip + strip) * _QUARTERS + self.lane // MFMA_TOKENS
 
-    def x_vector(self, tiling: Tiling, k_tile: PrimExpr, vector: PrimExpr) -> PrimExpr:
-        """Where a row of X has this lane's `vector`: in block q of the K tile, or in q + 4."""
+    def x_vector(self, tiling: Tiling, vector: PrimExpr) -> PrimExpr:
+        """Where a token's K tile has this lane's `vector`: in block q, or in block q + 4."""
         per_block = tiling.vectors // 2
-        block = (2 * k_tile + vector // per_block) * _QUARTERS + self.lane // MFMA_TOKENS
+        block = vector // per_block * _QUARTERS + self.lane // MFMA_TOKENS
         return block * per_block + vector % per_block
 
 
 @T.macro
-def get_coord(tiling: Tiling, tile: PrimExpr, thread: PrimExpr, rows: PrimExpr) -> Coord:
+def get_coord(tiling: Tiling, tile: PrimExpr, W: Buffer, routing: Routing) -> Coord:
     """Tiles run down the rows first, so that those which run together share their tokens."""
+    thread = T.get_thread_binding()
     wave = T.call_extern("int32", "nvfp4::uniform", thread // WAVE)
     share = 0 if tiling.splits_k else wave
-    tiles_down = T.ceildiv(rows, tiling.block_n)
-    top = T.truncmod(tile, tiles_down) * (tiling.block_n // STRIP)
-    first_token = T.alloc_var(T.int32, init=T.truncdiv(tile, tiles_down) * tiling.block_m)
-    first_strip = T.alloc_var(T.int32, init=top + share * tiling.strips)
-    return Coord(wave, thread % WAVE, first_token, first_strip, share * tiling.loaded_frags)
+    tile_strips = tiling.block_n // STRIP
+    tiles_down = T.ceildiv(W.shape[1], tile_strips)
+    tile_m, tile_n = T.truncdiv(tile, tiles_down), T.truncmod(tile, tiles_down)
+    first_strip = T.alloc_var(T.int32, init=tile_n * tile_strips + share * tiling.strips)
+    expert, begin, end = T.alloc_var(T.int32), T.alloc_var(T.int32), T.alloc_var(T.int32)
+    if routing.top > 0:
+        begin = T.cast(routing.Starts[tile_m], T.int32)
+        end = T.cast(routing.Starts[tile_m + 1], T.int32)
+        expert = T.if_then_else(begin < end, routing.Ids[begin], -1)
+    else:
+        expert, begin = 0, tile_m * tiling.block_m
+        end = T.min(begin + tiling.block_m, routing.Order.shape[0])
+    first_frag = share * tiling.loaded_frags
+    return Coord(wave, thread % WAVE, routing, expert, begin, end, first_strip, first_frag)
+
+
+@T.macro
+def get_route(coord: Coord, frag: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
+    """This lane's row of Y, and its row of X."""
+    route = T.alloc_var(T.int32, init=T.min(coord.position(frag), coord.end - 1))
+    token = T.alloc_var(T.int32, init=route)
+    if coord.routing.top > 0:
+        route = T.cast(coord.routing.Order[route], T.int32)
+        token = T.truncdiv(route, coord.routing.top)
+    return route, token
 
 
 @T.macro
 def mainloop(tiling: Tiling, coord: Coord, X: Buffer, W: Buffer, acc: Buffer, dtype: str) -> None:
+    x_rows = T.alloc_local((tiling.loaded_frags,), T.int32)
+    for frag in T.unroll(tiling.loaded_frags):
+        x_rows[frag] = get_route(coord, coord.first_frag + frag)[1]
     loading = alloc_stage(tiling, shares_x=False)
     ready = alloc_stage(tiling, shares_x=not tiling.splits_k)
-    k_tiles = W.shape[1]
+    k_tiles = W.shape[2]
     first, stride = (coord.wave, tiling.waves) if tiling.splits_k else (0, 1)
-    load_k_tile(tiling, coord, X, W, T.min(first, k_tiles - 1), loading)
+    load_k_tile(tiling, coord, X, x_rows, W, first, loading)
     for i in T.serial(T.ceildiv(k_tiles - first, stride)):
         k_tile = first + i * stride
-        commit_k_tile(tiling, coord, X, k_tile, loading, ready)
+        commit_k_tile(tiling, coord, k_tile, loading, ready)
         if not tiling.splits_k:
             T.sync_threads()  # one is enough, because K tiles take turns in two halves of the LDS
-        load_k_tile(tiling, coord, X, W, T.min(k_tile + stride, k_tiles - 1), loading)
+        load_k_tile(tiling, coord, X, x_rows, W, k_tile + stride, loading)
         multiply_k_tile(tiling, coord, k_tile, ready, acc, dtype)
 
 
@@ -150,25 +199,32 @@ def _x_index(
 
 @T.macro
 def load_k_tile(
-    tiling: Tiling, coord: Coord, X: Buffer, W: Buffer, k_tile: PrimExpr, into: Stage
+    tiling: Tiling,
+    coord: Coord,
+    X: Buffer,
+    x_rows: Buffer,
+    W: Buffer,
+    k_tile: PrimExpr,
+    into: Stage,
 ) -> None:
+    # In a variable, an index stays a 32-bit scalar. TileLang would take the minimum in 64 bits.
+    k = T.alloc_var(T.int32, init=T.min(k_tile, W.shape[2] - 1))
     for strip in T.unroll(tiling.strips):
-        down = T.min(coord.first_strip + strip, W.shape[0] - 1)
+        n = T.alloc_var(T.int32, init=T.min(coord.first_strip + strip, W.shape[1] - 1))
         for word in T.vectorized(VECTOR_WORDS):
-            into.codes[strip, word] = W[down, k_tile, coord.lane * VECTOR_WORDS + word]
-        into.scales[strip] = W[down, k_tile, CODE_WORDS + coord.lane // 2]
+            into.codes[strip, word] = W[coord.expert, n, k, coord.lane * VECTOR_WORDS + word]
+        into.scales[strip] = W[coord.expert, n, k, CODE_WORDS + coord.lane // 2]
     for frag in T.unroll(tiling.loaded_frags):
-        token = T.min(coord.token(coord.first_frag + frag), X.shape[0] - 1)
         for vector in T.unroll(tiling.vectors):
-            across = T.min(coord.x_vector(tiling, k_tile, vector), X.shape[1] - 1)
             for word in T.vectorized(VECTOR_WORDS):
-                into.x[frag, vector, word] = X[token, across, word]
+                at = coord.x_vector(tiling, vector)
+                into.x[frag, vector, word] = X[x_rows[frag], k, at, word]
     T.call_extern("void", "nvfp4::keep_order")  # or the loads sink to where they are needed
 
 
 @T.macro
 def commit_k_tile(
-    tiling: Tiling, coord: Coord, X: Buffer, k_tile: PrimExpr, loaded: Stage, into: Stage
+    tiling: Tiling, coord: Coord, k_tile: PrimExpr, loaded: Stage, into: Stage
 ) -> None:
     for strip in T.unroll(tiling.strips):
         for word in T.unroll(VECTOR_WORDS):
@@ -176,11 +232,6 @@ def commit_k_tile(
         into.scales[strip] = loaded.scales[strip] >> T.cast(coord.lane % 2 * 16, T.uint32)
     for frag in T.unroll(tiling.loaded_frags):
         for vector in T.unroll(tiling.vectors):
-            if tiling.precision == "a16":  # the quantizer fills whole K tiles
-                is_inside = coord.x_vector(tiling, k_tile, vector) < X.shape[1]
-                for word in T.unroll(VECTOR_WORDS):
-                    pair = loaded.x[frag, vector, word]
-                    loaded.x[frag, vector, word] = T.Select(is_inside, pair, T.uint32(0))
             for word in T.vectorized(VECTOR_WORDS):
                 at = _x_index(tiling, coord, k_tile, coord.first_frag + frag, vector, word)
                 into.x[at] = loaded.x[frag, vector, word]
@@ -210,58 +261,77 @@ def multiply_k_tile(
 
 
 @T.macro
-def reduce_waves(tiling: Tiling, coord: Coord, acc: Buffer) -> None:
-    """Add every wave's accumulators to the first wave's, always in the same order."""
-    frags, strips = tiling.token_frags, tiling.strips
-    partials = T.alloc_shared((tiling.waves, frags, strips, WAVE, QUAD), T.float32, scope="shared")
-    for frag, strip in T.grid(frags, strips):
-        for i in T.vectorized(QUAD):
-            partials[coord.wave, frag, strip, coord.lane, i] = acc[frag, strip, i]
-    T.sync_threads()
-    if coord.wave == 0:
-        for other, frag, strip in T.grid(tiling.waves - 1, frags, strips):
-            for i in T.unroll(QUAD):
-                acc[frag, strip, i] += partials[other + 1, frag, strip, coord.lane, i]
+def reduce_waves(tiling: Tiling, coord: Coord, acc: Buffer) -> Buffer:
+    """Wave f gets the total of every wave's fragment f, always added in the same order."""
+    total = T.alloc_local((1, tiling.strips, QUAD), T.float32)
+    shape = (min(tiling.token_frags, 2), tiling.waves, tiling.strips, WAVE, QUAD)
+    partials = T.alloc_shared(shape, T.float32, scope="shared")
+    for frag in T.unroll(tiling.token_frags):
+        for strip in T.unroll(tiling.strips):
+            for i in T.vectorized(QUAD):
+                partials[frag % 2, coord.wave, strip, coord.lane, i] = acc[frag, strip, i]
+        T.sync_threads()  # one is enough here too
+        if coord.wave == frag:
+            for strip, i in T.grid(tiling.strips, QUAD):
+                total[0, strip, i] = partials[frag % 2, 0, strip, coord.lane, i]
+            for other, strip, i in T.grid(tiling.waves - 1, tiling.strips, QUAD):
+                total[0, strip, i] += partials[frag % 2, other + 1, strip, coord.lane, i]
+    return total
 
 
 @dataclass(frozen=True)
 class Epilogue:
-    """Y = accumulator x 2^-exponent x Scale x token's scale + Bias. Scale may be one value."""
+    """Y = (accumulator x 2^-exponent x Scale x token's scale + Bias) x route's weight."""
 
-    TokenScales: Buffer
+    TokenScales: Buffer  # of FP8
     Exponents: Buffer
-    Scale: Buffer
+    Scale: Buffer  # for each row, or one for all
     Bias: Buffer
     has_bias: PrimExpr
+    Weights: Buffer
+    has_weights: PrimExpr
     Y: Buffer
 
 
 @T.macro
-def store_tile(tiling: Tiling, coord: Coord, acc: Buffer, out: Epilogue, dtype: str) -> None:
-    scales = T.alloc_local((tiling.strips, QUAD), T.float32)
-    biases = T.alloc_local((tiling.strips, QUAD), T.float32)
+def store_tile(
+    tiling: Tiling, coord: Coord, first_frag: PrimExpr, acc: Buffer, out: Epilogue, dtype: str
+) -> None:
+    scales, biases = load_row_terms(tiling, coord, out, dtype)
     results, pairs = T.alloc_local((QUAD,), T.float32), T.alloc_local((2,), T.uint32)
-    for strip, i in T.grid(tiling.strips, QUAD):
-        row = coord.quad(strip) * QUAD + i
-        power = T.reinterpret(127 - T.cast(_clamped(out.Exponents, row), T.int32) << 23, T.float32)
-        scales[strip, i] = _clamped(out.Scale, row) * (GAINS[tiling.precision] * power)
-        bias = T.cast(_clamped(out.Bias, row), T.uint32)
-        biases[strip, i] = widen(T.Select(out.has_bias != 0, bias, T.uint32(0)), dtype)
-    token_scale = T.alloc_var(T.float32, init=1)
-    for frag in T.unroll(tiling.token_frags):
+    for frag in T.unroll(acc.shape[0]):
+        route, token = get_route(coord, first_frag + frag)
+        token_scale, weight = T.alloc_var(T.float32, init=1), T.alloc_var(T.float32, init=1)
         if tiling.precision == "fp8":
-            token_scale = _clamped(out.TokenScales, coord.token(frag))
+            token_scale = out.TokenScales[token]
+        if out.has_weights != 0:
+            weight = out.Weights[route]
         for strip in T.unroll(tiling.strips):
             for i in T.unroll(QUAD):
                 product = acc[frag, strip, i] * scales[strip, i]
-                results[i] = fma(product, token_scale, biases[strip, i])
+                results[i] = fma(product, token_scale, biases[strip, i]) * weight
             for i in T.unroll(2):
                 pairs[i] = rounded_pair(results[2 * i], results[2 * i + 1], dtype)
-            token, quad = coord.token(frag), coord.quad(strip)
-            if token < out.Y.shape[0] and quad < out.Y.shape[1]:
+            if coord.position(first_frag + frag) < coord.end and coord.quad(strip) < out.Y.shape[1]:
                 for i in T.vectorized(2):
-                    out.Y[token, quad, i] = pairs[i]
+                    out.Y[route, coord.quad(strip), i] = pairs[i]
 
 
-def _clamped(vector: Buffer, index: PrimExpr) -> PrimExpr:
-    return vector[T.min(index, vector.shape[0] - 1)]
+@T.macro
+def load_row_terms(
+    tiling: Tiling, coord: Coord, out: Epilogue, dtype: str
+) -> tuple[Buffer, Buffer]:
+    scales = T.alloc_local((tiling.strips, QUAD), T.float32)
+    biases = T.alloc_local((tiling.strips, QUAD), T.float32)
+    for strip, i in T.grid(tiling.strips, QUAD):
+        exponent = T.cast(_of_row(out.Exponents, coord, strip, i), T.int32)
+        gain = GAINS[tiling.precision] * T.reinterpret(127 - exponent << 23, T.float32)
+        scales[strip, i], biases[strip, i] = _of_row(out.Scale, coord, strip, i) * gain, 0
+    if out.has_bias != 0:
+        for strip, i in T.grid(tiling.strips, QUAD):
+            biases[strip, i] = widen(T.cast(_of_row(out.Bias, coord, strip, i), T.uint32), dtype)
+    return scales, biases
+
+
+def _of_row(terms: Buffer, coord: Coord, strip: PrimExpr, i: PrimExpr) -> PrimExpr:
+    return terms[coord.expert, T.min(coord.quad(strip) * QUAD + i, terms.shape[1] - 1)]

@@ -53,14 +53,16 @@ def restore(prepared: Prepared, out_features: int, in_features: int) -> NVFP4Wei
     return denormalize_rows(NVFP4Weight(codes, scales, scale.squeeze(0), in_features), exponents)
 
 
-def check(prepared: Prepared, out_features: int, in_features: int) -> None:
+def check(
+    prepared: Prepared, out_features: int, in_features: int, stacked: tuple[int, ...] = ()
+) -> None:
     """Refuse what `prepare` did not give for such a matrix. A kernel sees only addresses."""
     atoms, exponents, scale = prepared
-    expected = packed_shape(out_features, in_features)
+    expected = *stacked, *packed_shape(out_features, in_features)
     if not (
         (atoms.dtype, atoms.shape) == (torch.int32, expected)
-        and (exponents.dtype, exponents.shape) == (torch.uint8, (out_features,))
-        and scale.shape in ((1,), (out_features,))
+        and (exponents.dtype, exponents.shape) == (torch.uint8, (*stacked, out_features))
+        and scale.shape in ((*stacked, 1), (*stacked, out_features))
         and scale.dtype == torch.float32
         and all(each.is_contiguous() and each.device == atoms.device for each in prepared)
     ):

@@ -25,7 +25,7 @@ _PASS_CONFIGS = {
 
 
 def hip_source(function: PrimFunc) -> str:
-    """A source that includes nothing."""
+    """A source that includes nothing, and is the same for either chip."""
     target = tvm.target.Target({"kind": "hip", "mcpu": ARCH})
     with tvm.transform.PassContext(opt_level=3, config=_PASS_CONFIGS), target:
         generated = tilelang.lower(function, target=target).kernel_source

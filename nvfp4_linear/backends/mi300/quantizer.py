@@ -9,23 +9,11 @@ from math import nan
 import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr, PrimFunc
 
-from nvfp4_linear.backends.mi300.intrinsics import (
-    FNUZ_WORTH,
-    constant,
-    fnuz_magnitudes,
-    pick_bytes,
-    widen,
-    with_fnuz_signs,
-)
-from nvfp4_linear.backends.mi300.tiling import (
-    QUANTIZER_THREADS,
-    VECTOR_WORDS,
-    WAVE,
-)
+from nvfp4_linear.backends.mi300.intrinsics import FNUZ_WORTH, constant, round_to_fp8, widen
+from nvfp4_linear.backends.mi300.tiling import QUANTIZER_THREADS, VECTOR_WORDS, WAVE
 from nvfp4_linear.format import E4M3_MAX
 from nvfp4_linear.fp8 import MIN_AMAX
 
-_HIGH_BYTES = 0x07050301
 _INFINITY = 0x7F800000
 
 
@@ -79,7 +67,7 @@ def find_amax(X: Buffer, token: PrimExpr, rounds: PrimExpr, dtype: str) -> PrimE
     for i in T.serial(rounds):
         words = load_vector(X, token, i * QUANTIZER_THREADS + thread)
         for word in T.unroll(VECTOR_WORDS):
-            amax = T.max(amax, T.max(*_magnitude_bits(words[word])))
+            amax = T.max(amax, T.max(words[word] & 0x7FFF, words[word] >> 16 & 0x7FFF))
     for level in T.unroll(WAVE.bit_length() - 1):
         other = T.call_extern("uint32", "nvfp4::read_lane", amax, thread % WAVE ^ 1 << level)
         amax = T.max(amax, other)
@@ -92,11 +80,6 @@ def find_amax(X: Buffer, token: PrimExpr, rounds: PrimExpr, dtype: str) -> PrimE
     return T.reinterpret(widen(amax, dtype), T.uint32)
 
 
-def _magnitude_bits(pair: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
-    return pair & 0x7FFF, pair >> 16 & 0x7FFF
-
-
 def _round_four(first: PrimExpr, second: PrimExpr, factor: PrimExpr, dtype: str) -> PrimExpr:
-    four = (*_magnitude_bits(first), *_magnitude_bits(second))
-    magnitudes = fnuz_magnitudes([widen(bits, dtype) * factor for bits in four])
-    return with_fnuz_signs(magnitudes, pick_bytes(first, second, T.uint32(_HIGH_BYTES)))
+    four = first, first >> 16, second, second >> 16
+    return round_to_fp8([widen(bits, dtype) * factor for bits in four])

@@ -4,7 +4,7 @@ The sizes and thresholds follow from the chip's data sheet. None has been timed.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from math import ceil
 
 from nvfp4_linear.backends.mi300.layout import STRIP
 
@@ -59,20 +59,26 @@ class Tiling:
         """What holds a lane's 32 columns of a K tile, be they a token's or a decoded row's."""
         return 2 if self.precision == "fp8" else 4
 
-    def tiles(self, tokens: Any, rows: Any) -> Any:
-        """The workgroups of a product. Takes numbers or TileLang expressions."""
-        m, n = self.block_m, self.block_n
-        return (tokens + m - 1) // m * ((rows + n - 1) // n)
+    def tiles(self, tokens: int, rows: int) -> int:
+        return ceil(tokens / self.block_m) * ceil(rows / self.block_n)
 
 
-# Narrowest first. The widest take 32 KB of LDS, so that two workgroups share a compute unit.
+# Smallest first. A decoded weight serves `block_m` tokens, so small tiles spend most of their
+# instructions on decoding. None takes over 32 KB of LDS, so two workgroups share a compute unit.
 TILINGS = {
-    precision: (
-        Tiling(precision, block_m=16, strips=1, waves=8, splits_k=True),
-        Tiling(precision, block_m=32, strips=2, waves=4, splits_k=True),
-        Tiling(precision, block_m=widest, strips=2, waves=4, splits_k=False),
-    )
-    for precision, widest in (("a16", 64), ("fp8", 128))
+    # precision, block_m, strips, waves, splits_k
+    "a16": (
+        Tiling("a16", 16, 1, 8, True),
+        Tiling("a16", 32, 2, 4, True),
+        Tiling("a16", 64, 2, 4, True),
+        Tiling("a16", 64, 2, 4, False),
+    ),
+    "fp8": (
+        Tiling("fp8", 16, 1, 8, True),
+        Tiling("fp8", 32, 2, 4, True),
+        Tiling("fp8", 64, 4, 4, True),
+        Tiling("fp8", 128, 2, 4, False),
+    ),
 }
 
 
@@ -90,12 +96,12 @@ def choose_precision(activations: str, tokens: int, batch_invariant: bool) -> st
 def choose_tiling(
     precision: str, tokens: int, rows: int, compute_units: int, batch_invariant: bool
 ) -> Tiling:
-    """The widest tiling that the tokens fill, unless it would leave half the chip idle."""
-    narrow, middle, wide = TILINGS[precision]
+    """The largest tiling that the tokens fill, unless it would leave too much of the chip idle."""
+    tiny, small, medium, large = TILINGS[precision]
     if batch_invariant:  # tilings add in different orders
-        return wide
-    if tokens <= narrow.block_m:
-        return narrow
-    if tokens <= middle.block_m or 2 * wide.tiles(tokens, rows) < compute_units:
-        return middle
-    return wide
+        return large
+    if tokens <= small.block_m:
+        return tiny if tokens <= tiny.block_m else small
+    if 2 * tokens > large.block_m and 2 * large.tiles(tokens, rows) >= compute_units:
+        return large
+    return medium if 3 * medium.tiles(tokens, rows) >= compute_units else small

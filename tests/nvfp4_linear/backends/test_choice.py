@@ -35,7 +35,8 @@ def warnings(caplog):
         ("gfx90a", "auto", "reference"),
         ("gfx942", "auto", "mi300"),
         ("gfx942", "fp4", "reference"),
-        ("gfx950", "auto", "reference"),
+        ("gfx950", "auto", "mi350"),
+        ("gfx950", "fp8", "reference"),
     ],
 )
 def test_each_chip_gets_its_backend(monkeypatch, arch, activations, expected):

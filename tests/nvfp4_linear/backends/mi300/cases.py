@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from nvfp4_linear.backends.mi300 import layout
-from nvfp4_linear.backends.mi300.launch import kernels_for
+from nvfp4_linear.backends.mi300.launch import Kernels, kernels_for
 from nvfp4_linear.backends.mi300.tiling import Tiling
 from nvfp4_linear.backends.reference import rounded_tokens, rounded_weight
 from nvfp4_linear.format import BLOCK, padded_columns
@@ -24,9 +24,12 @@ def random_weight(rows: int, columns: int, scale_per_row: bool = False) -> NVFP4
     )
 
 
+def kernels(dtype: torch.dtype) -> Kernels:
+    return kernels_for(CPU, "gfx942", dtype, "auto")
+
+
 def multiply(tiling: Tiling, x: Tensor, weight: NVFP4Weight, bias: Tensor | None = None) -> Tensor:
-    kernels = kernels_for(CPU, x.dtype, "auto")
-    return kernels.multiply(tiling, x, layout.prepare(weight), bias, weight.out_features)
+    return kernels(x.dtype).multiply(tiling, x, layout.prepare(weight), bias)
 
 
 def assert_is_product(

@@ -85,9 +85,11 @@ const std::vector<float> kFnuz = [] {
   return values;
 }();
 
+// What rounds to zero has no sign. AMD's own hip_fp8 conversions rely on that.
 unsigned nearest_fnuz(float value) {
   if (std::isnan(value)) return 0x80;
-  if (std::signbit(value) || value > 240) fail("FP8 rounding was asked for a sign or an overflow");
+  if (value < 0) return nearest_fnuz(-value) ? nearest_fnuz(-value) | 0x80 : 0;
+  if (value > 240) fail("FP8 rounding overflowed");
   const int above = std::lower_bound(&kFnuz[1], &kFnuz[127], value) - &kFnuz[0];
   const float middle = (kFnuz[above - 1] + kFnuz[above]) / 2;
   return value > middle || (value == middle && above % 2 == 0) ? above : above - 1;

@@ -39,14 +39,14 @@ class Simulator:
     def install(self, patch: pytest.MonkeyPatch) -> None:
         self.launched, self.only_last.value = [], False
         patch.setenv(kernel_cache.CACHE_VARIABLE, str(self._folder / "cache"))
-        patch.setattr(compiler, "find_clang", lambda: "g++")
+        patch.setattr(compiler, "find_clang", lambda arch: "g++")
         patch.setattr(compiler, "compile_source", self._compile)
         patch.setattr(hip, "runtime", lambda: self._library)
         patch.setattr(hip, "stream_on", lambda device: nullcontext(0))
         patch.setattr(hip, "compute_units", lambda device: COMPUTE_UNITS)
         patch.setattr(hip.Kernel, "launch", functools.partialmethod(_launch, self))
 
-    def _compile(self, _clang: str, source: str) -> bytes:
+    def _compile(self, _clang: str, source: str, _arch: str) -> bytes:
         with tempfile.TemporaryDirectory() as scratch:
             path, output = Path(scratch) / "kernel.hip", Path(scratch) / "kernel.so"
             path.write_text(source)
@@ -55,16 +55,20 @@ class Simulator:
             subprocess.run([*_GXX, "-O1", *_CHECK_ACCESSES, *names, *files], check=True)
             return output.read_bytes()
 
-    def announce(self, kernel: str, tensors: dict[str, torch.Tensor]) -> None:
-        """Outputs start as NaN, so that an earlier result in the same memory cannot pass."""
+    def announce(self, kernel: str, arguments: hip.Arguments) -> None:
+        """Outputs start as NaN, so that an earlier result in the same memory cannot pass.
+
+        Those of experts are left as they are, since the host has zeroed them.
+        """
         self.launched.append(kernel)
+        tensors = {name: each for name, each in arguments.items() if torch.is_tensor(each)}
         for name, tensor in tensors.items():
             assert tensor.is_contiguous()
             self._library.announce(tensor.data_ptr(), tensor.nbytes)
-            if name in _OUTPUTS and not self.only_last.value:
+            if name in _OUTPUTS and not self.only_last.value and "Ids" not in tensors:
                 tensor.view(torch.uint8).fill_(0xFF)
 
 
-def _launch(kernel, simulator, workgroups, stream, tensors, sizes, launch=hip.Kernel.launch):
-    simulator.announce(kernel.name, tensors)
-    launch(kernel, workgroups, stream, tensors, sizes)
+def _launch(kernel, simulator, workgroups, stream, arguments, launch=hip.Kernel.launch):
+    simulator.announce(kernel.name, arguments)
+    launch(kernel, workgroups, stream, arguments)

@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch import nn
 
-from nvfp4_linear import NVFP4Experts, NVFP4Linear, ops
+from nvfp4_linear import NVFP4Linear, ops
 from nvfp4_linear.backends import BACKENDS, choice, kernel_cache
 from nvfp4_linear.backends.mi300 import compiler, hip, launch
-from nvfp4_linear.backends.mi300.tiling import TILINGS, choose_tiling
+from nvfp4_linear.backends.mi300.tiling import choose_tiling
 from nvfp4_linear.errors import KernelError, NVFP4Error
 from tests.nvfp4_linear.backends.mi300.cases import CPU, assert_is_product, random_weight
 from tests.nvfp4_linear.support import same_bits, same_state
@@ -23,9 +23,10 @@ pytestmark = pytest.mark.usefixtures("simulator")
     [
         ("auto", 1, ["a16_16x16"]),
         ("auto", 32, ["a16_32x32"]),
-        ("auto", 33, ["round_tokens", "fp8_32x32"]),
+        ("auto", 33, ["round_tokens", "fp8_64x64"]),
         ("auto", 130, ["round_tokens", "fp8_128x128"]),
         ("fp8", 1, ["round_tokens", "fp8_16x16"]),
+        ("a16", 33, ["a16_64x32"]),
         ("a16", 130, ["a16_64x128"]),
     ],
 )
@@ -40,10 +41,29 @@ def test_each_batch_gets_its_kernels(simulator, activations, tokens, kernels):
     assert_is_product(y, x, weight, bias, kernels[-1][:3])
 
 
-def test_a_small_matrix_is_spread_over_a_whole_mi300x():
-    narrow, middle, wide = TILINGS["fp8"]
-    chosen = [choose_tiling("fp8", tokens, 4096, 304, False) for tokens in (16, 17, 512, 513)]
-    assert chosen == [narrow, middle, middle, wide]
+@pytest.mark.parametrize(
+    "tokens, rows, chosen",
+    [
+        (16, 4096, "fp8_16x16"),
+        (17, 4096, "fp8_32x32"),
+        (64, 4096, "fp8_32x32"),
+        (64, 28672, "fp8_64x64"),
+        (128, 1024, "fp8_32x32"),
+        (128, 4096, "fp8_64x64"),
+        (512, 4096, "fp8_64x64"),
+        (513, 4096, "fp8_128x128"),
+    ],
+)
+def test_a_small_product_is_spread_over_a_whole_mi300x(tokens, rows, chosen):
+    assert str(choose_tiling("fp8", tokens, rows, 304, False)) == chosen
+
+
+def test_gfx950_keeps_to_16_bits(simulator, monkeypatch):
+    monkeypatch.setattr(choice, "architecture", lambda device: "gfx950")
+    weight, x = random_weight(130, 200), torch.randn(130, 200).bfloat16()
+    y = NVFP4Linear.from_weight(weight)(x).detach()
+    assert simulator.launched[-1] == "mi300_gfx950_bfloat16_a16_64x128"
+    assert_is_product(y, x, weight, None, "a16")
 
 
 @pytest.mark.parametrize("activations", ["auto", "a16", "fp8"])
@@ -86,19 +106,6 @@ def test_a_layer_survives_casts_pickles_and_state_dicts():
         assert same_bits(other(x), layer(x))
 
 
-@pytest.mark.parametrize("activations", ["a16", "fp8"])
-def test_experts_run_one_at_a_time(activations):
-    up, down = torch.randn(3, 2 * 72, 200).bfloat16() / 9, torch.randn(3, 200, 72).bfloat16() / 9
-    routed = torch.randn(5, 200).bfloat16(), torch.rand(5, 3).topk(2).indices, torch.rand(5, 2)
-    found, expected = (
-        NVFP4Experts.from_floats(up, down, backend=backend, activations=activations)(
-            *routed
-        ).float()
-        for backend in ("mi300", "reference")
-    )
-    assert (found - expected).norm() <= 2**-8 * expected.norm()
-
-
 def test_fp4_is_refused():
     with pytest.raises(NVFP4Error, match="mi300 has no fp4 activations"):
         BACKENDS["mi300"].warm_up(CPU, torch.bfloat16, "fp4")
@@ -133,7 +140,7 @@ def miscompile(monkeypatch, tmp_path):
     "kernel, right, wrong, cause",
     [
         ("a16_64x128", "__builtin_amdgcn_s_barrier();", "", "64x128 failed its self-check"),
-        ("a16_16x16", "(tokens - 1)", "tokens", "an access was out of bounds"),
+        ("a16_16x16", "(end - 1)", "end", "an access was out of bounds"),
     ],
     ids=["no barrier", "no clamp"],
 )

@@ -1,5 +1,6 @@
-"""Every kernel compiles for gfx942 into the machine code that it was written for. Needs no GPU."""
+"""Every kernel compiles into the machine code that it was written for. Needs no GPU."""
 
+import functools
 import os
 import re
 import shutil
@@ -21,32 +22,29 @@ SIMD_REGISTERS = 512
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
-@pytest.fixture(scope="module")
-def llvm():
-    """The folder of clang's tools. If a clang is named, as in CI, nothing is skipped."""
+@functools.cache
+def build(arch, dtype):
+    """clang's folder, and each code object. If a clang is named, as in CI, nothing is skipped."""
     is_required = compiler.CLANG_VARIABLE in os.environ
     try:
-        folder = Path(compiler.find_clang()).resolve().parent
+        llvm = Path(compiler.find_clang(arch)).resolve().parent
     except CompileError as error:
         if is_required:
             raise
         pytest.skip(str(error))
-    if not is_required and not shutil.which("llvm-objdump", path=folder):
-        pytest.skip(f"needs llvm-objdump and llvm-readelf in {folder}")
-    return folder
+    if not is_required and not shutil.which("llvm-objdump", path=llvm):
+        pytest.skip(f"needs llvm-objdump and llvm-readelf in {llvm}")
+    specs = kernel_specs(arch, dtype, "auto" if arch == "gfx942" else "a16")
+    return llvm, dict(zip(specs, build_kernels(list(specs.values())), strict=True))
 
 
-@pytest.fixture(scope="module")
-def code_objects(llvm):
-    specs = {(n, d): spec for d in DTYPES for n, spec in kernel_specs(d, "auto").items()}
-    return dict(zip(specs, build_kernels(list(specs.values())), strict=True))
-
-
-def checked_listing(llvm, code_object, threads):
+def checked_listing(kernel, arch, dtype, threads):
     """The instructions of a code object that fits the chip."""
+    llvm, code_objects = build(arch, dtype)
+    code_object = code_objects[kernel]
     notes = subprocess.check_output([llvm / "llvm-readelf", "--notes", code_object], text=True)
     used = {name: int(value) for name, value in re.findall(r"\.(\w+): +(\d+)$", notes, re.M)}
-    assert "amdgcn-amd-amdhsa--gfx942" in notes
+    assert f"amdgcn-amd-amdhsa--{arch}" in notes
     assert (used["wavefront_size"], used["max_flat_workgroup_size"]) == (64, threads)
     assert used["vgpr_spill_count"] == used["sgpr_spill_count"] == 0
     assert used["private_segment_fixed_size"] == 0, "an array is in memory, not in registers"
@@ -61,9 +59,13 @@ def checked_listing(llvm, code_object, threads):
 
 
 @every_dtype
-@pytest.mark.parametrize("tiling", tilings_of("auto"), ids=str)
-def test_machine_code(tiling, dtype, llvm, code_objects):
-    listing = checked_listing(llvm, code_objects[str(tiling), dtype], tiling.threads)
+@pytest.mark.parametrize(
+    "arch, tiling",
+    [("gfx942", t) for t in tilings_of("auto")] + [("gfx950", t) for t in tilings_of("a16")],
+    ids=str,
+)
+def test_machine_code(arch, tiling, dtype):
+    listing = checked_listing(str(tiling), arch, dtype, tiling.threads)
     kind = "16x16x16_bf16" if dtype == DTYPES[0] else "16x16x16_f16"
     kind, count = ("16x16x32_fp8_fp8", 4) if tiling.precision == "fp8" else (kind, 8)
     mfmas = re.findall(r"v_mfma_f32_(\w+)", listing)
@@ -76,7 +78,7 @@ def test_machine_code(tiling, dtype, llvm, code_objects):
 
 
 @every_dtype
-def test_the_quantizers_machine_code(dtype, llvm, code_objects):
-    listing = checked_listing(llvm, code_objects[QUANTIZER, dtype], QUANTIZER_THREADS)
+def test_the_quantizers_machine_code(dtype):
+    listing = checked_listing(QUANTIZER, "gfx942", dtype, QUANTIZER_THREADS)
     assert listing.count("v_cvt_pk_fp8_f32") == 4
     assert listing.count("v_div_fixup_f32") == 2, "the scheme's two divisions are exact"

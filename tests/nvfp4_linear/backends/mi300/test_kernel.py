@@ -7,14 +7,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nvfp4_linear.backends.mi300.launch import kernels_for
 from nvfp4_linear.backends.mi300.tiling import TILINGS, tilings_of
 from nvfp4_linear.backends.reference import rounded_weight
 from nvfp4_linear.weight import NVFP4Weight
 from tests.nvfp4_linear.backends.mi300.cases import (
-    CPU,
     DTYPES,
     assert_is_product,
+    kernels,
     multiply,
     random_weight,
 )
@@ -94,7 +93,7 @@ def test_an_output_of_over_8_gigabytes_is_addressed_in_64_bits(simulator):
     """Only the last tile is computed, so the rest of the output takes no memory."""
     tiling, rows = TILINGS["a16"][-1], 1 << 17
     x, weight = torch.randn((1 << 15) + 3, 8).bfloat16(), random_weight(rows, 8)
-    kernels_for(CPU, x.dtype, "auto")
+    kernels(x.dtype)
     simulator.only_last.value = True
     corner = multiply(tiling, x, weight)[-3:, -tiling.block_n :].clone()
     assert_is_product(corner, x[-3:], weight.rows(slice(-tiling.block_n, None)), None, "a16")

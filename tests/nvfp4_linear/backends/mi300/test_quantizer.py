@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import pad
 
 from nvfp4_linear import fp8
-from nvfp4_linear.backends.mi300.launch import kernels_for
-from tests.nvfp4_linear.backends.mi300.cases import CPU, DTYPES
+from tests.nvfp4_linear.backends.mi300.cases import DTYPES, kernels
 
 pytestmark = [
     pytest.mark.usefixtures("simulator"),
@@ -17,7 +16,7 @@ pytestmark = [
 
 
 def assert_follows_the_scheme(x):
-    values, scales = kernels_for(CPU, x.dtype, "auto").round_tokens(x)
+    values, scales = kernels(x.dtype).round_tokens(x)
     expected = fp8.round_tokens(x)
     expected_bytes, is_finite = expected.values.view(torch.uint8), expected.scales.isfinite()
     expected_bytes = pad(expected_bytes.where(expected_bytes != 0x80, 0), (0, -x.shape[1] % 128))
