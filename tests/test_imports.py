@@ -17,7 +17,7 @@ FORBIDDEN = {
     "nvfp4_linear/quantize": "nvfp4_linear.backends nvfp4_linear.model",
     "integration/nvfp4_tl": "weight_tools",
     "integration/nvfp4_tl/transformers": "nvfp4_tl.vllm vllm",
-    "weight_tools": "nvfp4_tl vllm",
+    "weight_tools": "nvfp4_tl",
 }
 TOOL = ["cli", "commands", "rewrite", "calibration", "gpu", "model", "storage"]  # top to bottom
 FORBIDDEN |= {

@@ -8,7 +8,9 @@ import pytest
 from nvfp4_linear.backends.reference import ReferenceBackend
 from nvfp4_linear.fusion import Step
 from tests.integration import engine
-from tests.integration.checkpoints import assert_matches_transformers
+from tests.integration.checkpoints import (
+    assert_matches_transformers,
+)
 
 ADD, NORMALIZE, ACTIVATE, ADD_NORM = Step.ADD, Step.NORMALIZE, Step.ACTIVATE, Step.ADD_NORM
 

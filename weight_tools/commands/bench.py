@@ -2,9 +2,10 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 _LLAMA_8B = "6144x4096,4096x4096,28672x4096,4096x14336"
 _ROW = (
-    "{shape:>12} {tokens:>7}  {kernel:<12} {microseconds:>9} {teraflops:>8} "
+    "{shape:>12} {tokens:>7}  {kernel:<14} {microseconds:>9} {teraflops:>8} "
     "{gigabytes_per_second:>6}"
 )
 _HEADINGS = {"microseconds": "µs", "teraflops": "TFLOP/s", "gigabytes_per_second": "GB/s"}
@@ -36,17 +37,42 @@ def bench(
     ] = "1,16,32,64,128,256,512,2048,8192",
     backend: Annotated[str, typer.Option(help="Ours to time, by name.")] = "auto",
     activations: Annotated[str, typer.Option(help="auto, a16, fp8 or fp4.")] = "auto",
+    serving: Annotated[
+        bool, typer.Option("--serving", help="Time all of MODEL in vLLM, not its linears.")
+    ] = False,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option(metavar="JSON", help="With --serving, also time ours with these. Repeatable."),
+    ] = None,
     plot_path: Annotated[
         Path | None, typer.Option("--plot", metavar="FILE", help="Also draw a .png, .svg or .pdf.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
-    """Time our linear layer on this GPU, beside cuBLAS and Humming."""
+    """Time our linears or a whole model on this GPU, beside cuBLAS, FP8 and stock vLLM."""
     import torch
 
     from nvfp4_linear.errors import NVFP4Error
     from weight_tools.gpu import timing
     from weight_tools.gpu.shapes import model_shapes, parse_shapes, parse_tokens
+
+    def show(line: str) -> None:
+        print(plain(line), file=sys.stderr if as_json else sys.stdout, flush=True)
+
+    if serving or settings:
+        if not serving or model is None or shapes is not None or plot_path is not None:
+            raise NVFP4Error(
+                "--serving takes a MODEL, and no --shapes or --plot; --settings needs --serving."
+            )
+        chosen_ones = {"backend": backend, "activations": activations}
+        first = {key: value for key, value in chosen_ones.items() if value != "auto"}
+        all_settings = [first, *(first | _parse_settings(text) for text in settings or ())]
+        report = _bench_serving(
+            model, all_settings, timing.describe_machine(backend, activations), show
+        )
+        if as_json:
+            print(json.dumps(report, indent=2))
+        return
 
     token_counts = parse_tokens(tokens)
     chosen = [] if model is None else model_shapes(model)
@@ -55,10 +81,6 @@ def bench(
     if plot_path is not None:
         check_plot_path(plot_path)
     machine = timing.describe_machine(backend, activations)
-
-    def show(line: str) -> None:
-        print(plain(line), file=sys.stderr if as_json else sys.stdout, flush=True)
-
     show(", ".join(f"{key} {value}" for key, value in machine.items()))
     show(_ROW.format(shape="N x K", tokens="Tokens", kernel="Kernel", **_HEADINGS))
     measurements = []
@@ -76,9 +98,9 @@ def bench(
 
     speed_ups = timing.speed_ups(measurements)
     show("Speed-up over cuBLAS bf16, geometric mean of the shapes:")
-    show(f"{'Tokens':<10}" + "".join(f"{count:>7}" for count in token_counts))
+    show(f"{'Tokens':<14}" + "".join(f"{count:>7}" for count in token_counts))
     for name, means in speed_ups.items():
-        show(f"{name:<10}" + "".join(f"{mean:>7.2f}" for mean in means.values()))
+        show(f"{name:<14}" + "".join(f"{mean:>7.2f}" for mean in means.values()))
     if as_json:
         records = [record for measurement in measurements for record in measurement.records()]
         print(
@@ -86,6 +108,42 @@ def bench(
         )
     if plot_path is not None:
         plot(measurements, machine["gpu"], plot_path)
+
+
+def _parse_settings(text: str) -> dict[str, Any]:
+    from nvfp4_linear.errors import NVFP4Error
+
+    with suppress(ValueError):
+        if isinstance(settings := json.loads(text), dict):
+            return settings
+    raise NVFP4Error(f'--settings is {text!r}; expected JSON, as in {{"head": "shortlist"}}.')
+
+
+def _bench_serving(
+    model: str, settings: list[dict[str, Any]], machine: dict[str, str], show: Callable[[str], None]
+) -> dict[str, Any]:
+    from nvfp4_linear.errors import NVFP4Error
+    from weight_tools.gpu.serving import LOADS, STOCK, compare
+
+    show(", ".join(f"{key} {value}" for key, value in machine.items()))
+    show("Tokens a second, and speed-up over vLLM's own NVFP4. Each engine takes a minute or two.")
+    show("".join(f"{load!s:>16}" for load in LOADS))
+    rates: dict[str, dict[str, float]] = {}
+    failures = {}
+    for name, result in compare(model, settings):
+        if isinstance(result, str):
+            failures[name] = result
+            show(f"{name} did not run: {result}")
+            continue
+        rates[name] = result
+        stock = rates.get(STOCK)
+        cells = (
+            f"{r:.0f}" + (f" ({r / stock[n]:.2f})" if stock else "") for n, r in result.items()
+        )
+        show("".join(f"{cell:>16}" for cell in cells) + f"  {name}")
+    if not rates:
+        raise NVFP4Error(f"No engine could serve {model}; the reasons are above.")
+    return {"machine": machine, "tokens_a_second": rates, "failures": failures}
 
 
 def plot(measurements: Sequence["Measurement"], gpu: str, path: Path) -> None:

@@ -1,28 +1,47 @@
 """The implementations that are compared, each built from the same weight."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
 from nvfp4_linear import NVFP4Linear
-from nvfp4_linear.format import BLOCK
+from nvfp4_linear.backends import choose_backend
+from nvfp4_linear.format import BLOCK, E4M3_MAX
 from nvfp4_linear.weight import NVFP4Weight
+from weight_tools.gpu.shapes import Shape
 
 Layer = Callable[[Tensor], Tensor]
 Maker = Callable[[NVFP4Weight], Layer]  # each layer gets its own copy of the weight
 
-OURS, CUBLAS, HUMMING = "nvfp4_tl", "cuBLAS bf16", "Humming"
+OURS, OURS_FP8 = "nvfp4_tl", "nvfp4_tl fp8"
+CUBLAS, HUMMING, W8A8 = "cuBLAS bf16", "Humming", "FP8 W8A8"
 
 
-def contenders(in_features: int, backend: str, activations: str) -> dict[str, Maker]:
-    makers: dict[str, Maker] = {OURS: partial(_ours, backend, activations), CUBLAS: _cublas}
-    if find_spec("humming") and in_features % BLOCK == 0:
-        makers[HUMMING] = _humming
-    return makers
+class Contender(NamedTuple):
+    make: Maker
+    precisions: Sequence[str]  # its result is the reference's at one of these
+    takes_fp8: bool = False  # its input is rounded beforehand, and that is not timed
+
+
+def contenders(shape: Shape, backend: str, activations: str) -> dict[str, Contender]:
+    own = choose_backend(torch.device("cuda"), backend, activations, torch.bfloat16).backend
+    precisions = own.precisions if activations == "auto" else ("a16", activations)
+    chosen = {OURS: Contender(partial(_ours, backend, activations), precisions)}
+    if activations == "auto" and "fp8" in own.precisions:
+        chosen[OURS_FP8] = Contender(partial(_ours, own.name, "fp8"), ("fp8",))
+    chosen[CUBLAS] = Contender(_cublas, ("a16",))
+    if shape.columns % BLOCK == 0:
+        if find_spec("humming"):
+            chosen[HUMMING] = Contender(_humming, ("a16",))
+        has_fp8 = torch.version.hip is None and torch.cuda.get_device_capability() >= (8, 9)
+        if has_fp8 and shape.rows % BLOCK == 0:
+            chosen[W8A8] = Contender(_w8a8, ("a16",), takes_fp8=True)
+    return chosen
 
 
 def _ours(backend: str, activations: str, weight: NVFP4Weight) -> Layer:
@@ -40,6 +59,16 @@ def _ours(backend: str, activations: str, weight: NVFP4Weight) -> Layer:
 def _cublas(weight: NVFP4Weight) -> Layer:
     dense = weight.dequantize().bfloat16()
     return lambda x: linear(x, dense)
+
+
+def _w8a8(weight: NVFP4Weight) -> Layer:
+    """cuBLASLt at its fastest: one scale for each operand, and no promotion."""
+    matrix = weight.dequantize()
+    scale = matrix.abs().max() / E4M3_MAX
+    values, one = (matrix / scale).to(torch.float8_e4m3fn).T, torch.ones_like(scale)
+    return lambda x: torch._scaled_mm(
+        x, values, one, scale, out_dtype=torch.bfloat16, use_fast_accum=True
+    )
 
 
 def _humming(weight: NVFP4Weight) -> Layer:

@@ -17,10 +17,11 @@ from nvfp4_linear.backends.reference import rounded_tokens, rounded_weight
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.quantize import quantize
 from weight_tools import package_version
-from weight_tools.gpu.contenders import CUBLAS, OURS, Layer, contenders
+from weight_tools.gpu.contenders import CUBLAS, W8A8, Layer, contenders
 from weight_tools.gpu.shapes import Shape
 
 TOLERANCE = 2**-7  # relative error: a bfloat16 rounding of the weights and one of the output
+W8A8_TOLERANCE = 2**-4  # it rounds both operands in its own way
 _MAX_COPIES = 256
 
 
@@ -37,7 +38,7 @@ class Measurement(NamedTuple):
     def gigabytes_per_second(self, name: str) -> float:
         """Counting the weights, the input and the output once each."""
         rows, columns = self.shape
-        weights = rows * columns * (16 if name == CUBLAS else 4.5) / 8
+        weights = rows * columns * {CUBLAS: 16, W8A8: 8}.get(name, 4.5) / 8
         return (weights + 2 * self.tokens * (rows + columns)) / self.microseconds[name] / 1e3
 
     def records(self) -> list[dict[str, Any]]:
@@ -89,30 +90,35 @@ def measure(
     """Gaussian weights and bfloat16 activations: zeros would draw less power and run faster."""
     torch.manual_seed(0)
     weight = quantize(torch.randn(shape, device="cuda", dtype=torch.bfloat16) * 0.02, "rtn")
-    ours = choose_backend(torch.device("cuda"), backend, activations, torch.bfloat16).backend
-    precisions = {"a16", *ours.precisions} if activations == "auto" else {"a16", activations}
+    chosen = contenders(shape, backend, activations)
     layers = {
-        name: [make(weight) for _ in range(copies_needed(shape))]
-        for name, make in contenders(shape.columns, backend, activations).items()
+        name: [c.make(weight) for _ in range(copies_needed(shape))] for name, c in chosen.items()
     }
+    precisions = {precision for contender in chosen.values() for precision in contender.precisions}
     for tokens in token_counts:
         with torch.inference_mode():
             x = torch.randn(tokens, shape.columns, device="cuda", dtype=torch.bfloat16)
             products = {p: rounded_tokens(x, p) @ rounded_weight(weight, p).T for p in precisions}
-            for name, copies in layers.items():
-                allowed = list(products.values()) if name == OURS else [products["a16"]]
-                for layer in copies:
-                    check(layer(x), allowed, f"{name} at {shape} with {tokens} tokens")
-            times = race({name: Replay(copies, x) for name, copies in layers.items()})
+            replays = {}
+            for name, (_, own, takes_fp8) in chosen.items():
+                given, allowed = (
+                    x.to(torch.float8_e4m3fn) if takes_fp8 else x,
+                    [products[p] for p in own],
+                )
+                label = f"{name} at {shape} with {tokens} tokens"
+                for layer in layers[name]:
+                    check(layer(given), allowed, label, W8A8_TOLERANCE if takes_fp8 else TOLERANCE)
+                replays[name] = Replay(layers[name], given)
+            times = race(replays)
         yield Measurement(shape, tokens, times)
 
 
-def check(y: Tensor, products: Sequence[Tensor], label: str) -> None:
+def check(y: Tensor, products: Sequence[Tensor], label: str, tolerance: float = TOLERANCE) -> None:
     """`y` must be one of `products`: a backend may choose its precision by the token count."""
     error = min(float((y - product).norm() / product.norm()) for product in products)
-    if not error <= TOLERANCE:
+    if not error <= tolerance:
         raise NVFP4Error(
-            f"{label} is wrong: its relative error is {error:.3g}, and {TOLERANCE:.3g} is allowed. "
+            f"{label} is wrong: its relative error is {error:.3g}, and {tolerance:.3g} is allowed. "
             "It was not timed. Please report this."
         )
 

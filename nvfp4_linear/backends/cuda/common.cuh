@@ -112,7 +112,8 @@ __device__ __forceinline__ bool has_ended(unsigned barrier, int phase) {
 
 __device__ __forceinline__ void await_phase(unsigned barrier, int phase, int *stalled,
                                             bool is_watched) {
-  spin([=] { return has_ended(barrier, phase); }, stalled, is_watched);
+  const auto is_ready = [=] { return has_ended(barrier, phase); };
+  if (__builtin_expect(!is_ready(), false)) spin(is_ready, stalled, is_watched);
 }
 
 // A flag lives in uninitialised memory, so "raised" is a 64-bit value that nothing else writes

@@ -18,7 +18,7 @@ import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr
 
 from nvfp4_linear.backends.cuda.intrinsics import MMA_TYPES, both_halves, pick_bytes, scale_pair
-from nvfp4_linear.backends.hopper.layout import ATOM, CODE_WORDS
+from nvfp4_linear.backends.hopper.layout import ATOM
 from nvfp4_linear.format import E2M1_MAGNITUDES, E2M1_MAX
 
 OPERAND_WORDS = 4  # a thread's share of one WGMMA's weights
@@ -30,7 +30,8 @@ class Decoder(NamedTuple):
     mma_type: str
     mma_k: int
     gain: float  # what the accumulator is still to be multiplied by
-    read_scales: Callable[..., None]  # (atoms, first word of an atom, thread, scales, atom)
+    scale_bytes: int  # that a thread reads of each atom ...
+    scale_sharers: int  # ... as do this many of its neighbours
     decode: Callable[..., None]  # (codes, scales, atom, WGMMA of the atom, operands, at, mma_type)
 
     @property
@@ -40,15 +41,8 @@ class Decoder(NamedTuple):
 
 def decoder_for(x_dtype: str) -> Decoder:
     if x_dtype == "uint8":
-        return Decoder("e4m3", 32, E2M1_MAX, _read_fp8_scales, _decode_to_fp8)
-    return Decoder(MMA_TYPES[x_dtype], 16, 2.0**7, _read_16_bit_scales, _decode_to_16_bits)
-
-
-@T.macro
-def _read_16_bit_scales(
-    atoms: Buffer, first: PrimExpr, thread: PrimExpr, scales: Buffer, atom: PrimExpr
-) -> None:
-    scales[atom, T.Ramp(0, 1, 2)] = T.lds64(atoms[first + CODE_WORDS + thread // 4 * 2])
+        return Decoder("e4m3", 32, E2M1_MAX, 2, 1, _decode_to_fp8)
+    return Decoder(MMA_TYPES[x_dtype], 16, 2.0**7, 8, 4, _decode_to_16_bits)
 
 
 @T.macro
@@ -84,14 +78,6 @@ def _row_scales(word: PrimExpr, odd: PrimExpr, mma_type: str) -> PrimExpr:
         return T.Select(odd == 1, word >> 1, word << 7) & both_halves(0x7F80)
     shifted = T.Select(odd == 1, word >> 4, word << 4)
     return T.call_pure_extern("uint32", "nvfp4::bfloat16_scales", shifted)
-
-
-@T.macro
-def _read_fp8_scales(
-    atoms: Buffer, first: PrimExpr, thread: PrimExpr, scales: Buffer, atom: PrimExpr
-) -> None:
-    halves = T.view(atoms, (atoms.shape[0] * 2,), T.uint16)
-    scales[atom, 0] = halves[(first + CODE_WORDS) * 2 + thread]
 
 
 @T.macro

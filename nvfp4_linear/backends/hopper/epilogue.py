@@ -8,7 +8,7 @@ In a gated matrix those rows are a gate and its up, so the activation needs no o
 nvfp4_linear/fusion.py states the fused steps.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import tilelang.language as T
@@ -23,6 +23,7 @@ from nvfp4_linear.backends.cuda.intrinsics import (
     narrow,
     once,
     store_vector,
+    widen,
 )
 from nvfp4_linear.backends.cuda.pipeline import Pipeline, alloc_pipeline, await_phase
 from nvfp4_linear.backends.cuda.scheduler import TileScheduler, WorkTile, get_work, row_terms
@@ -78,7 +79,8 @@ class Epilogue:
     norm: Norm
     Y: Buffer
     Squares: Buffer
-    pipeline: Pipeline  # of the next two, with a stage for each work tile
+    pipeline: Pipeline  # of the next three, with a stage for each work tile
+    places: Buffer  # its first token and row, and its peers
     row_terms: Buffer
     token_scales: Buffer
     staging: Buffer  # each warpgroup's tile, on its way out
@@ -110,8 +112,11 @@ def make_epilogue(
     pipeline = alloc_pipeline(tiling, EPILOGUE_STAGES, _LOADERS, Stalled)
     terms = T.alloc_shared((EPILOGUE_STAGES, tiling.block_n * 2), T.float32)
     token_scales = T.alloc_shared((EPILOGUE_STAGES, tiling.block_m), T.float32)
+    places = T.alloc_shared((EPILOGUE_STAGES, 4), T.int32, scope="shared")
     staging = T.alloc_shared((tiling.row_groups, tiling.block_m * ATOM), Y.dtype)
-    return Epilogue(steps, inputs, gate, norm, Y, Squares, pipeline, terms, token_scales, staging)
+    return Epilogue(
+        steps, inputs, gate, norm, Y, Squares, pipeline, places, terms, token_scales, staging
+    )
 
 
 @T.macro
@@ -122,6 +127,9 @@ def load_terms(
     for index in T.serial(scheduler.work_count):
         work, stage = get_work(tiling, scheduler, index), index % EPILOGUE_STAGES
         await_phase(out.pipeline, out.pipeline.empty(stage), index // EPILOGUE_STAGES % 2 ^ 1)
+        if loader == 0:
+            out.places[stage, 0], out.places[stage, 1] = work.token, work.row
+            out.places[stage, 2] = work.peers
         if work.k_begin == 0:  # this worker owns the tile
             load_row_terms(tiling, out, stage, scheduler, work, loader)
             first, count = once(scheduler.x_token(work)), once(scheduler.token_count(work))
@@ -130,7 +138,21 @@ def load_terms(
                     out.token_scales[stage, token] = out.inputs.TokenScale[first + token, 0]
             elif out.has(Step.NORMALIZE):
                 load_inverse_rms(out, stage, first, count, scheduler.columns, loader)
+            if not isinstance(tiling, FP8Tiling) and out.has(Step.ADD):
+                prefetch_residual(tiling, out.norm, work, count, loader)
         call("arrive", out.pipeline.full(stage))
+
+
+@T.macro
+def prefetch_residual(
+    tiling: HopperTiling, norm: Norm, work: WorkTile, count: PrimExpr, loader: PrimExpr
+) -> None:
+    """A thread asks for a token's 128 bytes of a row group."""
+    for i in T.unroll(loader, count * tiling.row_groups, _LOADERS, unroll_factor=1):
+        token, row = work.token + i // tiling.row_groups, work.row + i % tiling.row_groups * ATOM
+        if row < norm.Weight.shape[0]:
+            call("prefetch_line", T.access_ptr(norm.Residual[token, row], "r"))
+            call("prefetch_line", T.access_ptr(norm.Weight[row], "r"))
 
 
 @T.macro
@@ -165,15 +187,17 @@ def load_inverse_rms(
     columns: PrimExpr,
     loader: PrimExpr,
 ) -> None:
-    Squares, lane = out.inputs.TokenScale, loader % _TOKEN_LANES
+    TokenScale, lane = out.inputs.TokenScale, loader % _TOKEN_LANES
     terms = T.alloc_local((VECTOR,), T.float32)
     for turn in T.serial(T.ceildiv(count, _LOADERS // _TOKEN_LANES)):
         token = T.min(turn * (_LOADERS // _TOKEN_LANES) + loader // _TOKEN_LANES, count - 1)
         total = T.alloc_var(T.float32, init=0)
-        for batch in T.serial(T.ceildiv(Squares.shape[1], _TOKEN_LANES * VECTOR)):
+        for batch in T.serial(T.ceildiv(TokenScale.shape[1], _TOKEN_LANES * VECTOR)):
             for i in T.unroll(VECTOR):
                 at = (batch * VECTOR + i) * _TOKEN_LANES + lane
-                terms[i] = T.if_then_else(at < Squares.shape[1], Squares[first + token, at], 0.0)
+                terms[i] = T.if_then_else(
+                    at < TokenScale.shape[1], TokenScale[first + token, at], 0.0
+                )
             for i in T.unroll(VECTOR):
                 total += terms[i]
         squares = lanes_sum(total, _TOKEN_LANES)
@@ -187,11 +211,12 @@ def inverse_rms(squares: PrimExpr, columns: PrimExpr, eps: PrimExpr) -> PrimExpr
 
 
 @T.macro
-def await_terms(out: Epilogue, index: PrimExpr) -> PrimExpr:
-    """Gives the stage that has the terms of the `index`th work tile."""
+def await_terms(out: Epilogue, index: PrimExpr, work: WorkTile) -> tuple[PrimExpr, WorkTile]:
+    """The stage with the `index`th tile's terms, and `work` without the wait for its divisions."""
     stage = index % EPILOGUE_STAGES
     await_phase(out.pipeline, out.pipeline.full(stage), index // EPILOGUE_STAGES % 2)
-    return stage
+    token, row, peers = (out.places[stage, i] for i in (0, 1, 2))
+    return stage, replace(work, token=token, row=row, peers=peers)
 
 
 def acc_index(token: PrimExpr, r: PrimExpr) -> PrimExpr:
@@ -262,7 +287,8 @@ def stage_tile(
     elif out.has(Step.ACTIVATE):
         for token in T.unroll(tiling.acc_size // 2):
             at = _swizzled(_tile_token(coord, token), q, half)
-            staging[group, at] = out.gate(result(token, 0), result(token, 1))
+            rounded = narrow(result(token, 0), result(token, 1), staging.dtype)  # as if unfused
+            staging[group, at] = out.gate(*widen(rounded, staging.dtype))
     else:
         for token in T.unroll(tiling.acc_size // 2):
             at = _swizzled(_tile_token(coord, token), q, half)
@@ -281,7 +307,7 @@ def add_residual(
 ) -> None:
     """Step.ADD, on the staged tile. Eight threads take a token, and a batch's loads go together."""
     stride = WARPGROUP // _TOKEN_LANES
-    batch = min(4, -(-tiling.block_m // stride))
+    batch = min(8 if tiling.block_m % 128 == 0 else 6, -(-tiling.block_m // stride))
     in_tile, norm = coord.thread % _TOKEN_LANES * VECTOR, out.norm
     row = first_row + in_tile
     weights = load_vector(T.view(norm.Weight, (1, norm.Weight.shape[0])), 0, row)

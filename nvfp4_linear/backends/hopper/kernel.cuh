@@ -49,12 +49,42 @@ __device__ __forceinline__ float gated(float gate, float up, float gate_limit, f
   return gate * sigmoid * (up + offset);
 }
 
+// A thread's own address in shared memory. The shuffle makes the compiler keep it in a register,
+// where it would work it out from special registers again for every K tile.
+__device__ __forceinline__ unsigned kept_offset(const void *buffer, unsigned bytes) {
+  return __shfl_sync(~0u, shared_address(buffer) + bytes, threadIdx.x % 32);
+}
+
+// One lane arrives. A branch in its place would make ptxas serialize the WGMMAs around it.
+__device__ __forceinline__ void warp_arrive(unsigned barrier, bool condition) {
+  asm volatile("{ .reg .pred p;  elect.sync _|p, -1;  setp.ne.and.u32 p, %1, 0, p;"
+               "@p mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(barrier), "r"(+condition)
+               : "memory");
+}
+
+template <int kBytes>
+__device__ __forceinline__ void load_shared(unsigned *words, unsigned address) {
+  if constexpr (kBytes == 16) {
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address));
+  } else if constexpr (kBytes == 8) {
+    asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "r"(address));
+  } else {
+    asm volatile("ld.shared.u16 %0, [%1];" : "=r"(words[0]) : "r"(address));
+  }
+}
+
 // WGMMA's descriptor of swizzled 128-byte rows, from `row` of the shared `buffer` on. The shuffle
 // shows the compiler that the warp agrees on it, so offsets are added in uniform registers.
 __device__ __forceinline__ unsigned long long describe_panels(const void *buffer, unsigned row) {
   constexpr unsigned long long kSwizzle128 = 1ull << 62, kEightRowsApart = 1024ull / 16 << 32;
   const unsigned address = shared_address(buffer) / 16 + row * 8;
   return kSwizzle128 | kEightRowsApart | (__shfl_sync(~0u, address, 0) & 0x3FFF);
+}
+
+__device__ __forceinline__ void prefetch_line(const void *address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
 __device__ __forceinline__ void prefetch(const void *address, int bytes) {

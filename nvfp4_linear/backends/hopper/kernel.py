@@ -15,11 +15,11 @@ from functools import partial
 from pathlib import Path
 
 import tilelang.language as T
-from tvm.tirx import Buffer, PrimExpr, PrimFunc
+from tvm.tirx import Buffer, BufferLoad, PrimExpr, PrimFunc
 
 from nvfp4_linear.backends.cuda import tma
 from nvfp4_linear.backends.cuda.compiler import E4M3_HEADER, call, prelude
-from nvfp4_linear.backends.cuda.intrinsics import once, pick_bytes
+from nvfp4_linear.backends.cuda.intrinsics import once, pick_bytes, widen
 from nvfp4_linear.backends.cuda.pipeline import (
     Pipeline,
     PipelineState,
@@ -42,8 +42,8 @@ from nvfp4_linear.backends.cuda.scheduler import (
 from nvfp4_linear.backends.cuda.split_k import reduce_and_store
 from nvfp4_linear.backends.cuda.tiling import WARP
 from nvfp4_linear.backends.hopper import epilogue
-from nvfp4_linear.backends.hopper.decode import OPERAND_WORDS, decoder_for
-from nvfp4_linear.backends.hopper.layout import ATOM, ATOM_BYTES, ATOM_WORDS
+from nvfp4_linear.backends.hopper.decode import OPERAND_WORDS, Decoder, decoder_for
+from nvfp4_linear.backends.hopper.layout import ATOM, ATOM_BYTES, ATOM_WORDS, CODE_WORDS
 from nvfp4_linear.backends.hopper.tiling import (
     PANEL_BYTES,
     PANEL_MMAS,
@@ -58,6 +58,7 @@ PRELUDE = prelude(E4M3_HEADER, Path(__file__).with_suffix(".cuh"))
 PREFETCH_BYTES = 32 << 10
 _PREFETCH_ATOMS = 4  # that one thread asks for at a time
 _RUNS = 3  # a TMA box is at most 256 elements wide, so an atom is moved as three runs
+_PROMOTION = 4096  # columns that FP8 WGMMA adds up by itself
 _STAGGER = 256  # columns by which neighbouring warpgroups promote apart
 
 
@@ -243,50 +244,79 @@ def consume(
     Partials: Buffer,
 ) -> None:
     acc = T.alloc_local((tiling.acc_size,), T.float32)
-    state = start_state(is_producer=False)
+    reader = start_reader(tiling, stages, coord)
     for index in T.serial(scheduler.work_count):
         work = get_work(tiling, scheduler, index)
         if index == 0:
             T.pdl_sync()
-        for i in T.unroll(tiling.acc_size):
-            acc[i] = 0
         if isinstance(tiling, FP8Tiling):
-            promoting_mainloop(tiling, stages, state, work, coord, acc)
+            promoting_mainloop(tiling, reader, work, coord, acc)
         else:
-            mainloop(tiling, stages, state, work.k_end - work.k_begin, coord, acc)
-        terms = epilogue.await_terms(out, index)
-        store = partial(epilogue.store_tile, tiling, out, terms, scheduler, work, coord, acc)
-        reduce_and_store(tiling, stages.pipeline, scheduler, work, coord, acc, Partials, store)
+            mainloop(tiling, reader, work.k_end - work.k_begin, acc, accumulates=False)
+        stage, placed = epilogue.await_terms(out, index, work)
+        store = partial(epilogue.store_tile, tiling, out, stage, scheduler, placed, coord, acc)
+        reduce_and_store(tiling, stages.pipeline, scheduler, placed, coord, acc, Partials, store)
         T.sync_warp()
-        consumer_release(out.pipeline, terms, coord.lane)
+        consumer_release(out.pipeline, stage, coord.lane)
     epilogue.await_store(coord.thread)
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A consumer thread's view of the pipeline. The addresses are of its share of stage 0."""
+
+    pipeline: Pipeline
+    state: PipelineState
+    decoder: Decoder
+    x: PrimExpr  # a WGMMA descriptor
+    codes: PrimExpr
+    scales: PrimExpr
+
+
+@T.macro
+def start_reader(tiling: HopperTiling, stages: Stages, coord: HopperCoord) -> Reader:
+    decoder, atoms = decoder_for(str(stages.x.dtype)), T.access_ptr(stages.atoms, "r")
+    first = _first_word(tiling, 0, coord.row_group, coord.k_group * tiling.k_atoms) * 4
+    scale = CODE_WORDS * 4 + coord.thread // decoder.scale_sharers * decoder.scale_bytes
+    codes = once(T.call_extern("int32", "nvfp4::kept_offset", atoms, first + coord.thread * 16))
+    scales = once(T.call_extern("int32", "nvfp4::kept_offset", atoms, first + scale))
+    x = T.alloc_var(T.uint64)
+    x = describe_panels(stages.x, coord.k_group * tiling.k_panels * tiling.block_m)
+    return Reader(stages.pipeline, start_state(is_producer=False), decoder, x, codes, scales)
+
+
+@T.macro
+def read_stage(tiling: HopperTiling, reader: Reader, codes: Buffer, scales: Buffer) -> None:
+    """Wait for the next stage, and load this thread's words of its atoms."""
+    consumer_wait(reader.pipeline, reader.state)
+    for atom in T.unroll(tiling.k_atoms):
+        offset = _first_word(tiling, reader.state.stage, 0, atom) * 4
+        _load_shared(scales[atom, 0], reader.scales + offset, reader.decoder.scale_bytes)
+        _load_shared(codes[atom, 0], reader.codes + offset, 16)
+
+
+def _load_shared(target: BufferLoad, address: PrimExpr, size: int) -> PrimExpr:
+    return call(f"load_shared<{size}>", T.access_ptr(target, "r"), address)  # "w" adds a fence
 
 
 @T.macro
 def mainloop(
-    tiling: HopperTiling,
-    stages: Stages,
-    state: PipelineState,
-    k_tiles: PrimExpr,
-    coord: HopperCoord,
-    acc: Buffer,
+    tiling: HopperTiling, reader: Reader, k_tiles: PrimExpr, acc: Buffer, accumulates: PrimExpr
 ) -> None:
-    """Add the next `k_tiles` to `acc`. One batch of WGMMAs is decoded while the one before runs."""
-    decoder, k_atoms = decoder_for(str(stages.x.dtype)), tiling.stage_atoms // tiling.k_groups
-    codes, scales = T.alloc_local((k_atoms, 4), T.uint32), T.alloc_local((k_atoms, 2), T.uint32)
+    """Multiply the next `k_tiles`. One batch of WGMMAs is decoded while the one before runs."""
+    pipeline, state, decoder = reader.pipeline, reader.state, reader.decoder
+    batches = tiling.k_panels * PANEL_MMAS // tiling.batch
+    codes = T.alloc_local((tiling.k_atoms, 4), T.uint32)
+    scales = T.alloc_local((tiling.k_atoms, 2), T.uint32)
     operands = T.alloc_local((2 * tiling.batch * OPERAND_WORDS,), T.uint32)
-    x, last_stage = T.alloc_var(T.uint64), once(-1)
+    last_stage = once(0)
 
+    read_stage(tiling, reader, codes, scales)
     T.warpgroup_fence_operand(acc, num_regs=tiling.acc_size)  # or ptxas serializes the WGMMAs
-    for _ in T.unroll(k_tiles, unroll_factor=1):
-        first_panel = state.stage * tiling.stage_panels + coord.k_group * tiling.k_panels
-        x = describe_panels(stages.x, first_panel * tiling.block_m)
-        consumer_wait(stages.pipeline, state)
-        for atom in T.unroll(k_atoms):
-            word = _first_word(tiling, state.stage, coord.row_group, coord.k_group * k_atoms + atom)
-            decoder.read_scales(stages.atoms, word, coord.thread, scales, atom)
-            codes[atom, T.Ramp(0, 1, 4)] = T.lds128(stages.atoms[word + coord.thread * 4])
-        for batch in T.unroll(tiling.k_panels * PANEL_MMAS // tiling.batch):
+    for k_tile in T.unroll(k_tiles, unroll_factor=1):
+        x = T.alloc_var(T.uint64)
+        x = offset_panels(reader.x, state.stage * tiling.stage_panels * tiling.block_m)
+        for batch in T.unroll(batches):
             for i in T.unroll(tiling.batch):
                 mma, at = batch * tiling.batch + i, (batch % 2 * tiling.batch + i) * OPERAND_WORDS
                 atom, s = mma // decoder.atom_mmas, mma % decoder.atom_mmas
@@ -294,58 +324,62 @@ def mainloop(
             T.warpgroup_arrive()
             for i in T.unroll(tiling.batch):
                 mma, at = batch * tiling.batch + i, (batch % 2 * tiling.batch + i) * OPERAND_WORDS
-                wgmma(tiling, str(stages.x.dtype), operands, at, x, mma, acc)
+                adds = mma > 0 or k_tile > 0 or accumulates
+                wgmma(tiling, decoder, operands, at, x, mma, acc, adds)
             T.warpgroup_commit_batch()
+            if batch == batches - 1:
+                last_stage = state.stage
+                advance(pipeline, state)
+                if k_tile + 1 < k_tiles:
+                    read_stage(tiling, reader, codes, scales)
             T.warpgroup_wait(1)
-            if batch == 0 and last_stage >= 0:  # its last batch has now ended
-                consumer_release(stages.pipeline, last_stage, coord.lane)
-        last_stage = state.stage
-        advance(stages.pipeline, state)
+            if batch == 0:  # the last stage's last batch has now ended
+                call("warp_arrive", pipeline.empty(last_stage), k_tile > 0)
 
     T.warpgroup_wait(0)
     T.warpgroup_fence_operand(acc, num_regs=tiling.acc_size)
-    consumer_release(stages.pipeline, last_stage, coord.lane)
+    call("warp_arrive", pipeline.empty(last_stage), True)
 
 
 @T.macro
 def promoting_mainloop(
-    tiling: FP8Tiling,
-    stages: Stages,
-    state: PipelineState,
-    work: WorkTile,
-    coord: HopperCoord,
-    acc: Buffer,
+    tiling: FP8Tiling, reader: Reader, work: WorkTile, coord: HopperCoord, acc: Buffer
 ) -> None:
     """FP8 WGMMA cuts each product to about 14 bits of the running sum, so that is kept small.
 
-    There are no registers for a second accumulator. Instead the top 16 bits of a token's two sums
-    move into one register, and the remainders stay behind. While one warpgroup does so, its
-    neighbour has the tensor cores.
+    There are no registers for a second accumulator. Instead the top 16 bits of two sums move into
+    one register, and the remainders stay behind, so nothing is rounded. While one warpgroup does
+    that, its neighbour has the tensor cores.
     """
     promoted = T.alloc_local((tiling.acc_size // 2,), T.uint32)
     for i in T.unroll(tiling.acc_size // 2):
         promoted[i] = 0
-    columns, strip = tiling.block_k // tiling.k_groups, work.row // ATOM + coord.row_group
-    left = once(work.k_end - work.k_begin)
-    run = once(T.min(left, tiling.promote // columns + strip % 2 * (_STAGGER // columns)))
-    while run > 0:
-        mainloop(tiling, stages, state, run, coord, acc)
-        left -= run
-        run = T.min(left, tiling.promote // columns)
-        for i in T.unroll(tiling.acc_size // 2):
-            add_promoted(acc, promoted, i, 1)
-        if run > 0:
+    columns, k_tiles = tiling.k_atoms * ATOM, work.k_end - work.k_begin
+    is_odd = (work.row // ATOM + coord.row_group) % 2
+    begin, end = once(0), once(_PROMOTION // columns + is_odd * (_STAGGER // columns))
+    while begin < k_tiles:
+        mainloop(tiling, reader, T.min(end, k_tiles) - begin, acc, accumulates=begin > 0)
+        if begin > 0:
+            add_promoted(acc, promoted, 1)
+        if end < k_tiles:
             for i in T.unroll(tiling.acc_size // 2):
-                low, high = (T.reinterpret(acc[epilogue.acc_index(i, r)], T.uint32) for r in (0, 1))
+                low, high = (T.reinterpret(acc[2 * i + j], T.uint32) for j in (0, 1))
                 promoted[i] = pick_bytes(low, high, 0x7632)
-                add_promoted(acc, promoted, i, -1)
+            add_promoted(acc, promoted, -1)
+        begin = end
+        end += _PROMOTION // columns
 
 
 @T.macro
-def add_promoted(acc: Buffer, promoted: Buffer, i: PrimExpr, sign: int) -> None:
-    """The second row's is not masked: what is added later was subtracted with the same low bits."""
-    acc[epilogue.acc_index(i, 0)] += sign * T.reinterpret(promoted[i] << 16, T.float32)
-    acc[epilogue.acc_index(i, 1)] += sign * T.reinterpret(promoted[i], T.float32)
+def add_promoted(acc: Buffer, promoted: Buffer, sign: int) -> None:
+    for i in T.unroll(promoted.shape[0]):
+        low, high = widen(promoted[i], "bfloat16")
+        acc[2 * i] += sign * low
+        acc[2 * i + 1] += sign * high
+
+
+def offset_panels(x: PrimExpr, rows: PrimExpr) -> PrimExpr:
+    return x + T.cast(rows * (PANEL_BYTES // 16), T.uint64)
 
 
 def describe_panels(x: Buffer, first_row: PrimExpr) -> PrimExpr:
@@ -355,20 +389,21 @@ def describe_panels(x: Buffer, first_row: PrimExpr) -> PrimExpr:
 
 def wgmma(
     tiling: HopperTiling,
-    x_dtype: str,
+    decoder: Decoder,
     operands: Buffer,
     at: PrimExpr,
     x: PrimExpr,
     index: PrimExpr,
     acc: Buffer,
+    accumulates: PrimExpr,
 ) -> PrimExpr:
     """The `index`th WGMMA along the panels `x`, with its weights at `operands[at]`."""
-    kind, k = decoder_for(x_dtype)[:2]
+    kind, k = decoder.mma_type, decoder.mma_k
     byte = (index // PANEL_MMAS * tiling.block_m * PANEL_MMAS + index % PANEL_MMAS) * 32
     return T.ptx_wgmma_rs(
         "float32", f"m64n{tiling.block_m}k{k}", True, kind, kind, "fp32",
         operands.data, at,
         x, byte // 16,  # descriptors count in 16 bytes
         acc.data, 0,
-        1, 1, 1,  # accumulate, and negate neither operand
+        accumulates, 1, 1,  # negate neither operand
     )  # fmt: skip

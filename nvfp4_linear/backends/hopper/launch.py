@@ -18,23 +18,26 @@ from nvfp4_linear.weight import Prepared
 
 _MAX_NORM_COLUMNS = QUANTIZER_THREADS * QUANTIZER_VECTORS[True] * ROW_ALIGNMENT
 UPCOMING_BYTES = 10 << 20  # of the next linear's weights, asked for at the end of a multiply
-OWN_BYTES = 4 << 20  # of this one's, asked for by the quantizer
 
 
 class HopperKernels(Kernels):
     takes_unsorted_routes = True
 
     def options(self) -> dict[str, Any]:
-        experts = super().options() | {"top": 0, "groups_are_ready": 0}
+        experts = super().options() | {
+            "top": 0,
+            "groups_are_ready": 0,
+            "prefetch_bytes": PREFETCH_BYTES,
+        }
         no_floats = self.absent(torch.float32, 0)
         epilogue = {"TokenScale": no_floats, "Squares": no_floats, "steps": 0} | _gate(Activation())
-        return experts | epilogue | self.norm_and_prefetch()
+        upcoming = {"Upcoming": self.absent(torch.int32, 0, ATOM_WORDS), "upcoming_atoms": 0}
+        return experts | epilogue | self.norm_options() | upcoming
 
-    def norm_and_prefetch(self) -> dict[str, Any]:
+    def norm_options(self) -> dict[str, Any]:
         no_matrix = self.absent(self.dtype, 0)
         norm = {"Residual": no_matrix, "NormWeight": self.absent(self.dtype)}
-        upcoming = {"Upcoming": self.absent(torch.int32, 0, ATOM_WORDS), "upcoming_atoms": 0}
-        return norm | {"NewResidual": no_matrix, "eps": 0.0} | upcoming
+        return norm | {"NewResidual": no_matrix, "eps": 0.0}
 
     @classmethod
     def fuses(cls, fusion: Fusion, dtype: torch.dtype, prepared: Prepared, columns: int) -> bool:
@@ -58,23 +61,9 @@ class HopperKernels(Kernels):
         fusion: Fusion = UNFUSED,
         routing: Routing | None = None,
     ) -> Fused:
-        options = _expert_map(routing) if routing else {}
-        if fusion is not UNFUSED:
-            options |= {"steps": fusion.steps.value} | _prefetch(fusion.upcoming, UPCOMING_BYTES)
-            if Step.ACTIVATE in fusion.steps:
-                options |= _gate(fusion.activation)
-            if Step.ADD in fusion.steps:
-                squares = empty((len(y), ceildiv(y.shape[1], SQUARES_WIDTH)), torch.float32)
-                options |= _norm(fusion) | {"Squares": squares}
-            if Step.NORMALIZE in fusion.steps:
-                options |= {"TokenScale": fusion.squares, "eps": fusion.eps}
-        x, residual = self.prologue(x, prepared, fusion, routing, len(y), options)
+        options = _options(y, fusion, routing)
         launch(x, prepared, bias, y, options)
-        return Fused(y, options.get("NewResidual", residual), options.get("Squares"))
-
-    def prologue(self, x: Tensor, *context: Any) -> tuple[Tensor, Tensor | None]:
-        """X as the multiply reads it, and any new residual. It may add to the call's options."""
-        return x, None
+        return Fused(y, options.get("NewResidual"), options.get("Squares"))
 
 
 class FP8Kernels(HopperKernels):
@@ -85,27 +74,34 @@ class FP8Kernels(HopperKernels):
     @functools.cached_property
     def quantizer_options(self) -> dict[str, Any]:
         rows = {"Rows": self.absent(torch.int32, 0), "has_rows": 0, "x_is_sorted": 0}
-        return rows | self.norm_and_prefetch()
+        return rows | {"is_for_experts": 0} | self.norm_options()
 
     @staticmethod
     def norm_steps(dtype: torch.dtype, columns: int) -> Step:
         return Step.ADD_NORM if columns <= _MAX_NORM_COLUMNS else Step.NONE
 
-    def prologue(self, x: Tensor, *context: Any) -> tuple[Tensor, Tensor | None]:
-        prepared, fusion, routing, height, for_multiply = context
-        own = None if routing else prepared.weight
-        x8, scales, residual = self.quantize(x, fusion._replace(upcoming=own), routing, height)
-        for_multiply |= {"TokenScale": scales, "groups_are_ready": 1}
-        return x8, residual
+    def multiply(
+        self,
+        launch: Launch,
+        x: Tensor,
+        prepared: Prepared,
+        bias: Tensor | None,
+        y: Tensor,
+        fusion: Fusion = UNFUSED,
+        routing: Routing | None = None,
+    ) -> Fused:
+        x8, scales, residual = self.quantize(x, fusion, routing, len(y))
+        options = _options(y, fusion, routing) | {"TokenScale": scales, "groups_are_ready": 1}
+        launch(x8, prepared, bias, y, options)
+        return Fused(y, residual)
 
     def quantize(
         self, x: Tensor, fusion: Fusion = UNFUSED, routing: Routing | None = None, height: int = 0
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """FP8 values, their scales and any new residual. Sorted routes fill `height` rows."""
         (items, columns), has_norm = x.shape, Step.ADD_NORM in fusion.steps
-        options = self.quantizer_options | _prefetch(fusion.upcoming, OWN_BYTES)
-        if has_norm:
-            options |= _norm(fusion)
+        options = self.quantizer_options | (_norm(fusion) if has_norm else {})
+        options["is_for_experts"] = int(routing is not None)
         if routing is None or routing.rows is None:
             height = items
         else:
@@ -119,6 +115,24 @@ class FP8Kernels(HopperKernels):
         return x8, scales, options["NewResidual"] if has_norm else None
 
 
+def _options(y: Tensor, fusion: Fusion, routing: Routing | None) -> dict[str, Any]:
+    """Of the multiply."""
+    options: dict[str, Any] = {}
+    if routing is not None:
+        options |= {"Groups": routing.groups, "top": routing.top}
+        options["groups_are_ready"] = int(routing.is_ready)
+    if fusion is not UNFUSED:
+        options |= {"steps": fusion.steps.value} | _prefetch(fusion.upcoming)
+        if Step.ACTIVATE in fusion.steps:
+            options |= _gate(fusion.activation)
+        if Step.ADD in fusion.steps:
+            squares = empty((len(y), ceildiv(y.shape[1], SQUARES_WIDTH)), torch.float32)
+            options |= _norm(fusion) | {"Squares": squares}
+        if Step.NORMALIZE in fusion.steps:
+            options |= {"TokenScale": fusion.squares, "eps": fusion.eps}
+    return options
+
+
 @functools.lru_cache(maxsize=1 << 14)
 def _lanes_log2(items: int, columns: int, has_norm: bool) -> int:
     """Few tokens are spread over more threads, unless that would reorder a norm's sum."""
@@ -127,15 +141,14 @@ def _lanes_log2(items: int, columns: int, has_norm: bool) -> int:
     return (min(max(lanes, WARP), QUANTIZER_THREADS) - 1).bit_length()
 
 
-def _expert_map(routing: Routing) -> dict[str, Any]:
-    return {"Groups": routing.groups, "top": routing.top, "groups_are_ready": int(routing.is_ready)}
-
-
-def _prefetch(weight: Tensor | None, budget: int) -> dict[str, Any]:
+def _prefetch(weight: Tensor | None) -> dict[str, Any]:
     if weight is None or weight.shape[2:] != (ATOM_WORDS,) or not weight.numel():
         return {}
     strips, across, _ = weight.shape
-    return {"Upcoming": weight, "upcoming_atoms": min(across, budget // (strips * ATOM_BYTES))}
+    return {
+        "Upcoming": weight,
+        "upcoming_atoms": min(across, UPCOMING_BYTES // (strips * ATOM_BYTES)),
+    }
 
 
 def _norm(fusion: Fusion) -> dict[str, Any]:

@@ -24,8 +24,7 @@ from nvfp4_linear.backends.cuda.intrinsics import (
 )
 from nvfp4_linear.backends.cuda.tiling import WARP
 from nvfp4_linear.backends.hopper.epilogue import Norm, inverse_rms
-from nvfp4_linear.backends.hopper.kernel import PRELUDE, prefetch_strips
-from nvfp4_linear.backends.hopper.layout import ATOM_WORDS
+from nvfp4_linear.backends.hopper.kernel import PRELUDE
 from nvfp4_linear.backends.hopper.tiling import QUANTIZER_THREADS as THREADS
 from nvfp4_linear.backends.hopper.tiling import QUANTIZER_VECTORS
 from nvfp4_linear.format import E4M3_MAX
@@ -43,7 +42,6 @@ class Share(NamedTuple):
 def program(has_norm: bool, dtype: str, arch: str) -> PrimFunc:
     x_rows, columns, rows, padded = T.dynamic("x_rows, columns, rows, padded")
     mapped, copies, added, width = T.dynamic("mapped, copies, added, width")
-    down, across = T.dynamic("down, across")
     vectors = QUANTIZER_VECTORS[has_norm]
 
     @T.prim_func
@@ -56,12 +54,11 @@ def program(has_norm: bool, dtype: str, arch: str) -> PrimFunc:
         Rows: T.Tensor((mapped, copies), T.int32),
         has_rows: T.int32,
         x_is_sorted: T.int32,
+        is_for_experts: T.int32,
         Residual: T.Tensor((added, width), dtype),
         NormWeight: T.Tensor((width,), dtype),
         NewResidual: T.Tensor((added, width), dtype),
         eps: T.float32,
-        Upcoming: T.Tensor((down, across, ATOM_WORDS), T.int32),
-        upcoming_atoms: T.int32,
     ) -> None:
         blocks = ((items << lanes_log2) + THREADS - 1) // THREADS
         with T.Kernel(blocks, threads=THREADS, prelude=PRELUDE) as block:
@@ -71,8 +68,8 @@ def program(has_norm: bool, dtype: str, arch: str) -> PrimFunc:
             row, first = once(T.Select(item < items, item, -1)), once((thread & lanes - 1) * VECTOR)
             share, span = Share(row, first, lanes * VECTOR), lanes * VECTOR * vectors
             values = T.alloc_local((vectors, 4), T.uint32)
-            if thread < WARP:
-                prefetch_strips(Upcoming, upcoming_atoms, thread * blocks + block, WARP * blocks)
+            if is_for_experts == 0:  # their multiply reads the routing as soon as it starts
+                T.pdl_trigger()
             T.pdl_sync()
             T.pdl_trigger()
 
@@ -82,10 +79,11 @@ def program(has_norm: bool, dtype: str, arch: str) -> PrimFunc:
             if has_norm:
                 add_norm(Norm(Residual, NormWeight, NewResidual, eps), share, lanes, values)
             largest = once(find_amax(values, dtype))  # as an integer, NaN is the largest
-            while not has_norm and (first & -span) + span < padded:  # too long for the registers
-                first += span
-                load(X, share, values)
-                largest = T.max(largest, find_amax(values, dtype))
+            if not has_norm:
+                while (first & -span) + span < padded:  # too long for the registers
+                    first += span
+                    load(X, share, values)
+                    largest = T.max(largest, find_amax(values, dtype))
             least = T.reinterpret(T.float32(MIN_AMAX), T.int32)
             amax = T.reinterpret(T.max(token_reduce(largest, lanes, "max"), least), T.float32)
 

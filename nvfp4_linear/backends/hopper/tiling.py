@@ -24,6 +24,7 @@ class HopperTiling(Tiling):
     k_panels: int  # of a K tile, that one warpgroup takes
 
     x_bytes: ClassVar[int] = 2  # of an activation
+    producer_registers: ClassVar[int] = 40  # if they lend
 
     @property
     def consumers(self) -> int:
@@ -51,6 +52,11 @@ class HopperTiling(Tiling):
         return self.block_k // ATOM
 
     @property
+    def k_atoms(self) -> int:
+        """Of those, the ones that a warpgroup takes."""
+        return self.stage_atoms // self.k_groups
+
+    @property
     def batch(self) -> int:
         """WGMMAs issued together. A K tile has an even number of batches, which alternate."""
         return PANEL_MMAS if self.k_panels % 2 == 0 else PANEL_MMAS // 2
@@ -63,10 +69,6 @@ class HopperTiling(Tiling):
     def lends_registers(self) -> bool:
         """Whether the producers give the consumers some of theirs."""
         return self.acc_registers + _WORKING_REGISTERS > self._equal_registers
-
-    @property
-    def producer_registers(self) -> int:
-        return 40 if self.consumers == 2 * WARPGROUP else 32
 
     @property
     def blocks_per_sm(self) -> int:
@@ -87,14 +89,13 @@ class HopperTiling(Tiling):
 
     @property
     def shared_bytes(self) -> int:
-        terms = EPILOGUE_STAGES * (self.block_m + 2 * self.block_n) * 4
+        terms = EPILOGUE_STAGES * (self.block_m + 2 * self.block_n + 4) * 4
         epilogue = self.block_m * self.block_n * 2 + terms
         return self.stages * self.stage_bytes(self.block_m) + self.reduction_bytes + epilogue
 
 
 @dataclass(frozen=True)
 class FP8Tiling(HopperTiling):
-    promote: int = 1024
     x_bytes = 1
 
     def __str__(self) -> str:

@@ -5,7 +5,9 @@ import torch
 
 from nvfp4_linear import NVFP4Error
 from weight_tools.commands.bench import plot
-from weight_tools.gpu.contenders import CUBLAS, OURS
+from weight_tools.gpu import serving, timing
+from weight_tools.gpu.contenders import CUBLAS, OURS, OURS_FP8, W8A8
+from weight_tools.gpu.isolation import Outcome
 from weight_tools.gpu.shapes import Shape, model_shapes
 from weight_tools.gpu.timing import Measurement, check, speed_ups
 
@@ -56,6 +58,37 @@ def test_bad_options_are_refused_by_name(option, value, run):
     assert result.status == 1 and result.stderr.startswith(f"error: {option} is")
 
 
+@pytest.mark.parametrize(
+    "options, cause",
+    [
+        (["--serving"], "takes a MODEL"),
+        (["model", "--settings", "{}"], "needs --serving"),
+        (["model", "--serving", "--settings", "fuse"], "--settings is 'fuse'"),
+        (["model", "--serving", "--settings", "[]"], "expected JSON"),
+    ],
+)
+def test_serving_refuses_what_it_cannot_use(options, cause, run):
+    result = run("bench", *options)
+    assert result.status == 1 and cause in result.stderr
+
+
+def test_serving_reports_each_engine_even_if_one_fails(run, work, monkeypatch):
+    def engine(_, config, name, settings, seconds):
+        assert config == QWEN3_4B
+        if name == serving.FP8:
+            return Outcome(failure="it ran out of memory.")
+        return Outcome({str(load): 100.0 + 50 * len(settings or {}) for load in serving.LOADS})
+
+    monkeypatch.setattr(serving, "isolated", engine)
+    monkeypatch.setattr(timing, "describe_machine", lambda *_: {"gpu": "a GPU"})
+    folder = folder_with(QWEN3_4B | {"quantization_config": {}}, work)
+    result = run("bench", folder, "--serving", "--settings", '{"head": "shortlist"}', "--json")
+    assert "150 (1.50)  nvfp4_tl head=shortlist" in result.stderr
+    report = json.loads(result.stdout)
+    assert report["failures"] == {serving.FP8: "it ran out of memory."}
+    assert report["tokens_a_second"]["nvfp4_tl"]["prefill"] == 100
+
+
 def test_without_a_gpu_it_says_so(run, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     result = run("bench")
@@ -88,4 +121,6 @@ def test_a_run_reports_every_cell(run):
     report = json.loads(result.stdout)
     assert report["machine"]["backend"] == "hopper"
     cells = {(row["tokens"], row["kernel"]) for row in report["results"]}
-    assert cells >= {(tokens, name) for tokens in (3, 100) for name in (OURS, CUBLAS)}
+    assert cells >= {
+        (tokens, name) for tokens in (3, 100) for name in (OURS, CUBLAS, OURS_FP8, W8A8)
+    }

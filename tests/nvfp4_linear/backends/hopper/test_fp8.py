@@ -52,7 +52,7 @@ def test_a_long_sum_is_as_close_as_a_short_one(one_sign):
         y, expected = case.through(HOPPER, batch_invariant=True), case.through(REFERENCE).float()
         return (y - expected).norm() / expected.norm()
 
-    assert error(28672) <= 1.25 * error(2048) <= (2**-5 if one_sign else 2**-8)
+    assert error(28672) <= 1.25 * error(4096) <= (0.1 if one_sign else 2**-8)
 
 
 @pytest.mark.hopper

@@ -7,7 +7,7 @@ from nvfp4_linear.backends import Backend
 from nvfp4_linear.backends.cuda.schedule import Plan, schedules
 from nvfp4_linear.backends.cuda.selfcheck import checked_kernels
 from nvfp4_linear.backends.hopper import A16, FP8
-from nvfp4_linear.fusion import Fusion, Step, fused_linear, output_width
+from nvfp4_linear.fusion import Fusion, Step, output_width
 from nvfp4_linear.moe import Activation
 from tests.nvfp4_linear.backends.cuda.cases import HOPPER, REFERENCE, Case
 from tests.nvfp4_linear.moe.cases import ACTIVATIONS
@@ -90,12 +90,9 @@ def test_a_token_depends_on_no_other(activations, steps, rows, columns, monkeypa
 
 @pytest.mark.parametrize("activation", [a for a in ACTIVATIONS if a.gated], ids=str)
 @pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
-def test_every_activation_is_within_a_last_place_or_two(activation, dtype):
+def test_every_activation_is_within_a_last_place(activation, dtype):
     case = Case.exact(50, 208, 64, dtype)
     case = case._replace(x=case.x / 64, bias=case.bias / 16)
     fusion = Fusion(Step.ACTIVATE, activation=activation)
-    y = through(HOPPER, case, fusion).y
-    exact = case._replace(x=case.x.float())
-    rounded = fused_linear(lambda _: case.through(REFERENCE), case.x, fusion).y
-    close = lambda expected: (y - expected).abs() <= torch.finfo(dtype).eps * expected.abs() + 1e-6  # noqa: E731
-    assert (close(through(REFERENCE, exact, fusion).y) | close(rounded)).all()
+    y, expected = (through(backend, case, fusion).y.float() for backend in (HOPPER, REFERENCE))
+    assert ((y - expected).abs() <= torch.finfo(dtype).eps * expected.abs() + 1e-6).all()
