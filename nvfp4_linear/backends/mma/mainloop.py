@@ -6,6 +6,7 @@ Each kernel supplies its own `load_stage` and `multiply_stage`.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr
@@ -14,7 +15,9 @@ from nvfp4_linear.backends.cuda.compiler import admit_next_kernel, await_inputs
 from nvfp4_linear.backends.cuda.intrinsics import once
 from nvfp4_linear.backends.cuda.pipeline import (
     Pipeline,
+    PipelineState,
     advance,
+    await_phase,
     consumer_release,
     consumer_wait,
     producer_acquire,
@@ -22,6 +25,7 @@ from nvfp4_linear.backends.cuda.pipeline import (
 )
 from nvfp4_linear.backends.cuda.scheduler import TileScheduler, WorkTile, get_work, row_terms
 from nvfp4_linear.backends.cuda.split_k import reduce_and_store
+from nvfp4_linear.backends.cuda.tiling import WARPGROUP
 from nvfp4_linear.backends.mma.layout import ATOM_WORDS, STRIP, code_word, scale_word
 from nvfp4_linear.backends.mma.tiling import MMA_TOKENS, WarpCoord, WarpTiling, acc_offset
 
@@ -67,7 +71,7 @@ def produce(
 ) -> None:
     if tiling.lends_registers(arch):
         T.dec_max_nreg(tiling.producer_registers)
-    if T.get_thread_binding() < tiling.consumers + threads:
+    if T.get_thread_binding() < tiling.threads - WARPGROUP + threads:
         state = start_state(is_producer=True)
         await_inputs(arch)
         admit_next_kernel(arch)
@@ -85,13 +89,20 @@ def consume(
     arch: str,
     pipeline: Pipeline,
     scheduler: TileScheduler,
-    multiply_stage: Callable[[PrimExpr, WarpCoord, Buffer], None],  # accumulates a stage
+    multiply_stage: Callable[[PrimExpr, Any, Buffer], None],  # (stage, coord, accumulator)
     output: Output,
     Partials: Buffer,
+    locate: Callable[[WarpCoord], Any] | None = None,  # what `multiply_stage` gets for `coord`
+    turns: Pipeline | None = None,
 ) -> None:
+    """With `turns`, two groups of consumers play ping-pong: they take every other work tile.
+
+    One starts its main loop when the other has ended its own, so that each epilogue is hidden.
+    That order also keeps a group from waiting for a stage more than one phase ahead.
+    """
     if tiling.lends_registers(arch):
         T.inc_max_nreg(tiling.consumer_registers)
-    coord = WarpCoord.of(tiling, T.get_thread_binding())
+    coord = coord_of(tiling, T.get_thread_binding())
     acc = T.alloc_local((tiling.acc_size,), T.float32)
     scales = T.alloc_local((tiling.strips, 2), T.float32)
     biases = T.alloc_local((tiling.strips, 2), output.Bias.dtype)
@@ -99,26 +110,48 @@ def consume(
     await_inputs(arch)
     for index in T.serial(scheduler.work_count):
         work = get_work(tiling, scheduler, index)
-        if not tiling.is_large:
-            load_row_terms(tiling, scheduler, work, coord, output, scales, biases)
-        for i in T.unroll(tiling.acc_size):
-            acc[i] = 0
-        for _ in T.unroll(work.k_begin, work.k_end, unroll_factor=1):
-            consumer_wait(pipeline, state)
-            multiply_stage(state.stage, coord, acc)
-            T.sync_warp()
-            consumer_release(pipeline, state.stage, coord.lane)
-            advance(pipeline, state)
-        late = coord_anew(tiling) if tiling.is_large else coord
-        store = partial(store_tile, tiling, scheduler, work, late, acc, scales, biases, output)
-        reduce_and_store(tiling, pipeline, scheduler, work, late, acc, Partials, store)
+        if turns is not None and index % 2 != T.get_thread_binding() // tiling.consumers:
+            skip(pipeline, state, work.k_end - work.k_begin)
+        else:
+            if not tiling.is_large:
+                load_row_terms(tiling, scheduler, work, coord, output, scales, biases)
+            for i in T.unroll(tiling.acc_size):
+                acc[i] = 0
+            # Anew for each tile, or it would take registers from the epilogue.
+            located = coord if locate is None else locate(coord_anew(tiling))
+            if turns is not None:  # a new barrier counts as having ended phase 1
+                await_phase(turns, turns.empty(index % 2), (index + 3) // 2 % 2)
+            for _ in T.unroll(work.k_begin, work.k_end, unroll_factor=1):
+                consumer_wait(pipeline, state)
+                multiply_stage(state.stage, located, acc)
+                T.sync_warp()
+                consumer_release(pipeline, state.stage, coord.lane)
+                advance(pipeline, state)
+            if turns is not None:
+                consumer_release(turns, (index + 1) % 2, coord.lane)
+            late = coord_anew(tiling) if tiling.is_large else coord
+            store = partial(store_tile, tiling, scheduler, work, late, acc, scales, biases, output)
+            reduce_and_store(tiling, pipeline, scheduler, work, late, acc, Partials, store)
+
+
+@T.macro
+def skip(pipeline: Pipeline, state: PipelineState, k_tiles: PrimExpr) -> None:
+    """Advance past K tiles that other consumers take."""
+    ahead = once(state.stage + k_tiles)
+    state.registers[0] = ahead % pipeline.stages
+    state.registers[1] ^= ahead // pipeline.stages % 2
+
+
+def coord_of(tiling: WarpTiling, thread: PrimExpr) -> WarpCoord:
+    is_ping_pong = tiling.threads > tiling.consumers + WARPGROUP
+    return WarpCoord.of(tiling, thread % tiling.consumers if is_ping_pong else thread)
 
 
 @T.macro
 def coord_anew(tiling: WarpTiling) -> WarpCoord:
     """For after the main loop, which has no registers to hold the epilogue's addresses."""
     thread = once(T.call_extern("int32", "nvfp4::thread_anew"))
-    return WarpCoord.of(tiling, thread)
+    return coord_of(tiling, thread)
 
 
 def _first_row(coord: WarpCoord, strip: PrimExpr) -> PrimExpr:

@@ -6,7 +6,8 @@ and quantizer.py makes X's. Blocks are persistent:
     producer warp    load_stage        TMA of codes and scales into a stage
     consumer warps   multiply_stage    read, block-scaled MMA
 
-Those run for each K tile of each work tile, in the loops of mma/mainloop.py.
+Those run for each K tile of each work tile, in the loops of mma/mainloop.py. In the largest
+tiling two groups of consumers play ping-pong, so that one multiplies while the other stores.
 
 For Hopper, which lacks the instruction, it is built with the software twin in twin.cuh.
 """
@@ -20,6 +21,7 @@ from tvm.tirx import Buffer, PrimExpr, PrimFunc
 
 from nvfp4_linear.backends.cuda import tma
 from nvfp4_linear.backends.cuda.compiler import call, prelude
+from nvfp4_linear.backends.cuda.intrinsics import once
 from nvfp4_linear.backends.cuda.pipeline import Pipeline, alloc_pipeline, expect_bytes
 from nvfp4_linear.backends.cuda.schedule import Problem, Schedule
 from nvfp4_linear.backends.cuda.scheduler import (
@@ -29,18 +31,31 @@ from nvfp4_linear.backends.cuda.scheduler import (
     make_scheduler,
 )
 from nvfp4_linear.backends.cuda.tiling import WARP, WARPGROUP
-from nvfp4_linear.backends.mma.layout import ATOM, ATOM_WORDS, STRIP
-from nvfp4_linear.backends.mma.mainloop import Output, consume, produce, read_atoms
+from nvfp4_linear.backends.mma.layout import (
+    ATOM,
+    ATOM_BYTES,
+    ATOM_WORDS,
+    STRIP,
+    code_word,
+    scale_word,
+)
+from nvfp4_linear.backends.mma.mainloop import Output, consume, produce
 from nvfp4_linear.backends.mma.tiling import WarpCoord, acc_offset
 from nvfp4_linear.backends.sm120.layout import token_word
-from nvfp4_linear.backends.sm120.tiling import FP4Tiling
+from nvfp4_linear.backends.sm120.tiling import FP4Tiling, PingPongTiling
+
+
+def instructions(arch: str) -> Path:
+    """The header with Blackwell's FP4 instructions, or with their twins for Hopper."""
+    return Path(__file__).with_name("twin.cuh" if arch == "sm_90a" else "kernel.cuh")
 
 
 def program(tiling: FP4Tiling, dtype: str, arch: str) -> PrimFunc:
     tokens, strips, rows, down, across = T.dynamic("tokens, strips, rows, down, across")
     scales, biases, groups, slots, watched = T.dynamic("scales, biases, groups, slots, watched")
-    instruction = Path(__file__).with_name("twin.cuh" if arch == "sm_90a" else "kernel.cuh")
+    header = prelude(Path(__file__).with_name("loads.cuh"), instructions(arch))
     *consumer_groups, producer_group = list(range(tiling.threads // WARPGROUP))
+    is_ping_pong = isinstance(tiling, PingPongTiling)
 
     @T.prim_func
     def nvfp4_sm120(
@@ -60,8 +75,9 @@ def program(tiling: FP4Tiling, dtype: str, arch: str) -> PrimFunc:
         Groups: T.Tensor((groups,), T.int32),
         TokenScale: T.Tensor((tokens,), T.float32),
     ) -> None:
-        with T.Kernel(workers, threads=tiling.threads, prelude=prelude(instruction)) as block:
+        with T.Kernel(workers, threads=tiling.threads, prelude=header) as block:
             pipeline = alloc_pipeline(tiling, tiling.stages, 1, Stalled)
+            turns = alloc_pipeline(tiling, 2, 1, Stalled) if is_ping_pong else None
             stages = alloc_stages(tiling, pipeline)
             schedule = Schedule(workers, split_tiles, span, share)
             problem, experts = Problem(tokens, rows, across * ATOM), ExpertMap(Groups)
@@ -72,8 +88,9 @@ def program(tiling: FP4Tiling, dtype: str, arch: str) -> PrimFunc:
                 produce(tiling, arch, pipeline, scheduler, load, WARP)
             with T.ws(*consumer_groups):
                 output = Output(lambda token: TokenScale[token], Scale, Bias, Y)
-                multiply = partial(multiply_stage, tiling, stages)
-                consume(tiling, arch, pipeline, scheduler, multiply, output, Partials)
+                multiply = partial(multiply_stage, tiling)
+                find = partial(locate_operands, tiling, stages)
+                consume(tiling, arch, pipeline, scheduler, multiply, output, Partials, find, turns)
 
     return nvfp4_sm120
 
@@ -120,25 +137,68 @@ def load_stage(
         tma.load(x, (work.token // STRIP, atom, 0), stages.x[stage, 0, 0], pipeline, stage)
 
 
+@dataclass(frozen=True)
+class Operand:
+    """A warp's strips of W or of X, by the addresses of a lane's first words in the first stage."""
+
+    strips: int
+    stages: Buffer
+    codes: PrimExpr
+    scales: PrimExpr
+
+
+@T.macro
+def locate_operands(tiling: FP4Tiling, stages: Stages, coord: WarpCoord) -> tuple[Operand, Operand]:
+    w = locate(stages.w, coord.strip, tiling.strips, coord)
+    x = locate(stages.x, coord.frag // 2, tiling.token_frags // 2, coord)
+    return w, x
+
+
+@T.macro
+def locate(stages: Buffer, first: PrimExpr, strips: int, coord: WarpCoord) -> Operand:
+    """The four lanes of a quad share the scales of two strips: an MMA says whose it wants."""
+    atom, lane = coord.atom * ATOM_WORDS, coord.lane
+    strip = first + lane // 2 % min(strips, 2)
+    codes = once(_address(stages[0, first, atom + code_word(lane)]))
+    scales = once(_address(stages[0, strip, atom + scale_word(lane, lane % 2)]))
+    return Operand(strips, stages, codes, scales)
+
+
+def _address(word: PrimExpr) -> PrimExpr:
+    return T.call_extern("int32", "nvfp4::lane_address", T.access_ptr(word, "r"))
+
+
+@T.macro
+def read_operand(operand: Operand, stage: PrimExpr, atom: PrimExpr) -> tuple[Buffer, Buffer]:
+    """A lane's codes of one atom in each strip, and its word of scales for every two strips."""
+    strip_bytes = operand.stages.shape[2] * 4
+    offset = stage * operand.stages.shape[1] * strip_bytes + atom * ATOM_BYTES
+    codes = T.alloc_local((operand.strips, 4), T.int32)
+    scales = T.alloc_local(((operand.strips + 1) // 2,), T.int32)
+    for s in T.unroll(operand.strips):
+        at = offset + s * strip_bytes
+        call("load_shared<4>", T.access_ptr(codes[s, 0], "w", 4), operand.codes + at)
+        if s % 2 == 0:
+            call("load_shared<1>", T.access_ptr(scales[s // 2], "w", 1), operand.scales + at)
+    return codes, scales
+
+
 @T.macro
 def multiply_stage(
-    tiling: FP4Tiling, stages: Stages, stage: PrimExpr, coord: WarpCoord, acc: Buffer
+    tiling: FP4Tiling, stage: PrimExpr, operands: tuple[Operand, Operand], acc: Buffer
 ) -> None:
-    for across in T.unroll(tiling.k_atoms):
-        atom = coord.atom + across
-        w = read_atoms(stages.w, stage, coord.strip, tiling.strips, atom, coord.lane)
-        x = read_atoms(stages.x, stage, coord.frag // 2, tiling.token_frags // 2, atom, coord.lane)
+    for atom in T.unroll(tiling.k_atoms):
+        w_codes, w_scales = read_operand(operands[0], stage, atom)
+        x_codes, x_scales = read_operand(operands[1], stage, atom)
         for s in T.unroll(tiling.strips):
-            a_scales = T.Select(coord.lane % 2 == 0, w.scales[s, 0], w.scales[s, 1])
             for frag in T.unroll(tiling.token_frags):
-                strip, r = frag // 2, frag % 2
                 call(
                     "block_scaled_mma",
                     T.access_ptr(acc[acc_offset(tiling, s, frag)], "rw", 4),
-                    *(w.codes[s, word] for word in (0, 1, 2, 3)),
-                    a_scales,
-                    *(x.codes[strip, token_word(0, r, half)] for half in (0, 1)),
-                    x.scales[strip, r],
+                    *(w_codes[s, word] for word in (0, 1, 2, 3)),
+                    *(w_scales[s // 2], s % 2),
+                    *(x_codes[frag // 2, token_word(0, frag % 2, half)] for half in (0, 1)),
+                    *(x_scales[frag // 4], frag % 4),
                 )
     # The stage is released next. TMA refills it through the async proxy, which the barrier alone
     # does not order after shared-memory loads that are still in flight.

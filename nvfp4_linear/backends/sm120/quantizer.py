@@ -1,7 +1,11 @@
-"""Activations to NVFP4 atoms. A block takes a token: it finds the largest value, then rounds.
+"""Activations to NVFP4 atoms. A thread block takes a token: it finds its amax, then rounds.
 
-Every step is the float32 operation that quantize/tokens.py does, so the codes are the same.
+Each step gives what the float32 operation in quantize/tokens.py does, so the codes are the same.
 """
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 import tilelang.language as T
 import torch
@@ -13,23 +17,21 @@ from nvfp4_linear.backends.cuda.compiler import (
     await_inputs,
     prelude,
 )
-from nvfp4_linear.backends.cuda.intrinsics import VECTOR, block_max, lanes_max, load_vector
-from nvfp4_linear.backends.mma.layout import (
-    ATOM,
-    ATOM_WORDS,
-    STRIP,
-    nibble_of,
-    scale_word,
-)
+from nvfp4_linear.backends.cuda.intrinsics import VECTOR, block_max, once, widen
+from nvfp4_linear.backends.mma.layout import ATOM, ATOM_WORDS, STRIP, nibble_of, scale_word
+from nvfp4_linear.backends.sm120.kernel import instructions
 from nvfp4_linear.backends.sm120.layout import token_word
-from nvfp4_linear.format import E2M1_MAX, E2M1_SIGN, E4M3_MAX
+from nvfp4_linear.format import BLOCK, E2M1_MAX, E4M3_MAX
 
 THREADS = 256
+ATOM_BLOCKS = ATOM // BLOCK
 _INFINITY, _NAN = 0x7F800000, 0x7FC00000
+_MAGNITUDE_BITS = 0x77777777
 
 
 def program(dtype: str, arch: str) -> PrimFunc:
     tokens, columns, strips, across = T.dynamic("tokens, columns, strips, across")
+    order = sorted(range(VECTOR), key=nibble_of)
 
     @T.prim_func
     def nvfp4_quantize(
@@ -37,81 +39,126 @@ def program(dtype: str, arch: str) -> PrimFunc:
         Atoms: T.Tensor((strips, across, ATOM_WORDS), T.int32),
         TokenScale: T.Tensor((tokens,), T.float32),
     ) -> None:
-        with T.Kernel(tokens, threads=THREADS, prelude=prelude(E4M3_HEADER)) as token:
-            thread, rounds = T.get_thread_binding(), T.ceildiv(across * ATOM, THREADS * VECTOR)
-            await_inputs(arch)
-            admit_next_kernel(arch)
-            scale = find_token_scale(X, token, rounds)
-            if thread == 0:
-                TokenScale[token] = scale
-            for i in T.serial(rounds):
-                word = i * THREADS + thread
-                codes, scale_byte = round_word(load_vector(X, token, word * VECTOR), scale)
-                store_word(Atoms, token, word, codes, scale_byte)
+        with T.Kernel(tokens, threads=THREADS, prelude=headers(arch)) as token:
+            store = partial(store_block, Atoms, token)
+            quantize_token(arch, X, token, across, TokenScale, order, store)
 
     return nvfp4_quantize
+
+
+def headers(arch: str) -> str:
+    return prelude(E4M3_HEADER, Path(__file__).with_name("divide.cuh"), instructions(arch))
+
+
+@T.macro
+def quantize_token(
+    arch: str,
+    X: Buffer,
+    token: PrimExpr,
+    atoms: PrimExpr,  # runs of 64 columns to write; beyond X they are zeros
+    TokenScale: Buffer,
+    order: list[int],  # the column of each nibble of a word
+    store: Callable[[PrimExpr, Buffer, PrimExpr], None],  # (block, two words, its atom's scales)
+) -> None:
+    """A thread rounds one block of 16 columns at a time."""
+    thread, rounds = T.get_thread_binding(), T.ceildiv(atoms * ATOM_BLOCKS, THREADS)
+    await_inputs(arch)
+    admit_next_kernel(arch)
+    scale = T.alloc_var(T.float32, init=find_token_scale(X, token, rounds))
+    if thread == 0:
+        TokenScale[token] = scale
+    inverse = invert(scale, 1.0 / scale)
+    kept_bits = T.alloc_var(T.uint32, init=T.Select(T.isnan(scale), T.uint32(0), ~T.uint32(0)))
+    for i in T.unroll(rounds, unroll_factor=1):
+        block = i * THREADS + thread
+        codes, byte = round_block(load_block(X, token, block), inverse, kept_bits, order)
+        scales = once(byte << thread % ATOM_BLOCKS * 8)
+        scales |= T.shfl_xor(scales, 1)
+        scales |= T.shfl_xor(scales, 2)
+        if block < atoms * ATOM_BLOCKS:
+            store(block, codes, scales)
+
+
+@T.macro
+def load_block(X: Buffer, token: PrimExpr, block: PrimExpr) -> Buffer:
+    """As float32; zeros outside X."""
+    pairs, values = T.alloc_local((4,), T.uint32), T.alloc_local((BLOCK,), T.float32)
+    for half in T.unroll(2):
+        column = block * BLOCK + half * VECTOR
+        is_there = token < X.shape[0] and column < X.shape[1]
+        pairs[T.Ramp(0, 1, 4)] = T.ldg128(X[token, column], is_there)
+        for i in T.unroll(4):
+            at = half * VECTOR + 2 * i
+            values[at], values[at + 1] = widen(pairs[i], X.dtype)
+    return values
 
 
 @T.macro
 def find_token_scale(X: Buffer, token: PrimExpr, rounds: PrimExpr) -> PrimExpr:
     """Sizes are compared as integers, among which NaN is the largest."""
-    bits = T.alloc_var(T.int32, init=0)
+    bits = once(0)
     for i in T.serial(rounds):
-        values = load_vector(X, token, (i * THREADS + T.get_thread_binding()) * VECTOR)
-        for j in T.unroll(VECTOR):
-            bits = T.max(bits, _bits(values[j]) & 0x7FFFFFFF)
+        values = load_block(X, token, i * THREADS + T.get_thread_binding())
+        for j in T.unroll(BLOCK):
+            bits = T.max(bits, T.reinterpret(values[j], T.int32) & 0x7FFFFFFF)
     largest = block_max(bits, THREADS)
     scale = T.max(_float(largest) / (E2M1_MAX * E4M3_MAX), torch.finfo(torch.float32).tiny)
     return T.Select(largest >= _INFINITY, _float(T.int32(_NAN)), T.Select(largest > 0, scale, 1.0))
 
 
 @T.macro
-def round_word(values: Buffer, token_scale: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
-    """A word of codes, and the scale byte that it shares with the neighbouring lane's."""
-    scaled = T.alloc_local((VECTOR,), T.float32)
-    own_largest = T.alloc_var(T.float32, init=0)
-    for i in T.unroll(VECTOR):
-        scaled[i] = T.Select(T.isnan(token_scale), 0.0, values[i] / token_scale)
-        own_largest = T.max(own_largest, T.abs(scaled[i]))
-    plain = lanes_max(own_largest, 2) / E2M1_MAX
-    byte = T.max(T.call_pure_extern("int32", "nvfp4::to_e4m3", plain, 0.0, 0.0, 0.0), 1)
+def round_block(
+    values: Buffer, token_inverse: Buffer, kept_bits: PrimExpr, order: list[int]
+) -> tuple[Buffer, PrimExpr]:
+    """Two words of codes, and their scale byte. No zero has a sign, nor a block of them a scale."""
+    largest = T.alloc_var(T.float32, init=0)
+    for i in T.unroll(BLOCK):
+        values[i] = _divide(values[i], token_inverse)
+        largest = T.max(largest, T.abs(values[i]))
+    sixth = invert(E2M1_MAX, 1 / E2M1_MAX)
+    plain = _divide(largest, sixth)
+    byte = once(T.max(T.call_pure_extern("int32", "nvfp4::to_e4m3", plain, 0.0, 0.0, 0.0), 1))
     step = T.cast(T.reinterpret(T.cast(byte << 7, T.int16), T.float16), T.float32) * 2**8
-    codes = T.alloc_var(T.uint32, init=0)
-    for i in T.unroll(VECTOR):
-        code = encode_e2m1(scaled[i] / step)
-        codes |= T.cast(code, T.uint32) << T.cast(4 * nibble_of(i), T.uint32)
-    is_used = lanes_max(codes, 2) > 0  # a block of zeros is all zeros
-    return codes, T.Select(is_used, byte, 0)
+    inverse = invert(step, T.call_pure_extern("float32", "__fdividef", 1.0, step))
+    for i in T.unroll(BLOCK):
+        values[i] = _divide(values[i], inverse)
+
+    codes = T.alloc_local((2,), T.uint32)
+    for half in T.unroll(2):
+        codes[half] = _to_e2m1(values, half * VECTOR, order) & kept_bits
+        is_not_zero = (codes[half] & _MAGNITUDE_BITS) + _MAGNITUDE_BITS  # in each sign's place
+        codes[half] &= is_not_zero | _MAGNITUDE_BITS
+    return codes, T.Select(codes[0] | codes[1] != 0, byte, 0)
 
 
 @T.macro
-def encode_e2m1(value: PrimExpr) -> PrimExpr:
-    """The codes step by halves up to 2, by ones up to 4, then by twos. Ties go to the even one."""
-    size = T.abs(value)
-    steps = T.min(T.min(T.nearbyint(size * 2), T.nearbyint(size) + 2), T.nearbyint(size / 2) + 4)
-    code = T.cast(T.min(steps, 7.0), T.int32)
-    return code + T.Select(value < 0 and code > 0, E2M1_SIGN, 0)
+def invert(divisor: PrimExpr, estimate: PrimExpr) -> Buffer:
+    """1 / `divisor` as the two floats of divide.cuh."""
+    inverse = T.alloc_local((2,), T.float32)
+    inverse[0] = estimate
+    inverse[1] = T.call_pure_extern("float32", "nvfp4::rest_of_inverse", divisor, inverse[0])
+    return inverse
 
 
-@T.macro
-def store_word(
-    Atoms: Buffer, token: PrimExpr, word: PrimExpr, codes: PrimExpr, scale_byte: PrimExpr
-) -> None:
-    """Eight lanes hold a token's words of one atom."""
-    strip, r, g = token // STRIP, token // 8 % 2, token % 8
-    atom, half, t = word // 8, word // 4 % 2, word % 4
-    scales = T.alloc_var(T.int32, init=scale_byte << word % 8 // 2 * 8)
-    scales |= T.shfl_xor(scales, 2)
-    scales |= T.shfl_xor(scales, 4)
-    if atom < Atoms.shape[1]:
-        Atoms[strip, atom, token_word(4 * g + t, r, half)] = T.reinterpret(codes, T.int32)
-        if word % 8 == 0:
-            Atoms[strip, atom, scale_word(4 * g, r)] = scales
+def _divide(value: PrimExpr, inverse: Buffer) -> PrimExpr:
+    return T.call_pure_extern("float32", "nvfp4::divide", value, inverse[0], inverse[1])
 
 
-def _bits(value: PrimExpr) -> PrimExpr:
-    return T.reinterpret(value, T.int32)
+def _to_e2m1(values: Buffer, first: PrimExpr, order: list[int]) -> PrimExpr:
+    return T.call_pure_extern("uint32", "nvfp4::to_e2m1", *(values[first + i] for i in order))
 
 
 def _float(bits: PrimExpr) -> PrimExpr:
     return T.reinterpret(bits, T.float32)
+
+
+@T.macro
+def store_block(
+    Atoms: Buffer, token: PrimExpr, block: PrimExpr, codes: Buffer, scales: PrimExpr
+) -> None:
+    strip, r, g = token // STRIP, token // 8 % 2, token % 8
+    atom, half, t = block // ATOM_BLOCKS, block // 2 % 2, block % 2 * 2
+    for i in T.unroll(2):
+        Atoms[strip, atom, token_word(4 * g + t + i, r, half)] = T.reinterpret(codes[i], T.int32)
+    if block % ATOM_BLOCKS == 0:
+        Atoms[strip, atom, scale_word(4 * g, r)] = scales

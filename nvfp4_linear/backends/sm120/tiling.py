@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from nvfp4_linear.backends.cuda.tiling import Tiling
+from nvfp4_linear.backends.cuda.tiling import WARPGROUP, Tiling
 from nvfp4_linear.backends.mma.layout import ATOM_BYTES, STRIP
 from nvfp4_linear.backends.mma.tiling import WarpTiling
 
@@ -24,6 +24,18 @@ class FP4Tiling(WarpTiling):
         return self.stage_atoms * (tokens + self.block_n) // STRIP * ATOM_BYTES
 
 
+@dataclass(frozen=True)
+class PingPongTiling(FP4Tiling):
+    """Two warpgroups take work tiles in turn, and one multiplies while the other stores.
+
+    `consumers` counts the threads of one, which has a whole tile to itself.
+    """
+
+    @property
+    def threads(self) -> int:
+        return 2 * self.consumers + WARPGROUP
+
+
 # With the nanoseconds that each should take for 64 x 64 weights. These are not measured. They
 # follow from an SM's 2048 FP4 products a clock at 2.4 GHz, and from 25 bytes a clock out of L2.
 TILINGS: dict[Tiling, float] = {
@@ -33,5 +45,5 @@ TILINGS: dict[Tiling, float] = {
     FP4Tiling(64, 2, 4, 2, 2, 2, 2): 77,
     FP4Tiling(64, 1, 3, 2, 4, 2, 4): 58,
     FP4Tiling(128, 1, 5, 2, 4, 2, 2): 112,
-    FP4Tiling(128, 1, 3, 2, 4, 4, 2): 107,
+    PingPongTiling(128, 1, 2, 2, 2, 4, 4): 107,
 }

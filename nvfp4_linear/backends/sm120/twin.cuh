@@ -1,4 +1,4 @@
-// kernel.cuh's one instruction in software, so that the rest of the kernel can be run on Hopper.
+// kernel.cuh's instructions in software, so that the rest of the kernels can be run on Hopper.
 namespace nvfp4 {
 
 __device__ inline float e2m1_value(unsigned code) {
@@ -32,15 +32,34 @@ __device__ __noinline__ float twin_sum(unsigned a_low, unsigned a_high, unsigned
 }
 
 __device__ __forceinline__ void block_scaled_mma(float *acc, unsigned a0, unsigned a1, unsigned a2,
-                                                 unsigned a3, unsigned a_scales, unsigned b0,
-                                                 unsigned b1, unsigned b_scales) {
+                                                 unsigned a3, unsigned a_scales, short a_pair,
+                                                 unsigned b0, unsigned b1, unsigned b_scales,
+                                                 short b_lane) {
   const int a_quad = threadIdx.x % 32 / 4 * 4, t = threadIdx.x % 4;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int r = i / 2, b_quad = 4 * (2 * t + i % 2);
-    acc[i] += twin_sum(r ? a1 : a0, r ? a3 : a2, __shfl_sync(~0u, a_scales, a_quad + r), a_quad,
-                        b0, b1, __shfl_sync(~0u, b_scales, b_quad), b_quad);
+    const unsigned of_a = __shfl_sync(~0u, a_scales, a_quad + 2 * a_pair + r);
+    const unsigned of_b = __shfl_sync(~0u, b_scales, b_quad + b_lane);
+    acc[i] += twin_sum(r ? a1 : a0, r ? a3 : a2, of_a, a_quad, b0, b1, of_b, b_quad);
   }
+}
+
+// A code counts the midpoints that a size has passed. As in the instruction, a zero keeps its sign.
+__device__ inline unsigned e2m1_code(float value) {
+  const float size = fabsf(value);
+  const int code = (size > 0.25f) + (size >= 0.75f) + (size > 1.25f) + (size >= 1.75f) +
+                   (size > 2.5f) + (size >= 3.5f) + (size > 5.0f);
+  return copysignf(1, value) < 0 ? code + 8 : code;
+}
+
+__device__ inline unsigned to_e2m1(float a, float b, float c, float d, float e, float f, float g,
+                                   float h) {
+  const float values[] = {a, b, c, d, e, f, g, h};
+  unsigned codes = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) codes |= e2m1_code(values[i]) << 4 * i;
+  return codes;
 }
 
 }  // namespace nvfp4

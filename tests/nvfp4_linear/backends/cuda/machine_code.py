@@ -22,10 +22,6 @@ class MachineCode(NamedTuple):
     def count(self, pattern: str) -> int:
         return len(re.findall(pattern, self.listing))
 
-    def last_before(self, anchor: str, pattern: str) -> set[str]:
-        """The match of `pattern` that most closely precedes each `anchor`."""
-        return {re.findall(pattern, run)[-1] for run in re.split(anchor, self.listing)[:-1]}
-
     def assert_sound(self, arch: str) -> None:
         assert f"code for {arch}" in self.listing
         assert self.used["STACK"] == 0 and not self.count(r"\b(LDL|STL)\b"), "registers spill"

@@ -1,6 +1,6 @@
-// One block-scaled MMA on the CPU, twice. Reads each lane's a0..a3, a_scales, b0, b1 and b_scales,
-// and prints each lane's four sums: first as CUTLASS's layouts and types define them, then by our
-// twin, with a thread for each lane.
+// One block-scaled MMA on the CPU, twice. Reads a_pair and b_lane, then each lane's a0..a3,
+// a_scales, b0, b1 and b_scales. Prints each lane's four sums: first as CUTLASS's layouts and types
+// define them, then by our twin, with a thread for each lane.
 #include <barrier>
 #include <cmath>
 #include <cute/atom/mma_traits_sm120.hpp>
@@ -57,7 +57,12 @@ void apply(std::vector<double> &matrix, int bits, int repeats, Get get) {
   for (size_t i = 0; i < matrix.size(); ++i) matrix[i] *= factors[i];
 }
 
+// CUTLASS gives every lane of a quad the scales that the instruction's selectors pick from one.
+Lane &selected(Lane &l, int t) { return lanes[(&l - lanes) / 4 * 4 + t]; }
+
 int main() {
+  static short a_pair, b_lane;
+  std::cin >> a_pair >> b_lane;
   for (Lane &l : lanes) {
     std::cin >> l.a[0] >> l.a[1] >> l.a[2] >> l.a[3] >> l.a_scales >> l.b[0] >> l.b[1] >> l.b_scales;
   }
@@ -66,8 +71,10 @@ int main() {
   std::vector<double> a(16 * 64, 1), b(8 * 64, 1);  // column-major
   apply<float_e2m1_t, Traits::ALayout>(a, 4, 1, [](Lane &l) { return l.a; });
   apply<float_e2m1_t, Traits::BLayout>(b, 4, 1, [](Lane &l) { return l.b; });
-  apply<float_ue4m3_t, Traits::SFALayout>(a, 8, 16, [](Lane &l) { return &l.a_scales; });
-  apply<float_ue4m3_t, Traits::SFBLayout>(b, 8, 16, [](Lane &l) { return &l.b_scales; });
+  const auto a_scales = [](Lane &l) { return &selected(l, 2 * a_pair + (&l - lanes) % 2).a_scales; };
+  const auto b_scales = [](Lane &l) { return &selected(l, b_lane).b_scales; };
+  apply<float_ue4m3_t, Traits::SFALayout>(a, 8, 16, a_scales);
+  apply<float_ue4m3_t, Traits::SFBLayout>(b, 8, 16, b_scales);
   for (int i = 0; i < 32 * 4; ++i) {
     const int at = Traits::CLayout{}(i / 4, i % 4);
     double sum = 0;
@@ -79,8 +86,8 @@ int main() {
   for (int lane = 0; lane < 32; ++lane) {
     threads.emplace_back([lane] {
       Lane &l = lanes[this_lane.x = lane];
-      nvfp4::block_scaled_mma(l.sums, l.a[0], l.a[1], l.a[2], l.a[3], l.a_scales, l.b[0], l.b[1],
-                              l.b_scales);
+      nvfp4::block_scaled_mma(l.sums, l.a[0], l.a[1], l.a[2], l.a[3], l.a_scales, a_pair, l.b[0],
+                              l.b[1], l.b_scales, b_lane);
     });
   }
   for (std::thread &thread : threads) thread.join();

@@ -36,27 +36,29 @@ def probe(tmp_path_factory):
 
 
 @pytest.mark.parametrize("scale_bytes", [(0, 127), (0, 12), (0x38, 0x48)])
-@pytest.mark.parametrize("frag", [0, 1])
-def test_an_mma_of_our_atoms_is_their_product(frag, scale_bytes, probe):
-    """The registers are the words that kernel.py passes, and the sums are where roles.py stores."""
-    w, x = (random_weight(16, 64, "cpu", scale_bytes) for _ in "wx")
+@pytest.mark.parametrize("strip, frag", [(0, 0), (1, 1), (0, 2), (1, 3)])
+def test_an_mma_of_our_atoms_is_their_product(strip, frag, scale_bytes, probe):
+    """The registers are what kernel.py passes, and the sums are where mainloop.py stores them."""
+    w, x = (random_weight(32, 64, "cpu", scale_bytes) for _ in "wx")
     for matrix in w, x:
         matrix.global_scale.fill_(1)
-    [[w_words]], [[x_words]] = (
-        layout.pack(matrix).view(torch.uint32).tolist()
+    w_strips, x_strips = (
+        layout.pack(matrix)[:, 0].view(torch.uint32).tolist()
         for layout, matrix in ((ATOMS, w), (TOKEN_ATOMS, x))
     )
-    registers = []
+    registers = [strip, frag]
     for lane in range(32):
-        registers += [*w_words[code_word(lane) :][:4], w_words[scale_word(lane, lane % 2)]]
-        registers += [x_words[token_word(lane, frag, half)] for half in (0, 1)]
-        registers += [x_words[scale_word(lane, frag)]]
+        own, word = lane // 2 % 2, scale_word(lane, lane % 2)
+        registers += [*w_strips[strip][code_word(lane) :][:4], w_strips[own][word]]
+        registers += [x_strips[frag // 2][token_word(lane, frag % 2, half)] for half in (0, 1)]
+        registers += [x_strips[own][word]]
     output = subprocess.check_output([probe], input=" ".join(map(str, registers)), text=True)
     sums = torch.tensor([float(line) for line in output.split()], dtype=torch.float64)
 
     # Lane 4g + t has, as its sum 2r + j, row 2g + r and token 2t + j.
     by_cutlass, by_twin = sums.view(2, 8, 4, 2, 2).transpose(2, 3).reshape(2, 16, 8)
-    rows, tokens = w.dequantize().double(), x.dequantize().double()[8 * frag :][:8]
+    rows = w.dequantize().double()[16 * strip :][:16]
+    tokens = x.dequantize().double()[8 * frag :][:8]
     assert torch.equal(by_cutlass, rows @ tokens.T)
     assert ((by_twin - by_cutlass).abs() <= 2**-21 * (rows.abs() @ tokens.abs().T)).all()
 
