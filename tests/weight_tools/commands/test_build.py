@@ -40,7 +40,7 @@ def no_compiler(monkeypatch, work):
     [
         ("sm_89", "sm_89", ["mma", "mma", "reference", "reference"]),
         ("sm_90", "sm_90a", ["hopper", "hopper", "hopper", "reference"]),
-        ("sm_100a", "sm_100a", ["mma", "mma", "reference", "reference"]),
+        ("sm_100a", "sm_100a", ["sm100", "mma", "reference", "sm100"]),
         ("sm_120", "sm_120a", ["sm120", "sm120", "reference", "sm120"]),
         ("sm_121f", "sm_121a", ["sm120", "sm120", "reference", "sm120"]),
         ("gfx942", "gfx942", ["mi300", "mi300", "mi300", "reference"]),
