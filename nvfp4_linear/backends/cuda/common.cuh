@@ -58,6 +58,12 @@ __device__ __forceinline__ unsigned pick_bytes(unsigned low, unsigned high, unsi
   return low;
 }
 
+// a / b for a >= 0 and a quotient up to 2^20, in a third of the time that `/` takes.
+__device__ __forceinline__ int divide(int a, int b) {
+  const int near = __float2int_rn(__fdividef(a, b));
+  return near - (near * b > a);
+}
+
 // Spin until `is_ready()`. A watched wait gives up after 4 to 9 seconds, or as soon as another
 // has, and says so in `stalled`: the kernel then runs to its end, with a result that is not used.
 template <typename Test>
@@ -78,8 +84,12 @@ __device__ __forceinline__ void spin(Test is_ready, volatile int *stalled, bool 
   }
 }
 
-__device__ __forceinline__ void init_barrier(unsigned barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+template <int kCount>
+__device__ __forceinline__ void init_barriers(unsigned first, int arrivals) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(first + 8 * i), "r"(arrivals) : "memory");
+  }
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.mbarrier_init.release.cluster;");
 #endif
@@ -132,6 +142,45 @@ __device__ __forceinline__ void take_flag(void *flag, int *stalled, bool is_watc
   };
   spin(is_raised, stalled, is_watched);
   asm volatile("st.relaxed.gpu.global.u64 [%0], 0;" ::"l"(flag) : "memory");
+}
+
+// Two floats and a raised flag in one access of 16 bytes, which therefore needs no fence.
+__device__ __forceinline__ void post_pair(void *slot, float a, float b) {
+  asm volatile("{ .reg .b64 pair;  .reg .b128 both;  mov.b64 pair, {%1, %2};  mov.b128 both, {pair, %3};"
+               "st.relaxed.gpu.global.b128 [%0], both; }" ::"l"(slot), "f"(a), "f"(b), "l"(kRaised)
+               : "memory");
+}
+
+// Wait for `kPairs` pairs, 32 slots apart, from each of `count` peers, and add them in order.
+template <int kPairs, int kPeers>
+__device__ __forceinline__ void add_pairs(float *acc, float *first, int peer_stride, int count,
+                                          int *stalled, bool is_watched) {
+  float2 pairs[kPeers * kPairs];
+  const auto slot = [=](int i) { return first + i / kPairs * peer_stride + i % kPairs * 32 * 4; };
+  const auto are_posted = [&] {
+    unsigned long long flags[kPeers * kPairs], wrong = 0;
+#pragma unroll
+    for (int i = 0; i < kPeers * kPairs; ++i) {
+      flags[i] = kRaised;
+      if (i / kPairs >= count) continue;
+      asm volatile("{ .reg .b64 pair;  .reg .b128 both;  ld.relaxed.gpu.global.b128 both, [%3];"
+                   "mov.b128 {pair, %2}, both;  mov.b64 {%0, %1}, pair; }"
+                   : "=f"(pairs[i].x), "=f"(pairs[i].y), "=l"(flags[i])
+                   : "l"(slot(i))
+                   : "memory");
+    }
+#pragma unroll
+    for (const auto flag : flags) wrong |= flag ^ kRaised;
+    return !wrong;
+  };
+  spin(are_posted, stalled, is_watched);
+#pragma unroll
+  for (int i = 0; i < kPeers * kPairs; ++i) {
+    if (i / kPairs >= count) continue;
+    acc[i % kPairs * 2] += pairs[i].x;
+    acc[i % kPairs * 2 + 1] += pairs[i].y;
+    asm volatile("st.relaxed.gpu.global.u64 [%0], 0;" ::"l"(slot(i) + 2) : "memory");
+  }
 }
 
 }  // namespace nvfp4

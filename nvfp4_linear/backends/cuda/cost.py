@@ -82,7 +82,8 @@ class CostModel:
             in_step, lead = span % share == 0, (k_tiles - span) * k_tile
             splits = share // span + (1 if in_step else 2)
             busiest += share * k_tile + lead + splits * overhead
-            on_the_way = rates.signal + rates.send * outputs
+            signal = rates.signal / 2 if tiling.flags_each_pair else rates.signal
+            on_the_way = signal + rates.send * outputs
             reduction = (
                 max(on_the_way - lead, 0) + (ceildiv(span, share) - 1) * rates.collect * outputs
             )

@@ -8,9 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from nvfp4_linear.backends.cuda.schedule import Plan, Problem
+from nvfp4_linear.backends.cuda.schedule import MAX_TILES, Plan, Problem
 from nvfp4_linear.backends.cuda.tiling import Tiling
 from nvfp4_linear.backends.kernel_cache import KernelSpec, load_kernels
+from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.fusion import UNFUSED, Fused, Fusion
 from nvfp4_linear.weight import Prepared
 
@@ -90,6 +91,11 @@ class Kernels:
         Experts say how many `tile_tokens` their rows are padded to.
         """
         tiling, schedule = plan
+        if problem.tiles(tiling) > MAX_TILES:
+            raise NVFP4Error(
+                f"{problem.tokens} tokens by {problem.rows} rows make more than {MAX_TILES} tiles, "
+                "which is too many for one call. Split the batch."
+            )
         kernel, no_bias, defaults = self._kernels[tiling], self._no_bias, self._defaults
         watchdog = self._no_watchdog if stalled is None else stalled
         fixed = watchdog, tile_tokens or problem.tile_tokens(tiling), *schedule

@@ -56,10 +56,9 @@ def alloc_pipeline(tiling: Tiling, stages: int, producers: int, Stalled: Buffer)
     address = T.alloc_var(T.int32)
     address = T.call_extern("int32", "nvfp4::kept_address", T.access_ptr(barriers, "r"))
     pipeline = Pipeline(stages, barriers, address, Stalled)
-    thread = T.get_thread_binding()
-    if thread < 2 * stages:
-        arrivals = T.Select(thread < stages, producers, tiling.consumers // WARP)
-        call("init_barrier", pipeline.full(thread), arrivals)
+    if T.get_thread_binding() == 0:  # lanes would take turns, each with a fence of its own
+        call(f"init_barriers<{stages}>", pipeline.full(0), producers)
+        call(f"init_barriers<{stages}>", pipeline.empty(0), tiling.consumers // WARP)
     return pipeline
 
 

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from nvfp4_linear.backends.cuda.tiling import WARP, Tiling
 
+MAX_TILES = 1 << 20  # of one product: the kernels divide tile numbers as floats
 MAX_SPLITS = WARP  # of one tile: each lane of an owner's warp watches one other worker
 
 

@@ -76,7 +76,7 @@ class TileScheduler:
     def x_token(self, work: WorkTile) -> PrimExpr:
         """Where the tile's tokens begin in X."""
         top = self.experts.top
-        return T.if_then_else(top > 1, T.truncdiv(work.token, top), work.token)
+        return T.if_then_else(top > 1, _divide(work.token, top), work.token)
 
     def token_count(self, work: WorkTile) -> PrimExpr:
         return T.min(self.tile_tokens, self.tokens - work.token)
@@ -88,8 +88,15 @@ def row_terms(row: PrimExpr, Scale: Buffer, Bias: Buffer) -> tuple[PrimExpr, Pri
     return Scale[T.min(row, Scale.shape[0] - 1)], bias
 
 
+def _divide(a: PrimExpr, b: PrimExpr) -> PrimExpr:
+    """Nothing here is negative, and no quotient is over MAX_TILES."""
+    if isinstance(b, int):
+        return T.truncdiv(a, b)
+    return T.call_pure_extern("int32", "nvfp4::divide", a, b)
+
+
 def _ceildiv(a: PrimExpr, b: PrimExpr) -> PrimExpr:
-    return T.truncdiv(a + b - 1, b)  # nothing here is negative, and truncating is cheaper
+    return _divide(a + b - 1, b)
 
 
 @T.macro
@@ -116,7 +123,7 @@ def make_scheduler(
 
     begin = worker * schedule.share
     end = T.min(begin + schedule.share, schedule.split_tiles * schedule.span)
-    first = once(T.truncdiv(begin, schedule.span))
+    first = once(_divide(begin, schedule.span))
     split = once(T.Select(begin < end, _ceildiv(end, schedule.span) - first, 0))
     whole = _ceildiv(token_tiles * row_tiles - schedule.split_tiles - worker, schedule.workers)
     work_count = once(split + whole)
@@ -139,10 +146,10 @@ def get_work(tiling: Tiling, scheduler: TileScheduler, index: PrimExpr) -> WorkT
     peers = once(_ceildiv(scheduler.k_tiles - k_end, schedule.share))
 
     band_tiles = tiling.band_tokens // tiling.block_m
-    band_start = once(T.truncdiv(tile, band_tiles * scheduler.row_tiles) * band_tiles)
+    band_start = once(_divide(tile, band_tiles * scheduler.row_tiles) * band_tiles)
     band_width = T.min(band_tiles, scheduler.token_tiles - band_start)
     in_band = tile - band_start * scheduler.row_tiles
-    row_tile = once(T.truncdiv(in_band, band_width))
+    row_tile = once(_divide(in_band, band_width))
     token_tile = once(band_start + in_band - row_tile * band_width)
     expert, experts = once(0), scheduler.experts
     if experts.is_given:  # an absent expert lies beyond W, and so reads as zeros

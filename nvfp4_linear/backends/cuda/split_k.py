@@ -28,10 +28,13 @@ def reduce_and_store(
     if tiling.k_groups > 1:
         reduce_k_groups(tiling, coord, acc)
     if coord.k_group == 0:
+        send, add = (
+            (post_pairs, add_pairs) if tiling.flags_each_pair else (store_partials, add_partials)
+        )
         if work.k_begin > 0:
-            store_partials(tiling, coord, acc, Partials, scheduler.worker)
+            send(tiling, coord, acc, Partials, scheduler.worker)
         else:
-            add_partials(tiling, pipeline, coord, acc, Partials, scheduler.worker + 1, work.peers)
+            add(tiling, pipeline, coord, acc, Partials, scheduler.worker + 1, work.peers)
             store_tile()
 
 
@@ -84,6 +87,42 @@ def add_partials(
         for i in T.unroll(tiling.acc_size // 4):
             for j in T.vectorized(4):
                 acc[i * 4 + j] += Partials[first + other, coord.warp, _at(coord, i) + j]
+
+
+@T.macro
+def post_pairs(
+    tiling: Tiling, coord: ThreadCoord, acc: Buffer, Partials: Buffer, worker: PrimExpr
+) -> None:
+    """As `store_partials`, in twice the bytes and half the time."""
+    for i in T.unroll(tiling.acc_size // 2):
+        call(
+            "post_pair",
+            T.access_ptr(Partials[worker, coord.warp, _at(coord, i)], "w"),
+            acc[2 * i],
+            acc[2 * i + 1],
+        )
+
+
+@T.macro
+def add_pairs(
+    tiling: Tiling,
+    pipeline: Pipeline,
+    coord: ThreadCoord,
+    acc: Buffer,
+    Partials: Buffer,
+    first: PrimExpr,
+    count: PrimExpr,
+) -> None:
+    pairs, peers = tiling.acc_size // 2, 16 // tiling.acc_size  # that are waited for together
+    stride = Partials.shape[1] * Partials.shape[2]
+    for peer in T.unroll(0, count, peers, unroll_factor=1):
+        call(
+            f"add_pairs<{pairs}, {peers}>",
+            T.access_ptr(acc[0], "rw"),
+            T.access_ptr(Partials[first + peer, coord.warp, _at(coord, 0)], "rw"),
+            *(stride, count - peer, *watchdog(pipeline)),
+        )
+    T.sync_warp()
 
 
 def _at(coord: ThreadCoord, quartet: PrimExpr) -> PrimExpr:

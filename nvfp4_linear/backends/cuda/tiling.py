@@ -58,9 +58,15 @@ class Tiling(ABC):
         return self.block_m * self.block_n // (self.group_warps * WARP)
 
     @property
+    def flags_each_pair(self) -> bool:
+        """Whether partial sums are few enough to travel two at a time, each pair with a flag."""
+        return self.acc_size <= 16
+
+    @property
     def partials_shape(self) -> tuple[int, int]:
-        """What a worker sends to a tile's owner: for each warp its accumulators and a flag."""
-        return self.group_warps, (self.acc_size + 1) * WARP
+        """What a worker sends to a tile's owner: for each warp its accumulators and its flags."""
+        words = 2 * self.acc_size if self.flags_each_pair else self.acc_size + 1
+        return self.group_warps, words * WARP
 
     @property
     def reduction_bytes(self) -> int:

@@ -104,7 +104,6 @@ def program(tiling: HopperTiling, dtype: str, arch: str) -> PrimFunc:
         upcoming_atoms: T.int32,
     ) -> None:
         with T.Kernel(workers, threads=tiling.threads, prelude=PRELUDE) as block:
-            T.annotate_min_blocks_per_sm(tiling.blocks_per_sm)
             gate = epilogue.Gate(gate_limit, up_limit, linear, cubic, offset)
             norm = epilogue.Norm(Residual, NormWeight, NewResidual, eps)
             inputs = epilogue.Inputs(Exponents, Scale, Bias, TokenScale, decoder_for(x_dtype).gain)

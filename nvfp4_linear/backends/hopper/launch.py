@@ -17,6 +17,7 @@ from nvfp4_linear.moe.activation import Activation
 from nvfp4_linear.weight import Prepared
 
 _MAX_NORM_COLUMNS = QUANTIZER_THREADS * QUANTIZER_VECTORS[True] * ROW_ALIGNMENT
+QUANTIZERS = [(n, b) for n in (False, True) for b in (1, 2, 4)]
 UPCOMING_BYTES = 10 << 20  # of the next linear's weights, asked for at the end of a multiply
 
 
@@ -24,11 +25,7 @@ class HopperKernels(Kernels):
     takes_unsorted_routes = True
 
     def options(self) -> dict[str, Any]:
-        experts = super().options() | {
-            "top": 0,
-            "groups_are_ready": 0,
-            "prefetch_bytes": PREFETCH_BYTES,
-        }
+        experts = super().options() | {"top": 0, "groups_are_ready": 0}
         no_floats = self.absent(torch.float32, 0)
         epilogue = {"TokenScale": no_floats, "Squares": no_floats, "steps": 0} | _gate(Activation())
         upcoming = {"Upcoming": self.absent(torch.int32, 0, ATOM_WORDS), "upcoming_atoms": 0}
@@ -110,8 +107,10 @@ class FP8Kernels(HopperKernels):
             items = len(rows)
         x8 = empty((height, ceildiv(columns, ATOM) * ATOM), torch.uint8)
         scales = empty((height, 1), torch.float32)
-        lanes_log2 = _lanes_log2(items, columns, has_norm)
-        self.helpers[has_norm](x, x8, scales, items, lanes_log2, *options.values())
+        lanes_log2, per_sm = _lanes_log2(items, columns, has_norm)
+        self.helpers[QUANTIZERS.index((has_norm, per_sm))](
+            x, x8, scales, items, lanes_log2, *options.values()
+        )
         return x8, scales, options["NewResidual"] if has_norm else None
 
 
@@ -134,11 +133,13 @@ def _options(y: Tensor, fusion: Fusion, routing: Routing | None) -> dict[str, An
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _lanes_log2(items: int, columns: int, has_norm: bool) -> int:
+def _lanes_log2(items: int, columns: int, has_norm: bool) -> tuple[int, int]:
     """Few tokens are spread over more threads, unless that would reorder a norm's sum."""
     vectors = 2 if has_norm else min(ceildiv(items * columns, 1 << 18), QUANTIZER_VECTORS[False])
     lanes = ceildiv(columns, ROW_ALIGNMENT * vectors)
-    return (min(max(lanes, WARP), QUANTIZER_THREADS) - 1).bit_length()
+    log2 = (min(max(lanes, WARP), QUANTIZER_THREADS) - 1).bit_length()
+    blocks = ceildiv(items << log2, QUANTIZER_THREADS)
+    return log2, 4 if items <= 64 or blocks > 264 else ceildiv(blocks, 132)
 
 
 def _prefetch(weight: Tensor | None) -> dict[str, Any]:

@@ -8,6 +8,7 @@ it. Each 64 columns come out in the order that layout.py's FP8 atoms need:
 For experts, `Rows` [items, copies] says where in the sorted buffer each item goes, or has -1.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import tilelang.language as T
@@ -39,10 +40,13 @@ class Share(NamedTuple):
     stride: PrimExpr
 
 
-def program(has_norm: bool, dtype: str, arch: str) -> PrimFunc:
+def program(has_norm: bool, blocks_per_sm: int, dtype: str, arch: str) -> PrimFunc:
     x_rows, columns, rows, padded = T.dynamic("x_rows, columns, rows, padded")
     mapped, copies, added, width = T.dynamic("mapped, copies, added, width")
     vectors = QUANTIZER_VECTORS[has_norm]
+    # Blocks that start while the kernel before ends would crowd onto the first SMs to come free.
+    # Asking for shared memory spreads them.
+    scratch_words = THREADS // WARP if blocks_per_sm == 4 else (228 << 8) // (blocks_per_sm + 1)
 
     @T.prim_func
     def nvfp4_to_fp8(
@@ -68,6 +72,7 @@ def program(has_norm: bool, dtype: str, arch: str) -> PrimFunc:
             row, first = once(T.Select(item < items, item, -1)), once((thread & lanes - 1) * VECTOR)
             share, span = Share(row, first, lanes * VECTOR), lanes * VECTOR * vectors
             values = T.alloc_local((vectors, 4), T.uint32)
+            maxima = T.alloc_shared((scratch_words,), T.int32)
             if is_for_experts == 0:  # their multiply reads the routing as soon as it starts
                 T.pdl_trigger()
             T.pdl_sync()
@@ -85,7 +90,9 @@ def program(has_norm: bool, dtype: str, arch: str) -> PrimFunc:
                     load(X, share, values)
                     largest = T.max(largest, find_amax(values, dtype))
             least = T.reinterpret(T.float32(MIN_AMAX), T.int32)
-            amax = T.reinterpret(T.max(token_reduce(largest, lanes, "max"), least), T.float32)
+            amax = T.reinterpret(
+                T.max(token_reduce(largest, lanes, lanes_max, maxima), least), T.float32
+            )
 
             factor = T.alloc_var(T.float32, init=E4M3_MAX / amax)
             while first >= 0:
@@ -130,7 +137,8 @@ def add_norm(norm: Norm, share: Share, lanes: PrimExpr, values: Buffer) -> None:
             is_there = share.row >= 0 and column < columns
             T.stg128(norm.NewResidual[share.row, column], values[v, T.Ramp(0, 1, 4)], is_there)
     factor = T.alloc_var(T.float32)
-    factor = inverse_rms(token_reduce(squares, lanes, "sum"), columns, norm.eps)
+    sums = T.alloc_shared((THREADS // WARP,), T.float32, scope="shared")
+    factor = inverse_rms(token_reduce(squares, lanes, lanes_sum, sums), columns, norm.eps)
     for v in T.unroll(vectors):
         if v * share.stride < columns:
             for i in T.unroll(4):
@@ -152,10 +160,11 @@ def find_amax(values: Buffer, dtype: str) -> PrimExpr:
 
 
 @T.macro
-def token_reduce(value: PrimExpr, lanes: PrimExpr, kind: str) -> PrimExpr:
-    """The "max" or the "sum" over a token's lanes. The whole block must call it."""
-    reduce, thread = lanes_max if kind == "max" else lanes_sum, T.get_thread_binding()
-    of_warps, warps = T.alloc_shared((THREADS // WARP,), value.dtype), THREADS // WARP
+def token_reduce(
+    value: PrimExpr, lanes: PrimExpr, reduce: Callable[[PrimExpr, int], PrimExpr], of_warps: Buffer
+) -> PrimExpr:
+    """Over a token's lanes. The whole block must call it."""
+    thread, warps = T.get_thread_binding(), THREADS // WARP
     of_warp = reduce(value, WARP)
     if thread % WARP == 0:
         of_warps[thread // WARP] = of_warp

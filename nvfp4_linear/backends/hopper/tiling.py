@@ -71,10 +71,6 @@ class HopperTiling(Tiling):
         return self.acc_registers + _WORKING_REGISTERS > self._equal_registers
 
     @property
-    def blocks_per_sm(self) -> int:
-        return 2 if self.shared_bytes < 111 << 10 else 1
-
-    @property
     def consumer_registers(self) -> int:
         spare = self._equal_registers - self.producer_registers
         return self._equal_registers + spare // (self.consumers // WARPGROUP) // 8 * 8

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -140,12 +141,14 @@ def _plan(
     kernels, load = checked_kernels(family, device, dtype), Load(ids_shape.numel(), count)
 
     tile_tokens, tilings = choose_tiles(family.costs, chip, load, shapes, batch_invariant)
+    expert_bytes = sum(map(math.prod, shapes)) * family.costs.weight_bytes
+    is_few = ids_shape[0] == 1 or not load.is_worth_sorting(expert_bytes)
     launches, unsorted = [], []
     for tiling, shape in zip(tilings, shapes, strict=True):
         fullest = Problem(load.most_tiles(tile_tokens) * tiling.block_m, *shape)
         plan = Plan(tiling, whole_tiles(fullest, tiling, chip.sms))
         launches.append(kernels.launch(fullest, plan, tile_tokens=tile_tokens))
-        if kernels.takes_unsorted_routes and not load.is_worth_sorting(ids_shape[0]):
+        if kernels.takes_unsorted_routes and is_few:
             planned = plan_unsorted(family.costs, chip, load, shape, batch_invariant)
             unsorted.append(kernels.launch(*planned, tile_tokens=1))
     return ExpertsPlan(

@@ -2,13 +2,14 @@
 
 import math
 from functools import partial
+from statistics import NormalDist
 from typing import NamedTuple
 
 from nvfp4_linear.backends.cuda.cost import Chip, CostModel
 from nvfp4_linear.backends.cuda.schedule import Plan, Problem, schedules, whole_tiles
 from nvfp4_linear.backends.cuda.tiling import Tiling
 
-_REPEATS = 2
+_SORT_BYTES = 12e6  # what an H100 reads in the time of the two launches that sort
 
 
 class Load(NamedTuple):
@@ -24,13 +25,18 @@ class Load(NamedTuple):
         """The experts that get a route, if routes choose at random."""
         return self.experts * (1 - (1 - 1 / self.experts) ** self.routes)
 
-    def is_worth_sorting(self, tokens: int) -> bool:
-        """Sorting takes two launches. Unsorted, an expert is read once for each of its routes."""
-        return tokens > 1 and self.routes - self.likely_busy > _REPEATS
+    def is_worth_sorting(self, expert_bytes: float) -> bool:
+        """Unsorted, an expert is read once for each of its routes."""
+        return (self.routes - self.likely_busy) * expert_bytes > _SORT_BYTES
 
     def likely_tiles(self, tile_tokens: int) -> int:
-        """An expert fills half of its last tile, on average."""
-        return math.ceil(max(self.likely_busy, self.routes / tile_tokens + self.likely_busy / 2))
+        """An expert has a further tile whenever its count, which is about normal, passes one."""
+        mean = self.routes / self.experts
+        count = NormalDist(mean, math.sqrt(mean))
+        surely = max(0, int(mean - 4 * count.stdev) // tile_tokens)
+        ends = range((surely + 1) * tile_tokens, int(mean + 4 * count.stdev) + 1, tile_tokens)
+        further = surely + sum(1 - count.cdf(end + 0.5) for end in ends)
+        return math.ceil(self.likely_busy + self.experts * further)
 
 
 class Tiles(NamedTuple):
