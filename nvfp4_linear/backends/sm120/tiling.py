@@ -35,6 +35,10 @@ class PingPongTiling(FP4Tiling):
     def threads(self) -> int:
         return 2 * self.consumers + WARPGROUP
 
+    @property
+    def consumer_registers(self) -> int:
+        return 240  # with 232, its epilogue spills
+
 
 # With the nanoseconds that each should take for 64 x 64 weights. These are not measured. They
 # follow from an SM's 2048 FP4 products a clock at 2.4 GHz, and from 25 bytes a clock out of L2.
