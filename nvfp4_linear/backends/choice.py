@@ -1,4 +1,4 @@
-"""Choose the fastest backend that runs on a device and proves itself there."""
+"""Choose the first backend that runs on a device and proves itself there."""
 
 import functools
 import logging
@@ -18,7 +18,7 @@ logger = logging.getLogger("nvfp4_linear")
 class Choice(NamedTuple):
     backend: Backend
     reason: str
-    is_fallback: bool = False  # a faster backend failed, or a GPU is left with the reference
+    is_fallback: bool = False  # a preferred backend failed, or a GPU is left with the reference
 
     def __str__(self) -> str:
         return f"{self.backend.name} backend ({self.backend.summary}): {self.reason}"
@@ -58,7 +58,7 @@ def choose_backend(
     activations: str = "auto",
     dtype: torch.dtype | None = None,
 ) -> Choice:
-    """The fastest backend that runs on `device`, or the named one, which must.
+    """The first backend that runs on `device`, or the named one, which must.
 
     Given a `dtype`, the backend's kernels for it are loaded, and have passed their self-check.
     """
@@ -83,7 +83,7 @@ def choose_backend(
         elif candidate.name == "reference" and device.type != "cpu":
             return Choice(candidate, "; ".join(objections), is_fallback=True)
         else:
-            return Choice(candidate, f"it is the fastest for {arch}")
+            return Choice(candidate, f"it is the default for {arch}")
     raise AssertionError("the reference backend runs everywhere")
 
 
@@ -95,6 +95,8 @@ def choose_expert_backend(
 ) -> Choice:
     """As `choose_backend`. The choice's reason also says how the experts run, for the log."""
     choice = choose_backend(device, backend, activations, dtype)
+    if backend == activations == "auto" and choice.backend.name == "sm100":
+        choice = choose_backend(device, backend, "a16", dtype)  # mma, which has grouped kernels
     how = "experts run in its grouped kernels"
     if not choice.backend.groups_experts:
         how = "it has no grouped kernel, so experts run one at a time"
