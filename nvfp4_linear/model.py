@@ -14,7 +14,8 @@ import torch
 from torch import nn
 
 from nvfp4_linear.backends import check_settings, choose_backend
-from nvfp4_linear.checkpoint.names import fused_group, ignore_rules, is_head_or_router
+from nvfp4_linear.checkpoint.names import fused_group, ignore_rules
+from nvfp4_linear.checkpoint.policy import by_reason, spared_linears
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.linear import NVFP4Linear
 from nvfp4_linear.quantize import absmax, global_scale_for, quantize
@@ -28,22 +29,23 @@ def quantize_model(
     model: Model,
     ignore: str | Iterable[str] = (),
     *,
+    include: str | Iterable[str] = (),
     method: str = "search",
     backend: str = "auto",
     activations: str = "auto",
 ) -> Model:
     """Replace the `nn.Linear`s inside `model`, in place, and return it.
 
-    Output heads, expert routers and whatever `ignore` matches (see `IgnoreRule`) stay as they are.
-    So does a linear that cannot be swapped safely, with a warning that says why. Every weight is
-    checked before the first is replaced, so a refusal leaves the model untouched.
+    What the policy spares, such as heads, routers and towers, stays as it is unless `include`
+    matches it. So does whatever `ignore` matches (see `IgnoreRule`), and, with a warning, a linear
+    that cannot be swapped safely. Every weight is checked first, so a refusal changes nothing.
     """
     if isinstance(model, nn.Linear):
         raise NVFP4Error(
             "A lone nn.Linear cannot be swapped in place; use NVFP4Linear.from_linear."
         )
     check_settings(backend, activations)
-    chosen = _choose_linears(model, ignore)
+    chosen = _choose_linears(model, ignore, include)
     if not chosen:
         logger.warning("quantize_model changed nothing: the model has no nn.Linear to swap")
     largest: dict[str, float] = defaultdict(float)
@@ -65,21 +67,27 @@ def quantize_model(
     return model
 
 
-def _choose_linears(model: nn.Module, ignore: str | Iterable[str]) -> list[list[str]]:
+def _choose_linears(
+    model: nn.Module, ignore: str | Iterable[str], include: str | Iterable[str]
+) -> list[list[str]]:
     """For each linear to swap, all the names under which the model holds it."""
     aliases: dict[nn.Linear, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, nn.Linear):
             aliases[module].append(name)
-    rules = ignore_rules(ignore)
-    for rule in rules:
-        if not any(rule.matches(name) for names in aliases.values() for name in names):
-            logger.warning("The ignore pattern %r matches no nn.Linear of the model", rule.pattern)
+    layers = [name for names in aliases.values() for name in names]
+    rules = ignore_rules(ignore), ignore_rules(include)
+    for rule in itertools.chain(*rules):
+        if not any(map(rule.matches, layers)):
+            logger.warning("The pattern %r matches no nn.Linear of the model", rule.pattern)
+    spared = spared_linears(layers, *rules)
+    for reason, names in by_reason(spared).items():
+        logger.info("quantize_model left alone %s: %s", ", ".join(map(repr, names)), reason)
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
 
     chosen, unsafe = [], defaultdict(list)
     for linear, names in aliases.items():
-        if any(is_head_or_router(name) or any(r.matches(name) for r in rules) for name in names):
+        if any(name in spared for name in names):
             continue
         if hazard := _swap_hazard(model, linear, names, owners[id(linear.weight)]):
             unsafe[hazard].append(names[0])

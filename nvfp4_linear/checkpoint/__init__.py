@@ -1,5 +1,10 @@
-"""What a checkpoint says about itself: its config, its layers' names and which are left alone.
+"""What a checkpoint holds. The tool, vLLM and transformers all ask here.
 
-`formats.read_format` turns a config into a `base.Format`: ours (`native`), `modelopt` or
-`compressed_tensors`.
+headers.py    each tensor's name, type and shape
+index.py      which tensors form which layer, and what is left over
+layer.py      one quantized layer: its tensors' names, their checks and their values
+experts.py    every way to store experts
+policy.py     what to quantize, and the reason for each layer that is spared
+names.py      what else a name tells
+formats.py    what a config says: `native`, `modelopt` or `compressed_tensors`, on `base`
 """

@@ -1,23 +1,24 @@
-"""What each format must say about itself, and the tensor handling that follows from it."""
+"""What a config says of a checkpoint, and what each format must say to be written."""
 
-import math
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from nvfp4_linear.checkpoint.scheme import WHOLE, Scheme
-from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.checkpoint.headers import Spec
+from nvfp4_linear.checkpoint.layer import Layer
+from nvfp4_linear.checkpoint.scheme import MXFP8, UNQUANTIZED, W4A16, WHOLE, Scheme, Storage, Tile
+from nvfp4_linear.checkpoint.validation import Section, validated
 from nvfp4_linear.format import BLOCK
-from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight, describe
+from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
 
 FP8_KV_CACHE = {"dynamic": False, "num_bits": 8, "type": "float"}  # a kv_cache_scheme
 
-_KV_SCALE = re.compile(r"(?P<attention>.+?)(?P<projection>\.\w+_proj)?\.(?P<kind>[kv])_scale")
+FP8_BY_HEAD = "FP8 by attn_head"  # as a `Description.kv_cache`
 
 
 class TensorNames(NamedTuple):
@@ -30,8 +31,6 @@ class TensorNames(NamedTuple):
 
 
 OUR_NAMES = TensorNames(*STORED_NAMES, "input_scale")
-# An FP8 layer is the same in every format that has one. Both of its scales multiply.
-FP8_WEIGHT, FP8_SCALE, FP8_INPUT_SCALE = "weight", "weight_scale", "input_scale"
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,12 @@ class Contents:
     ignore: Sequence[str]
     has_kv_scales: bool = False
     activations: str | None = None  # our own default setting
+    kv_by_head: bool = False
+
+    @property
+    def kv_cache_scheme(self) -> dict[str, Any] | None:
+        by_head = {"strategy": "attn_head"} if self.kv_by_head else {}
+        return FP8_KV_CACHE | by_head if self.has_kv_scales else None
 
     def targets(self) -> dict[Scheme, list[str]]:
         """The `targets` of a config group for each scheme: its layers, or else every linear."""
@@ -52,24 +57,37 @@ class Contents:
         return layers if len(layers) > 1 else {scheme: ["Linear"] for scheme in layers}
 
 
-class Format(ABC):
-    """A class describes a format; an instance, one checkpoint's config in that format."""
+class _Blocks(Section):
+    weight_block_size: list[PositiveInt] | None = Field(None, min_length=2, max_length=2)
 
-    name: ClassVar[str]
-    names: ClassVar[TensorNames] = OUR_NAMES
-    scalar_shape: ClassVar[tuple[int, ...]] = ()
-    scales_dtype: ClassVar[torch.dtype] = torch.float8_e4m3fn  # of an NVFP4 layer's block scales
 
-    schemes: frozenset[Scheme]  # all that the config gives to any layer
-    kv_cache: str | None  # "FP8" for one scale each for K and V, or the config's word for another
+class Description:
+    """What a `quantization_config` says. FP8's and MXFP4's own list no layers, nor does None."""
 
-    @abstractmethod
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        """Parse a `quantization_config`."""
+    schemes: frozenset[Scheme] = frozenset()  # all that it gives to any layer
+    kv_cache: str | None = None  # "FP8" for one scale each for K and V, or its word for another
 
-    @abstractmethod
+    def __init__(self, config: Mapping[str, Any] | None = None) -> None:
+        self.is_given = config is not None
+        self._block = validated(_Blocks, dict(config or {})).weight_block_size
+
+    def tiles_of(self, layer: str) -> list[Tile]:
+        """Those that this layer may have if it is FP8, the likeliest first."""
+        schemes = self.scheme(layer), *sorted(self.schemes, key=lambda scheme: scheme.tile)
+        stated = [scheme.tile for scheme in schemes if scheme.storage == Storage.FP8]
+        return [*stated, (self._block[0], self._block[1])] if self._block else stated
+
+    @property
+    def lists_nvfp4(self) -> bool:
+        return any(scheme.storage == Storage.NVFP4 for scheme in self.schemes)
+
     def scheme(self, layer: str) -> Scheme:
-        """How the linear of this name in the files is stored, ignore rules included."""
+        """How it says that the linear of this name is stored, ignore rules included."""
+        return UNQUANTIZED
+
+    def may_quantize_inputs(self, layer: str) -> bool:
+        """Whether an NVFP4 layer's input scale is meant to be used."""
+        return self.scheme(layer) != W4A16
 
     def in_features(self, layer: str) -> int | None:
         """The true K of a layer that is stored with more columns."""
@@ -78,6 +96,18 @@ class Format(ABC):
     def named_layers(self) -> frozenset[str]:
         """Layers that the config gives by their exact names in the files."""
         return frozenset()
+
+    def allows(self, layer: Layer) -> bool:
+        """Whether a checkpoint with this config may hold the layer."""
+        return True
+
+
+class Format(Description, ABC):
+    """A class describes a format that we write; an instance, one checkpoint's config in it."""
+
+    name: ClassVar[str]
+    names: ClassVar[TensorNames] = OUR_NAMES
+    scalar_shape: ClassVar[tuple[int, ...]] = ()
 
     @classmethod
     @abstractmethod
@@ -93,32 +123,14 @@ class Format(ABC):
         return {}
 
     @classmethod
-    def stored_columns(cls, in_features: int) -> int:
-        """The columns that are stored for an NVFP4 row of `in_features`."""
-        return -(-in_features // BLOCK) * BLOCK
-
-    @classmethod
-    def our_scale(cls, stored: Tensor, name: str) -> Tensor:
-        """An NVFP4 layer's stored global or input scale, as a float32 scalar that multiplies."""
-        return checked_scale(stored, name, may_be_zero=True)
-
-    @classmethod
     def stored_scale(cls, scale: Tensor) -> Tensor:
-        """The inverse of `our_scale`."""
+        """An NVFP4 layer's global or input scale, from one that multiplies."""
         return scale
 
     @classmethod
-    def stored_kv_name(cls, our_name: str) -> str:
-        """The inverse of `our_kv_name`."""
+    def stored_attention_name(cls, our_name: str) -> str:
+        """The name of an attention's scale, from ours."""
         return our_name
-
-    def read_weight(self, layer: str, read: Callable[[str], Tensor]) -> NVFP4Weight:
-        """An NVFP4 layer, checked. `read` gives a tensor by its full name."""
-        codes, scales, global_scale, _ = (f"{layer}.{name}" for name in self.names)
-        stored = read(codes), read(scales), self.our_scale(read(global_scale), global_scale)
-        return NVFP4Weight.from_stored(
-            *stored, self.in_features(layer), f"{layer}.", self.names[:3]
-        )
 
     @classmethod
     def stored_weight(cls, weight: NVFP4Weight) -> dict[str, Tensor]:
@@ -131,36 +143,46 @@ class Format(ABC):
         }
 
     @classmethod
-    def fp8_scale_shape(cls, scheme: Scheme, grid: tuple[int, int]) -> tuple[int, ...]:
+    def fp8_scale_shape(cls, scheme: Scheme, grid: tuple[int, ...]) -> tuple[int, ...]:
         """The stored shape of an FP8 layer's scales, given the tiles down and across it."""
         return cls.scalar_shape if scheme.tile == (WHOLE, WHOLE) else grid
 
+    @classmethod
+    def input_scale_name(cls, scheme: Scheme) -> str:
+        return cls.names.input_scale if scheme.storage == Storage.NVFP4 else OUR_NAMES.input_scale
 
-def our_kv_name(tensor: str) -> str | None:
-    """Our name for any format's KV-cache scale, whose value is as ours; None for other tensors."""
-    if not (match := _KV_SCALE.fullmatch(tensor)):
-        return None
-    attention, projection, kind = match.groups()
-    return tensor if projection else f"{attention}.{kind}_proj.{kind}_scale"
+    @classmethod
+    def layer_specs(cls, layer: str, scheme: Scheme, shape: tuple[int, ...]) -> dict[str, Spec]:
+        """The tensors of a quantized layer, all but its input scale."""
+        if scheme.storage == Storage.NVFP4:
+            empty = cls.stored_weight(NVFP4Weight.zeros(0, shape[1], "cpu"))  # no rows cost nothing
+            specs = {
+                name: Spec(tensor.dtype, (shape[0], tensor.shape[1]))
+                if tensor.ndim == 2
+                else Spec.of(tensor)
+                for name, tensor in empty.items()
+            }
+        else:
+            dtype = torch.uint8 if scheme == MXFP8 else torch.float32
+            scales = Spec(dtype, cls.fp8_scale_shape(scheme, scheme.grid(shape)))
+            specs = {"weight": Spec(torch.float8_e4m3fn, shape), "weight_scale": scales}
+        return {f"{layer}.{name}": spec for name, spec in specs.items()}
+
+    @classmethod
+    def stored_tile_scales(cls, scheme: Scheme, scales: Tensor) -> Tensor:
+        """An FP8 layer's `weight_scale`, from a float32 for each tile."""
+        if scheme == MXFP8:
+            return scales.to(torch.float8_e8m0fnu).view(torch.uint8)
+        return scales.reshape(cls.fp8_scale_shape(scheme, tuple(scales.shape)))
 
 
 def kv_cache_kind(scheme: Mapping[str, Any] | str | None) -> str | None:
-    """`Format.kv_cache`, from a kv_cache_scheme."""
+    """`Description.kv_cache`, from a kv_cache_scheme."""
     if not scheme:
         return None
     if isinstance(scheme, str):
         return scheme.upper()
     kind = f"{'INT' if scheme.get('type') == 'int' else 'FP'}{scheme.get('num_bits')}"
+    kind = kind if scheme.get("symmetric", True) else f"asymmetric {kind}"
     strategy = scheme.get("strategy") or "tensor"
     return kind if strategy == "tensor" else f"{kind} by {strategy}"
-
-
-def checked_scale(stored: Tensor, name: str, may_be_zero: bool = False) -> Tensor:
-    """A stored number as a float32 scalar."""
-    remedy = "Fetch or quantize the checkpoint again."
-    if stored.numel() != 1 or not stored.is_floating_point():
-        raise NVFP4Error(f"{name} is {describe(stored)}; expected one float. {remedy}")
-    scale = stored.float().reshape(())
-    if not (0 < float(scale) < math.inf or (may_be_zero and scale == 0)):
-        raise NVFP4Error(f"{name} is {float(scale)}; expected a finite, positive number. {remedy}")
-    return scale

@@ -4,31 +4,38 @@ Its global and input scales divide where ours multiply, and its KV scales belong
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from nvfp4_linear.checkpoint.base import (
-    FP8_KV_CACHE,
-    Contents,
-    Format,
-    TensorNames,
-    checked_scale,
-    kv_cache_kind,
+from nvfp4_linear.checkpoint.base import Contents, Format, TensorNames, kv_cache_kind
+from nvfp4_linear.checkpoint.names import IgnoreRule, spellings
+from nvfp4_linear.checkpoint.policy import is_head_or_router
+from nvfp4_linear.checkpoint.scheme import (
+    MX_TILE,
+    MXFP4,
+    MXFP8,
+    UNQUANTIZED,
+    W4A4,
+    W4A16,
+    WHOLE,
+    Scheme,
+    Storage,
 )
-from nvfp4_linear.checkpoint.names import IgnoreRule, is_head_or_router, spellings
-from nvfp4_linear.checkpoint.scheme import UNQUANTIZED, W4A4, W4A16, WHOLE, Scheme, Storage
 from nvfp4_linear.checkpoint.validation import IN_CONFIG, Section, unsupported, validated
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.format import BLOCK
 
 _MIXED = "mixed-precision"
-_PACKINGS = {  # the first is the one that we write
+_MX = {"MXFP8": MXFP8, "MXFP4": MXFP4}
+_PACKINGS: dict[str, tuple[str, ...]] = {  # the first is the one that we write
     Storage.NVFP4: ("nvfp4-pack-quantized",),
     Storage.FP8: ("float-quantized", "naive-quantized"),
+    "MXFP8": ("mxfp8-quantized", "float-quantized", "naive-quantized"),
+    "MXFP4": ("mxfp4-pack-quantized",),
 }
 
 
@@ -46,12 +53,14 @@ class _Numbers(Section):
 
     @property
     def kind(self) -> str:
-        """NVFP4, FP8, or a description of anything else."""
+        """A key of _PACKINGS, or a description of anything else."""
         if self.actorder in (True, "group", "dynamic"):
             return f"reordered {self.type}{self.num_bits}"
         if not self.symmetric:
             return f"asymmetric {self.type}{self.num_bits}"
-        if (self.type, self.num_bits) == ("float", 8) and self.group_size != 32:  # 32 is MXFP8
+        if self.type == "float" and self.num_bits in (4, 8) and self.group_size == MX_TILE[1]:
+            return f"MXFP{self.num_bits}"
+        if (self.type, self.num_bits) == ("float", 8):
             return Storage.FP8
         is_nvfp4 = (self.type, self.num_bits, self.group_size) == ("float", 4, BLOCK)
         if is_nvfp4 and self.strategy == "tensor_group" and self.dynamic is not True:
@@ -77,14 +86,15 @@ class _Group(Section):
         weights, inputs = self.weights, self.input_activations
         if weights is None:
             return UNQUANTIZED
-        if weights.kind not in _PACKINGS:
-            raise unsupported(f"{where}.weights", weights.kind, "NVFP4 or FP8")
-        storage = Storage(weights.kind)
-        if inputs and inputs.kind != storage:
-            raise unsupported(f"{where}.input_activations", str(inputs.kind), f"{storage} or null")
-        if (packing := self.format or packing) not in (_MIXED, *_PACKINGS[storage]):
-            raise unsupported(f"{where}.format", packing, _PACKINGS[storage][0])
-        if storage == Storage.NVFP4:
+        if (kind := weights.kind) not in _PACKINGS:
+            raise unsupported(f"{where}.weights", kind, " or ".join(_PACKINGS))
+        if (packing := self.format or packing) not in (_MIXED, *_PACKINGS[kind]):
+            raise unsupported(f"{where}.format", packing, _PACKINGS[kind][0])
+        if kind in _MX:
+            return _MX[kind]
+        if inputs and inputs.kind != kind:
+            raise unsupported(f"{where}.input_activations", str(inputs.kind), f"{kind} or null")
+        if (storage := Storage(kind)) == Storage.NVFP4:
             return W4A4 if inputs else W4A16
         tile = weights.tile(f"{where}.weights")
         if inputs is None:
@@ -109,6 +119,7 @@ class CompressedTensors(Format):
     scalar_shape = (1,)
 
     def __init__(self, config: Mapping[str, Any]) -> None:
+        super().__init__(config)
         settings = validated(_Settings, dict(config))
         if transforms := settings.transform_config:  # rotations that the engine must apply
             raise unsupported(f"{IN_CONFIG}.transform_config", transforms, "none")
@@ -130,11 +141,7 @@ class CompressedTensors(Format):
 
     @classmethod
     def can_hold(cls, scheme: Scheme) -> bool:
-        return True
-
-    @classmethod
-    def our_scale(cls, stored: Tensor, name: str) -> Tensor:
-        return checked_scale(checked_scale(stored, name).reciprocal(), f"1 / {name}")
+        return scheme != MXFP4
 
     @classmethod
     def stored_scale(cls, scale: Tensor) -> Tensor:
@@ -142,32 +149,31 @@ class CompressedTensors(Format):
         return torch.where(scale > 0, scale.reciprocal(), 1.0).reshape(cls.scalar_shape)
 
     @classmethod
-    def stored_kv_name(cls, our_name: str) -> str:
-        attention, _, kind = our_name.rsplit(".", 2)
-        return f"{attention}.{kind}"
+    def stored_attention_name(cls, our_name: str) -> str:
+        return re.sub(r"\.[kv]_proj(?=\.[kv]_scale$)", "", our_name)
 
     @classmethod
     def quantization_config(cls, contents: Contents) -> dict[str, Any]:
         groups = [_group(scheme) | {"targets": t} for scheme, t in contents.targets().items()]
         packings = {group["format"] for group in groups}
-        kv_cache = FP8_KV_CACHE | {"strategy": "tensor", "symmetric": True}
+        kv_cache = contents.kv_cache_scheme
         return {
             "quant_method": cls.name,
             "format": packings.pop() if len(packings) == 1 else _MIXED,
             "quantization_status": "compressed",
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
             "ignore": [*contents.ignore, *_renamed_head(contents), *_renamed_ignore(contents)],
-            "kv_cache_scheme": kv_cache if contents.has_kv_scales else None,
+            "kv_cache_scheme": kv_cache and {"strategy": "tensor", "symmetric": True} | kv_cache,
         }
 
 
 class _Patterns:
-    """Exact names, then `re:` patterns in sorted order, then the class of every linear."""
+    """Exact names, then `re:` patterns in the config's order, then the class of every linear."""
 
-    def __init__(self, patterns: Iterable[str], key: str) -> None:
+    def __init__(self, patterns: Collection[str], key: str) -> None:
         self._all = frozenset(patterns)
         try:
-            self._rules = [IgnoreRule(p) for p in sorted(self._all) if p.startswith("re:")]
+            self._rules = [IgnoreRule(p) for p in patterns if p.startswith("re:")]
         except NVFP4Error as error:
             raise NVFP4Error(f"{IN_CONFIG}.{key}: {error}") from None
 
@@ -203,6 +209,10 @@ def _group(scheme: Scheme) -> dict[str, Any]:
         weights = common | {"num_bits": 4, "strategy": "tensor_group", "group_size": BLOCK}
         weights["scale_dtype"] = "torch.float8_e4m3fn"
         inputs = weights | {"dynamic": "local"}
+    elif scheme == MXFP8:
+        weights = common | {"num_bits": 8, "strategy": "group", "group_size": MX_TILE[1]}
+        weights["scale_dtype"] = "torch.uint8"
+        inputs = weights | {"dynamic": True}
     else:
         weights = inputs = common | {"num_bits": 8, "strategy": "tensor"}
         is_block = WHOLE not in scheme.tile
@@ -214,7 +224,7 @@ def _group(scheme: Scheme) -> dict[str, Any]:
             by_block = {"strategy": "group", "group_size": scheme.tile[1]}
             inputs = inputs | {"dynamic": True} | (by_block if is_block else {"strategy": "token"})
     return {
-        "format": _PACKINGS[scheme.storage][0],
+        "format": _PACKINGS["MXFP8" if scheme == MXFP8 else scheme.storage][0],
         "weights": weights,
         "input_activations": None if scheme.activations == "unchanged" else inputs,
     }

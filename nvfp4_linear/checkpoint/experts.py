@@ -81,6 +81,7 @@ class Layout(NamedTuple):
     experts: int
     transposed: bool
     interleaved: bool
+    is_quantized: bool = False
 
     @classmethod
     def usual(cls, kind: str, mixture: str, experts: int) -> Self:
@@ -115,7 +116,8 @@ def find_layouts(config: Mapping[str, Any], specs: Mapping[str, Spec]) -> dict[s
             mixture = re.sub(r"\.(experts|switch_mlp)$", "", parent) + ".experts"
             count = max(specs[name].shape[0] for name in names.values())
             usual = Layout.usual(model_type(config), mixture, count)
-            layouts[parent] = usual._replace(transposed=transposed)
+            is_quantized = any(specs[name].is_narrow for name in names.values())
+            layouts[parent] = usual._replace(transposed=transposed, is_quantized=is_quantized)
     return layouts
 
 

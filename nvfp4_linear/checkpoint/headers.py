@@ -1,10 +1,16 @@
 """A checkpoint's tensors without their values: names, types and shapes."""
 
 import math
+from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple, Self
 
 import torch
+from safetensors import SafetensorError, safe_open
 
+from nvfp4_linear.errors import NVFP4Error
+
+_LARGEST_EMPTY = 2**31  # the file's size bounds a tensor's sides, unless one of them is 0
 DTYPES = {  # as safetensors spells them
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -36,6 +42,19 @@ class Spec(NamedTuple):
     def of(cls, tensor: torch.Tensor) -> Self:
         return cls(tensor.dtype, tuple(tensor.shape))
 
+    @classmethod
+    def parse(cls, name: str, dtype: str, shape: Sequence[int]) -> Self:
+        """From an entry of a header, wherever that was read."""
+        if dtype not in DTYPES:
+            raise NVFP4Error(
+                f"{name} has the type {dtype}, which this release cannot read. Use a bfloat16, "
+                "float16 or float32 copy of the model."
+            )
+        spec = cls(DTYPES[dtype], tuple(shape))
+        if spec.numel == 0 and math.prod(filter(None, shape)) > _LARGEST_EMPTY:
+            raise NVFP4Error(f"{name} is {spec}, which no model has. Fetch it again.")
+        return spec
+
     def __str__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')} {list(self.shape)}"
 
@@ -49,9 +68,32 @@ class Spec(NamedTuple):
         return self.dtype.itemsize == 1 and self.dtype != torch.bool
 
     @property
+    def is_bytes(self) -> bool:
+        return self.dtype in (torch.uint8, torch.int8)
+
+    @property
     def numel(self) -> int:
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
+
+
+def read_specs(path: Path) -> dict[str, Spec]:
+    """Check a safetensors file, and list its tensors in the order of their bytes."""
+    try:
+        with safe_open(path, framework="numpy") as file:  # "pt" would reserve the file's size
+            entries = {name: file.get_slice(name) for name in file.offset_keys()}
+    except SafetensorError as error:
+        raise NVFP4Error(
+            f"{path} is truncated or is not a safetensors file ({error}). Fetch it again."
+        ) from None
+    except OSError as error:
+        raise NVFP4Error(
+            f"{path} cannot be read ({error}). Fetch it again, or check its permissions."
+        ) from None
+    return {
+        name: Spec.parse(f"{name} in {path}", entry.get_dtype(), entry.get_shape())
+        for name, entry in entries.items()
+    }

@@ -14,7 +14,16 @@ from pydantic import Field
 
 from nvfp4_linear.checkpoint.base import FP8_KV_CACHE, Contents, Format, kv_cache_kind
 from nvfp4_linear.checkpoint.names import spellings
-from nvfp4_linear.checkpoint.scheme import UNQUANTIZED, W4A4, W4A16, WHOLE, Scheme, Storage
+from nvfp4_linear.checkpoint.scheme import (
+    MXFP4,
+    MXFP8,
+    UNQUANTIZED,
+    W4A4,
+    W4A16,
+    WHOLE,
+    Scheme,
+    Storage,
+)
 from nvfp4_linear.checkpoint.validation import IN_CONFIG, Section, unsupported, validated
 from nvfp4_linear.format import BLOCK
 
@@ -26,13 +35,12 @@ ALGORITHMS = {
     "FP8": Scheme(Storage.FP8, "static"),
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme(Storage.FP8, "dynamic", (1, WHOLE)),
     "FP8_PB_WO": Scheme(Storage.FP8, "dynamic", (128, 128)),
+    "MXFP8": MXFP8,
 }
 _ALGORITHM_OF = {scheme: algorithm for algorithm, scheme in ALGORITHMS.items()}
-_FORMER_NAMES = {"FP8_BLOCK_SCALES": "FP8_PB_WO"}
-_PRODUCER = {
-    "name": "modelopt",
-    "version": "0.49.0",
-}  # whose layout we write; engines test the name
+_READ = ALGORITHMS | {"FP8_BLOCK_SCALES": ALGORITHMS["FP8_PB_WO"], "MXFP4": MXFP4}
+# Whose layout we write. Engines test the name.
+_PRODUCER = {"name": "modelopt", "version": "0.49.0"}
 
 
 class _Recipe(Section):
@@ -44,9 +52,8 @@ class _Recipe(Section):
     weight_scale_encoding: None = None
 
     def scheme(self, where: str) -> Scheme:
-        name = self.quant_algo.upper()
-        if (scheme := ALGORITHMS.get(_FORMER_NAMES.get(name, name))) is None:
-            raise unsupported(f"{where}.quant_algo", self.quant_algo, " or ".join(ALGORITHMS))
+        if (scheme := _READ.get(self.quant_algo.upper())) is None:
+            raise unsupported(f"{where}.quant_algo", self.quant_algo, " or ".join(_READ))
         if scheme.storage == Storage.NVFP4 and self.group_size not in (None, BLOCK):
             raise unsupported(f"{where}.group_size", self.group_size, str(BLOCK))
         return scheme
@@ -71,6 +78,7 @@ class ModelOpt(Format):
     name = "modelopt"
 
     def __init__(self, config: Mapping[str, Any]) -> None:
+        super().__init__(config)
         where = f"{SETTINGS_FILE}: quantization" if "quantization" in config else IN_CONFIG
         settings = validated(_Settings, config.get("quantization", dict(config)), where)
         self._listed: dict[str, Scheme] = {}
@@ -78,14 +86,12 @@ class ModelOpt(Format):
         if settings.quant_algo.upper() == MIXED:
             for layer, recipe in settings.quantized_layers.items():
                 self._listed[layer] = recipe.scheme(f"{where}.quantized_layers.{layer}")
-            if not self._listed:
-                raise unsupported(f"{where}.quantized_layers", {}, "each quantized layer")
         else:
             self._default = settings.scheme(where)
             inputs = [group.input_activations for group in settings.config_groups.values()]
             if self._default == W4A4 and inputs and not any(inputs):
                 self._default = W4A16  # as it was written before it had a name
-        self.schemes = frozenset(self._listed.values() or [self._default])
+        self.schemes = frozenset(self._listed.values() or [self._default]) - {UNQUANTIZED}
         self.kv_cache = kv_cache_kind(settings.kv_cache_quant_algo or settings.kv_cache_scheme)
 
         patterns = settings.ignore or settings.exclude_modules or []
@@ -110,8 +116,8 @@ class ModelOpt(Format):
         return scheme in _ALGORITHM_OF
 
     @classmethod
-    def fp8_scale_shape(cls, scheme: Scheme, grid: tuple[int, int]) -> tuple[int, ...]:
-        shapes = {(WHOLE, WHOLE): (), (1, WHOLE): grid[:1]}
+    def fp8_scale_shape(cls, scheme: Scheme, grid: tuple[int, ...]) -> tuple[int, ...]:
+        shapes = {(WHOLE, WHOLE): (), (1, WHOLE): grid[:1], MXFP8.tile: grid}
         return shapes.get(scheme.tile, (grid[0], 1, grid[1], 1))
 
     @classmethod

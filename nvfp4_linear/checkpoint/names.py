@@ -1,10 +1,10 @@
-"""What a layer's dotted name tells: whether it is left alone, and what it is fused with."""
+"""What a layer's dotted name tells: its other spellings, its siblings, the patterns it matches."""
 
 import fnmatch
-import itertools
 import re
 from collections.abc import Iterable
 
+from nvfp4_linear.checkpoint.experts import expert_of
 from nvfp4_linear.errors import NVFP4Error
 
 # Sibling layers that engines run as one matrix, and that therefore share a global scale.
@@ -20,14 +20,10 @@ FUSED_SIBLINGS = (
     ("in_proj_b", "in_proj_a"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
 )
-# GPT-2 and its kin hold these as [in, out]. A few families kept the names for true linears.
-CONV1D_NAMES = frozenset({"c_attn", "q_attn", "c_proj", "c_fc"})
-_HEADS = frozenset({"lm_head", "embed_out", "output_layer", "score", "classifier"})
-_ROUTERS = frozenset({"router", "shared_expert_gate", "indexer"})  # an indexer routes attention
-_ROUTER_PARENTS = frozenset({"mlp", "moe", "block_sparse_moe", "feed_forward", "ffn", "mixer"})
-_TOWER = re.compile(
-    r"vision|visual|image|video|audio|speech|vqmodel|projector|connector|merger|resampler|qformer"
-    r"|perceiver|(^|\.)(vpm|vit|apm|mlp1)\."
+_ATTENTION_SCALE = re.compile(
+    r"(.+?)\.(?:(?:\w+_proj\.)?(q|k|v|kv|prob)_scale"
+    r"|([qkv])_proj\.output_scale|(prob)_output_scale"  # in vLLM's first FP8 checkpoints, and AMD's
+    r"|(q|k|v|kv)_fake_quantizer\.qscale_act)"  # in Mistral's
 )
 # Prefixes of a multimodal model's language model: as transformers builds it, and in older files.
 _BUILT_PREFIX, _FILE_PREFIXES = "model.language_model.", ("language_model.model.", "model.")
@@ -50,18 +46,29 @@ def fused_group(layer: str) -> str:
     return parent + dot + first
 
 
-def is_head_or_router(layer: str) -> bool:
-    """Whether this linear is an output head or an expert router, which are never quantized."""
-    parts = layer.split(".")
-    if layer in ("output", "head") or not (_HEADS | _ROUTERS).isdisjoint(parts):
-        return True
-    pairs = itertools.pairwise(parts)
-    return any(parent in _ROUTER_PARENTS and child == "gate" for parent, child in pairs)
+def unit_of(layer: str) -> str:
+    """A key that is equal for layers that engines run together, in one precision."""
+    return expert.mixture if (expert := expert_of(layer)) else fused_group(layer)
 
 
-def is_tower(layer: str) -> bool:
-    """Whether this layer is part of a vision or audio encoder, or of its link to the text."""
-    return _TOWER.search(layer) is not None
+def layer_name(tensor: str) -> str:
+    return tensor.removesuffix(".weight")
+
+
+def in_block_order(names: Iterable[str]) -> list[str]:
+    """Sorted, with block 2 before block 10."""
+    return sorted(names, key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(9), name), name))
+
+
+def attention_scale_names(tensor: str) -> list[str]:
+    """Our names for a scale of an attention's Q, K, V or probabilities. K and V may share one."""
+    match = _ATTENTION_SCALE.fullmatch(tensor) if tensor.endswith(("_scale", "_act")) else None
+    if not match:
+        return []
+    attention, kind = filter(None, match.groups())
+    if kind in ("q", "prob"):
+        return [f"{attention}.{kind}_scale"]
+    return [f"{attention}.{letter}_proj.{letter}_scale" for letter in kind]
 
 
 class IgnoreRule:

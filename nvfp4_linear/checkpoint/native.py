@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from nvfp4_linear.checkpoint.base import FP8_KV_CACHE, Contents, Format, kv_cache_kind
+from nvfp4_linear.checkpoint.base import Contents, Format, kv_cache_kind
 from nvfp4_linear.checkpoint.config import QUANT_METHOD, CheckpointConfig
+from nvfp4_linear.checkpoint.layer import Layer
 from nvfp4_linear.checkpoint.scheme import UNQUANTIZED, W4A16, Scheme, Storage
 from nvfp4_linear.format import padded_columns
 from nvfp4_linear.weight import NVFP4Weight
@@ -17,9 +17,9 @@ class Native(Format):
     """The config does not say which layers have an input scale, so it calls them all W4A16."""
 
     name = QUANT_METHOD
-    scales_dtype = torch.uint32
 
     def __init__(self, config: Mapping[str, Any]) -> None:
+        super().__init__({})
         self.config = CheckpointConfig.from_json(config)
         self.schemes = frozenset({W4A16})
         self.kv_cache = kv_cache_kind(self.config.kv_cache_scheme)
@@ -34,13 +34,15 @@ class Native(Format):
     def named_layers(self) -> frozenset[str]:
         return self._ignored.union(self.config.in_features or ())
 
-    @classmethod
-    def stored_columns(cls, in_features: int) -> int:
-        return padded_columns(in_features)
+    def may_quantize_inputs(self, layer: str) -> bool:
+        return self.config.activations != "a16"
+
+    def allows(self, layer: Layer) -> bool:
+        return layer.parts[:3] == tuple(f"{layer.name}.{name}" for name in self.names[:3])
 
     @classmethod
     def can_hold(cls, scheme: Scheme) -> bool:
-        return scheme.storage != Storage.FP8
+        return scheme.storage == Storage.NVFP4
 
     @classmethod
     def quantization_config(cls, contents: Contents) -> dict[str, Any]:
@@ -49,7 +51,7 @@ class Native(Format):
             "ignore": list(contents.ignore),
             "activations": contents.activations,
             "in_features": padded or None,
-            "kv_cache_scheme": FP8_KV_CACHE if contents.has_kv_scales else None,
+            "kv_cache_scheme": contents.kv_cache_scheme,
         }
         return CheckpointConfig.model_validate(settings).to_json()
 

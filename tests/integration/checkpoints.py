@@ -7,12 +7,12 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 
+from nvfp4_linear.checkpoint.experts import released_name, split_experts, stacked_specs
+from nvfp4_linear.checkpoint.headers import Spec
+from nvfp4_linear.checkpoint.policy import Role
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
 from weight_tools.model.checkpoint import Checkpoint
-from weight_tools.model.roles import Role
-from weight_tools.model.views import fused_specs, released_name, split_experts
 from weight_tools.rewrite.from_floats import quantize_checkpoint
-from weight_tools.storage.header import Spec
 from weight_tools.storage.source import Source
 
 VOCABULARY = 128
@@ -184,10 +184,12 @@ def dequantized_model(quantized, changes=None):
     import transformers
 
     checkpoint = Checkpoint.open(Source.find(str(quantized)))
-    tensors = {name: checkpoint.reader.read(name).float() for name in checkpoint.others}
+    tensors = {name: checkpoint.reader.read(name).float() for name in checkpoint.index.plain}
     for layer in checkpoint.layers:
         weight = checkpoint.dequantize(layer)
-        tensors[f"{layer}.weight"] = weight.T if checkpoint.roles[layer] == Role.CONV1D else weight
+        tensors[f"{layer}.weight"] = (
+            weight.T if checkpoint.index.roles[layer] == Role.CONV1D else weight
+        )
     for layer, change in (changes or {}).items():
         tensors[f"{layer}.weight"] += change
     for layer in checkpoint.layers:
@@ -195,7 +197,7 @@ def dequantized_model(quantized, changes=None):
             f"{layer}.weight"
         )
     singles = {name: Spec(tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
-    fused = fused_specs(checkpoint.config, singles)
+    fused = stacked_specs(checkpoint.config, singles)
     tensors |= {name: torch.empty(spec.shape) for name, spec in fused.items()}
     for name, view in split_experts(checkpoint.config, fused).items():
         view.cut(tensors[view.tensor][view.expert]).copy_(tensors.pop(name))

@@ -43,3 +43,13 @@ def test_an_fp8_cache_gets_its_scales(run, quantized, tmp_path, model):
 def test_an_fp8_cache_refuses_bad_scales(run, quantized, tmp_path, scales, message):
     write_with_scales(quantized("qwen3"), tmp_path, scales)
     assert message in run(engine.load, tmp_path, kv_cache_dtype="fp8", dtype="bfloat16").refusal
+
+
+def test_scales_of_queries_and_of_single_heads(run, quantized, tmp_path):
+    attention, heads = "model.layers.1.self_attn", [[[0.25]], [[0.5]]]
+    scales = {"k_scale": heads, "v_scale": heads, "q_proj.q_scale": 2.0, "prob_scale": 4.0}
+    scales = {f"{attention}.{name}": value for name, value in scales.items()}
+    write_with_scales(quantized("llama"), tmp_path, scales)
+    held = run(engine.load, tmp_path, kv_cache_dtype="fp8", dtype="bfloat16").value
+    found = [float(held[f"{attention}.attn._{kind}_scale"]) for kind in ("k", "v", "q", "prob")]
+    assert found == [0.5, 0.5, 2, 4]

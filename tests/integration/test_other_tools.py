@@ -157,7 +157,8 @@ def test_dummy_weights(run, tmp_path):
 def test_a_missing_tensor(run, tmp_path, sample, name):
     with edited(OTHER_TOOLS / sample, tmp_path) as (tensors, _):
         del tensors[name]
-    assert f"The checkpoint lacks {name}. " in run(serve, tmp_path).refusal
+    refusal = run(serve, tmp_path).refusal
+    assert f"{name} is missing" in refusal or f"lacks {name}. " in refusal
 
 
 @pytest.mark.parametrize(

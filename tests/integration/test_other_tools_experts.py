@@ -81,9 +81,8 @@ def tiled(tmp_path_factory):
     return write_tiled(tmp_path_factory.mktemp("tiled"))
 
 
-def test_fp8_experts_with_a_scale_for_each_tile(run, tiled, tmp_path):
-    answer, _ = run(serve, with_scales_as_vllm_loads_them(tiled, tmp_path, torch.clone)).value
-    assert_matches_model(answer, dequantized_model(tiled))
+def test_fp8_experts_with_a_scale_for_each_tile(run, tiled):
+    assert_matches_model(run(serve, tiled).value[0], dequantized_model(tiled))
 
 
 def test_weight_tools_reads_those_scales_under_either_name(tiled, tmp_path):
@@ -94,7 +93,9 @@ def test_weight_tools_reads_those_scales_under_either_name(tiled, tmp_path):
     torch.testing.assert_close(converted, original)
 
 
-def test_scales_of_tiles_that_vllm_would_miss_or_crop_are_refused(run, tiled, tmp_path):
-    assert "convert --format compressed-tensors" in run(serve, tiled).refusal
+def test_scales_of_tiles_that_vllm_would_crop_are_refused(run, tiled, tmp_path):
     finer = with_scales_as_vllm_loads_them(tiled, tmp_path, lambda scales: scales.repeat(2, 2))
-    assert "down_proj.weight_scale_inv is [2, 4]; expected [1, 2]" in run(serve, finer).refusal
+    assert (
+        "weight_scale_inv is float32 [2, 4]; expected floats shaped [1, 2]"
+        in run(serve, finer).refusal
+    )

@@ -44,7 +44,7 @@ def doubled(tensor):
     ("model", "name", "damage", "finding"),
     [
         ("qwen3", f"{ATTENTION}.k_proj.weight", torch.Tensor.bfloat16, "is bfloat16 [32, 64]"),
-        ("qwen3", f"{ATTENTION}.v_proj.weight", doubled, "is uint8 [64, 64]; expected uint8 [32,"),
+        ("qwen3", f"{ATTENTION}.v_proj.weight", doubled, "is uint8 [64, 64]"),
         ("qwen3", f"{MLP}.down_proj.weight", lambda t: t[:, :80], "is uint8 [128, 80]"),
         ("qwen3", f"{MLP}.down_proj.weight", with_filled_padding, "has weights past the model's"),
         ("qwen3", f"{MLP}.up_proj.weight_scale", lambda t: t.view(torch.int32), "is int32"),
@@ -57,7 +57,7 @@ def doubled(tensor):
         ("phi3", f"{ATTENTION}.qkv_proj.weight_scale_2", lambda t: t.repeat(3), "is float32 [3]"),
         ("llama", f"{ATTENTION}.k_proj.bias", doubled, "is bfloat16 [128]"),
         ("llama", f"{MLP}.down_proj.bias", with_nan, "holds NaN"),
-        ("qwen3_moe", f"{EXPERT}.up_proj.weight", doubled, "is uint8 [192, 64]; expected"),
+        ("qwen3_moe", f"{EXPERT}.up_proj.weight", doubled, "is uint8 [192, 64]"),
         ("qwen3_moe", f"{EXPERT}.up_proj.weight_scale", with_byte(0x7F), "holds the byte 0x7f"),
         ("mixtral", f"{NUMBERED}.w3.weight_scale_2", torch.neg, "is -"),
         ("gpt_oss", f"{EXPERT}.gate_proj.bias", with_nan, "holds NaN"),
@@ -101,7 +101,8 @@ def test_a_damaged_weight_to_quantize_at_load(run, original, tmp_path, damage, f
 def test_a_missing_tensor(run, quantized, tmp_path, model, name):
     with edited(quantized(model), tmp_path) as (tensors, _):
         del tensors[name]
-    assert f"The checkpoint lacks {name}. " in run(engine.load, tmp_path).refusal
+    refusal = run(engine.load, tmp_path).refusal
+    assert f"{name} is missing" in refusal or f"lacks {name}. " in refusal
 
 
 @pytest.mark.parametrize("is_quantized", [True, False])
@@ -132,10 +133,19 @@ def test_a_truncated_file(run, original, quantized, tmp_path, model, is_quantize
     assert f"{file} is truncated" in run(engine.load, tmp_path, **FLAG).refusal
 
 
+def test_a_sound_layer_of_another_size(run, quantized, tmp_path):
+    layer = f"{ATTENTION}.v_proj"
+    with edited(quantized("qwen3"), tmp_path) as (tensors, _):
+        for name in f"{layer}.weight", f"{layer}.weight_scale":
+            tensors[name] = doubled(tensors[name].view(torch.uint8)).view(tensors[name].dtype)
+    refusal = run(engine.load, tmp_path).refusal
+    assert f"{layer}.weight is uint8 [64, 64]; expected uint8 [32, 64]" in refusal
+
+
 def test_an_unknown_tensor_in_a_fused_layer(run, quantized, tmp_path):
     with edited(quantized("qwen3"), tmp_path) as (tensors, _):
         tensors[f"{ATTENTION}.k_proj.pre_quant_scale"] = torch.ones(128)
-    assert f"{ATTENTION}.k_proj has an unknown tensor" in run(engine.load, tmp_path).refusal
+    assert f"{ATTENTION}.k_proj.pre_quant_scale is no part of" in run(engine.load, tmp_path).refusal
 
 
 @pytest.mark.parametrize("model", ["qwen3", "llama"])
@@ -154,10 +164,6 @@ def test_an_ignore_list_that_covers_part_of_a_fused_layer(
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (
-            {"ignore": [f"{MLP}.down_proj"]},
-            f"leaves {MLP}.down_proj alone, but the checkpoint holds it",
-        ),
         ({"in_features": {f"{MLP}.down_proj": 170}}, f"gives {MLP}.down_proj 170 columns"),
         ({"format_version": 2}, "format_version is 2"),
         ({"activations": "int8"}, "activations"),

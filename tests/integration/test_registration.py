@@ -61,7 +61,7 @@ def test_another_tools_checkpoint_is_left_to_vllm_without_our_flag(
     [
         ({"quant_method": "fp8", "activation_scheme": "dynamic"}, "with quant_method 'fp8'"),
         ({"quant_method": "modelopt", "quant_algo": "FP8"}, "with FP8 W8A8 in the modelopt format"),
-        ({"quant_method": "modelopt", "quant_algo": "MXFP8"}, "quant_algo is 'MXFP8'"),
+        ({"quant_method": "modelopt", "quant_algo": "MXFP8"}, "with MXFP8 in the modelopt format"),
     ],
 )
 def test_any_other_quantization_is_refused_under_our_flag_only(run, tmp_path, settings, finding):

@@ -54,6 +54,16 @@ def test_ignore_adds_to_what_is_left_alone(model):
     assert swapped(model) == ["attn.v_proj", "attn.o_proj"]
 
 
+def test_a_tower_is_spared_with_its_reason_unless_it_is_included_or_alone(model, caplog):
+    model.vision_tower = linears("fc1", "fc2")
+    alone = nn.ModuleDict({"vision_model": linears("fc1")})
+    with caplog.at_level("INFO", "nvfp4_linear"):
+        quantize_model(model, ignore=["attn", "mlp"], include=["fc2", "o_proj"])
+    assert swapped(model) == ["vision_tower.fc2"]
+    assert "'vision_tower.fc1': vision and audio layers" in caplog.text
+    assert swapped(quantize_model(alone)) == ["vision_model.fc1"]
+
+
 def test_a_pattern_that_matches_nothing_is_reported(model, caplog):
     quantize_model(model, ignore="atn")
     assert "'atn' matches no nn.Linear" in caplog.text

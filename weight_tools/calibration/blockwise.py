@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nvfp4_linear.checkpoint.settings import setting
 from weight_tools.calibration.skeleton import build_skeleton, cannot_run
-from weight_tools.model.settings import setting
 from weight_tools.model.weights import Weights
 
 BATCH_WINDOWS = 2

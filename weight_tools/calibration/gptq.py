@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from nvfp4_linear.checkpoint.base import Format
+from nvfp4_linear.checkpoint.layer import Parts, recognize
 from nvfp4_linear.checkpoint.names import fused_group
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.quantize import absmax, global_scale_for
@@ -64,7 +65,12 @@ class BlockSequence:
 
     def _written(self, layers: Iterable[str]) -> dict[str, NVFP4Weight]:
         draft = Reader(self._draft)
-        return {layer: self._format.read_weight(layer, draft.read) for layer in layers}
+        weights = {}
+        for layer in layers:
+            parts = Parts(*(f"{layer}.{name}" for name in self._format.names[:3]))
+            stored = recognize(layer, parts, draft.specs, (), self._format.in_features(layer))
+            weights[layer] = stored.nvfp4(draft.read)
+        return weights
 
 
 class BlockQuantizer:

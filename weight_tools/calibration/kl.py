@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from nvfp4_linear.backends.reference import rounded_tokens, rounded_weight
 from nvfp4_linear.checkpoint.scheme import Storage
+from nvfp4_linear.checkpoint.settings import setting as config_setting
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools.calibration.blockwise import Model, Streamer
 from weight_tools.calibration.hooks import on_input
@@ -18,7 +19,6 @@ from weight_tools.calibration.text import text_windows
 from weight_tools.gpu.device import best_device, explaining_gpu_failures
 from weight_tools.model.checkpoint import Checkpoint
 from weight_tools.model.original import Original, OriginalConfig
-from weight_tools.model.settings import setting as config_setting
 from weight_tools.model.weights import Weights
 from weight_tools.storage.source import Source
 from weight_tools.terminal import progress
@@ -151,7 +151,7 @@ def _at_precision(
     linears: Mapping[str, nn.Linear], checkpoint: Checkpoint, activations: str
 ) -> Iterator[None]:
     """Round as the reference backend does, in the NVFP4 layers. Overwrites their weights."""
-    stored = {name for name, scheme in checkpoint.layers.items() if scheme.storage == Storage.NVFP4}
+    stored = {name for name, x in checkpoint.layers.items() if x.scheme.storage == Storage.NVFP4}
     nvfp4 = {name: layer for name, layer in linears.items() if name in stored}
     for name, layer in nvfp4.items():
         weight = checkpoint.nvfp4(name).to(layer.weight.device)

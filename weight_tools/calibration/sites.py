@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from nvfp4_linear.checkpoint.experts import expert_of
 from nvfp4_linear.checkpoint.names import fused_group
 from weight_tools.calibration.hooks import on_input, on_output
-from weight_tools.model.views import moe_of
 
 OUTPUT = "output"  # among the points of a block, all others of which are inputs of its modules
 
@@ -53,7 +53,7 @@ def find_sites(
         events.append(_Event(OUTPUT, run()))
 
     calls = Counter(event.point for event in events if event.y is None)
-    steady = {point for point, count in calls.items() if count == 1 and not moe_of(point)}
+    steady = {point for point, count in calls.items() if count == 1 and not expert_of(point)}
     events = [event for event in events if event.point in steady]
     sites: dict[int, Site] = {}  # by the identity of the input that they may share
     for at, (layer, x, y) in enumerate(events):

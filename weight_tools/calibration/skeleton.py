@@ -15,10 +15,10 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
-from nvfp4_linear.checkpoint.names import is_tower
+from nvfp4_linear.checkpoint.experts import expert_of
+from nvfp4_linear.checkpoint.policy import is_tower
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools.model.architecture import empty_model
-from weight_tools.model.views import moe_of
 from weight_tools.model.weights import Weights
 
 _DOWN = ("down_proj", "w2")
@@ -70,7 +70,7 @@ def _stored_names(model: Any, weights: Weights) -> dict[str, str]:
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
     names = {}
     for stored in weights.shapes:
-        is_expert = moe_of(stored.rpartition(".")[0])  # these stay single
+        is_expert = expert_of(stored.rpartition(".")[0])  # these stay single
         name, converter = rename_source_key(
             stored, renamings, [] if is_expert else converters, model.base_model_prefix, state
         )
@@ -90,7 +90,7 @@ def _use_linears(model: Any, weights: Weights, stored_names: dict[str, str]) -> 
         linear = nn.Linear(columns, rows, f"{layer}.bias" in weights.shapes, device="meta")
         if isinstance(modules.get(path), Conv1D):
             model.set_submodule(path, linear)
-        elif moe_of(path) and path not in modules:
+        elif expert_of(path) and path not in modules:
             mixture, number, leaf = path.rsplit(".", 2)
             mixtures[mixture][int(number)][leaf] = linear
 

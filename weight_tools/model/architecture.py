@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 
+from nvfp4_linear.checkpoint.experts import released_name
+from nvfp4_linear.checkpoint.headers import Spec
+from nvfp4_linear.checkpoint.names import layer_name
+from nvfp4_linear.checkpoint.settings import setting
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools.model.original import Original
-from weight_tools.model.roles import layer_name
-from weight_tools.model.settings import setting, unquantized
-from weight_tools.model.views import released_name
-from weight_tools.storage.header import Spec
+from weight_tools.model.settings import unquantized
 from weight_tools.terminal import first_few
 
 Shapes = dict[str, tuple[int, ...]]
@@ -83,7 +84,9 @@ def compare(config: Mapping[str, Any], stored: Stored) -> Comparison:
         elif (found := stored.get(name)) is not None and found != shape:
             faults[name] = f"is shaped {list(found)}, but the config makes it {list(shape)}"
     known = {*expected, *tied}
-    spare = [name for name in stored if name.endswith("proj.weight") and name not in known]
+    buffers = [r"\.(inv_freq|position_ids|masked_bias|(attn|attention)\.bias)$"]  # in older files
+    ignored = re.compile("|".join([*buffers, *(model._keys_to_ignore_on_load_unexpected or ())]))
+    spare = [name for name in stored if name not in known and not ignored.search(name)]
     return Comparison(faults, f"The model has no use for {first_few(spare)}." if spare else None)
 
 
@@ -112,7 +115,9 @@ def _namings(config: Mapping[str, Any], model: Any, stored: Stored) -> Iterator[
     for tensors in (state, revert_weight_conversion(model, dict(state))):
         for prefix in ("", f"{model.base_model_prefix}."):
             specs = {
-                _spelled(config, n.removeprefix(prefix)): Spec.of(t) for n, t in tensors.items()
+                _spelled(config, name.removeprefix(prefix)): Spec.of(tensor)
+                for name, tensor in tensors.items()
+                if name.startswith(prefix) or name in stored  # an embedding model has no head
             }
             yield _as_stored(Original(config, specs), stored)
 

@@ -1,16 +1,18 @@
 """Find everything that is wrong with a quantized checkpoint, not only the first thing."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from nvfp4_linear.checkpoint.base import our_kv_name
 from nvfp4_linear.checkpoint.compressed_tensors import CompressedTensors
+from nvfp4_linear.checkpoint.layer import REMEDY, checked_scales
+from nvfp4_linear.checkpoint.names import layer_name, unit_of
+from nvfp4_linear.checkpoint.policy import Role
 from nvfp4_linear.checkpoint.scheme import Storage
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools.model.architecture import Stored, compare
-from weight_tools.model.checkpoint import REMEDY, Checkpoint
-from weight_tools.model.roles import Role, layer_name
+from weight_tools.model.checkpoint import Checkpoint
 from weight_tools.storage.reader import checked_pieces
 from weight_tools.storage.source import Source
 from weight_tools.terminal import first_few, progress
@@ -44,76 +46,62 @@ def verify_checkpoint(path: str) -> Verdict:
         checkpoint = Checkpoint.open(Source.find(path))
         verdict.format, verdict.tensors = checkpoint.format.name, len(checkpoint.reader.specs)
         shapes = _check_tensors(checkpoint, verdict)
-        _check_kv_scales(checkpoint, verdict)
         _check_architecture(checkpoint, shapes, verdict)
         if not verdict.faults:
             checkpoint.check()
-            verdict.warnings += [
-                f"{first_few(group)} have unequal global scales, which only nvfp4_tl runs exactly."
-                for group in checkpoint.unequal_global_scales()
-            ]
+            verdict.warnings += _warnings(checkpoint)
     return verdict
 
 
 def _check_tensors(checkpoint: Checkpoint, verdict: Verdict) -> Stored:
     """Gives the shape of each tensor as the model has it, or None for a layer at fault."""
-    reader = checkpoint.reader
+    index, reader = checkpoint.index, checkpoint.reader
+    verdict.faults += [Fault(key, str(fault)) for key, fault in index.faults.items()]
     shapes: dict[str, tuple[int, ...] | None] = {}
-    with progress("Verifying", len(checkpoint.layers) + len(checkpoint.others)) as advance:
-        for name in checkpoint.others:
+    with progress("Verifying", len(index.layers) + len(index.plain)) as advance:
+        for name in index.plain:
             shapes[name] = reader.specs[name].shape
             with verdict.checking(layer_name(name)):
-                checkpoint.check_other(name)
-                _check_plain(checkpoint, name)
+                for _ in checked_pieces(reader, name):
+                    pass
             advance(1)
-        for layer in checkpoint.layers:
-            shapes[f"{layer}.weight"] = None
-            with verdict.checking(layer):
-                _check_layer(checkpoint, layer)
-                step = -1 if checkpoint.roles[layer] == Role.CONV1D else 1
-                shapes[f"{layer}.weight"] = checkpoint.shape(layer)[::step]
+        for name, layer in index.layers.items():
+            shapes[f"{name}.weight"] = None
+            with verdict.checking(name):
+                is_nvfp4 = layer.scheme.storage == Storage.NVFP4
+                (checkpoint.nvfp4 if is_nvfp4 else checkpoint.dequantize)(name)
+                checkpoint.input_scale(name)
+                step = -1 if index.roles.get(name) == Role.CONV1D else 1
+                shapes[f"{name}.weight"] = layer.shape[::step]
             advance(1)
-    return shapes
+    for name in dict.fromkeys(index.attention_scales.values()):
+        if name not in index.faults:
+            with verdict.checking(name):
+                checked_scales(reader.read(name), name)
+    at_fault = (layer for layer in index.faults if layer not in reader.specs)
+    return shapes | {f"{layer}.weight": None for layer in at_fault if "_scale" not in layer}
 
 
-def _check_plain(checkpoint: Checkpoint, name: str) -> None:
-    spec = checkpoint.reader.specs[name]
-    if name.endswith(".weight") and not spec.is_wide_float:
-        raise NVFP4Error(f"{name} is {spec}; expected bfloat16, float16 or float32. {REMEDY}")
-    for _ in checked_pieces(checkpoint.reader, name):
-        pass
-
-
-def _check_layer(checkpoint: Checkpoint, layer: str) -> None:
-    checkpoint.check_layer(layer)
-    if checkpoint.layers[layer].storage == Storage.NVFP4:
-        checkpoint.nvfp4(layer)
-    else:
-        checkpoint.dequantize(layer)
-    checkpoint.input_scale(layer)
-
-
-def _check_kv_scales(checkpoint: Checkpoint, verdict: Verdict) -> None:
-    """Every attention has both scales, or none has any."""
-    form, stored = checkpoint.format, set(map(our_kv_name, checkpoint.kv_scales))
-    for name in checkpoint.kv_scales:
-        scales = checkpoint.reader.read(name)
-        is_one = scales.numel() == 1 or form.kv_cache not in (None, "FP8")
-        if not (is_one and scales.is_floating_point() and (scales.float().log().isfinite()).all()):
-            found = scales.tolist() if scales.numel() == 1 else checkpoint.reader.specs[name]
-            message = f"{name} is {found}; expected a finite, positive float. {REMEDY}"
-            verdict.faults.append(Fault(name, message))
-    # ModelOpt may ask for an FP8 cache and leave its scales at 1.
-    if not stored and not (form.kv_cache and isinstance(form, CompressedTensors)):
-        return
-    stacks = {str(name).partition(".layers.")[0] for name in stored}
-    for layer, role in checkpoint.roles.items():
-        leaf = layer.rpartition(".")[2]
-        name = f"{layer}.{leaf[:1]}_scale"
-        in_stack = not stored or layer.partition(".layers.")[0] in stacks
-        if role == Role.LINEAR and in_stack and leaf in ("k_proj", "v_proj") and name not in stored:
-            message = f"{form.stored_kv_name(name)} is missing; expected a float. {REMEDY}"
-            verdict.faults.append(Fault(layer, message))
+def _warnings(checkpoint: Checkpoint) -> Iterator[str]:
+    """Of what is sound, yet may not run as its user expects."""
+    index = checkpoint.index
+    for group in checkpoint.unequal_global_scales():
+        yield f"{first_few(group)} have unequal global scales, which only nvfp4_tl runs exactly."
+    storages = defaultdict(set)
+    for name in index.roles:
+        layer = index.layers.get(name)
+        storages[unit_of(name)].add(layer.scheme.storage if layer else Storage.UNQUANTIZED)
+    if mixed := [name for name in index.roles if len(storages[unit_of(name)]) > 1]:
+        yield f"{first_few(mixed)} differ in precision, so vLLM cannot run them together."
+    # ModelOpt may ask for an FP8 cache and leave all its scales at 1.
+    if index.description.kv_cache and (
+        index.attention_scales or checkpoint.format is CompressedTensors
+    ):
+        keys = (
+            n for n, role in index.roles.items() if n.endswith(".k_proj") and role == Role.LINEAR
+        )
+        if bare := [name for name in keys if f"{name}.k_scale" not in index.attention_scales]:
+            yield f"{first_few(bare)} have no KV-cache scales, so an FP8 cache will use 1."
 
 
 def _check_architecture(checkpoint: Checkpoint, shapes: Stored, verdict: Verdict) -> None:

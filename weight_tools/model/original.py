@@ -1,36 +1,28 @@
-"""An unquantized or FP8 model, seen as float layers that are each [out, in]."""
+"""A model in floats, FP8 or MXFP4, seen as float layers that are each [out, in]."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from nvfp4_linear.checkpoint.base import our_kv_name
-from nvfp4_linear.checkpoint.formats import format_of, read_format
+from nvfp4_linear.checkpoint.experts import Layout, View, split_experts
+from nvfp4_linear.checkpoint.formats import format_of
+from nvfp4_linear.checkpoint.headers import Spec
+from nvfp4_linear.checkpoint.index import Index
+from nvfp4_linear.checkpoint.layer import FP8_DTYPES, Layer, part_of
 from nvfp4_linear.checkpoint.modelopt import SETTINGS_FILE
-from nvfp4_linear.checkpoint.scheme import WHOLE, Storage
-from nvfp4_linear.checkpoint.validation import Section, validated
+from nvfp4_linear.checkpoint.names import in_block_order
+from nvfp4_linear.checkpoint.policy import Role, find_roles
+from nvfp4_linear.checkpoint.scheme import MXFP4, Storage
+from nvfp4_linear.checkpoint.settings import model_type
 from nvfp4_linear.errors import NVFP4Error
-from weight_tools.model.fp8 import FP8_DTYPES, Fp8Weight, Tile, fitting_tile
-from weight_tools.model.roles import Role, find_roles, in_block_order
-from weight_tools.model.settings import model_dtype, quantization_settings
-from weight_tools.model.views import View, split_experts
-from weight_tools.storage.files import CONFIG
-from weight_tools.storage.header import Spec
+from weight_tools.model.settings import describe_folder, model_dtype, quantization_settings
 from weight_tools.storage.reader import Reader, read_config
+from weight_tools.storage.shards import config_file
 
-_FP8_METHODS = ("fp8", "fbgemm_fp8")
-_QUANTIZED_TENSOR = re.compile(r"(qweight|weight_packed|weight_scale\w*|proj_blocks)$")
-_FP8_INPUT_SCALE = re.compile(r"[._](input|activation)_scale(_ub)?$")
-_USE_THE_ORIGINAL = "Give the original bfloat16, float16, float32 or FP8 model."
-
-
-class _Fp8Settings(Section):
-    weight_block_size: list[PositiveInt] | None = Field(None, min_length=2, max_length=2)
+_USE_THE_ORIGINAL = "Give the original model: bfloat16, float16, float32, FP8 or MXFP4."
 
 
 class OriginalConfig:
@@ -43,22 +35,21 @@ class OriginalConfig:
                 f"{path} describes an adapter, which would be lost. Merge it into the weights, or "
                 "quantize the base model alone."
             )
-        settings = quantization_settings(folder, self.json)
-        self.is_fp8 = settings is not None
-        declared = _fp8_tiles(folder, settings) if self.is_fp8 else []
-        self.fp8_tiles = [*declared, (WHOLE, WHOLE), (1, WHOLE)]
+        try:
+            self.description = describe_folder(folder, self.json)
+        except NVFP4Error:
+            raise _already_quantized(folder, self.json, _USE_THE_ORIGINAL) from None
+        if self.description.lists_nvfp4:
+            remedy = "Serve it as it is, or change its format with `weight_tools convert`."
+            raise _already_quantized(folder, self.json, remedy)
 
 
 class Original:
-    def __init__(
-        self,
-        config: Mapping[str, Any],
-        specs: Mapping[str, Spec],
-        fp8: Mapping[str, Fp8Weight] | None = None,
-    ) -> None:
+    def __init__(self, config: Mapping[str, Any], specs: Mapping[str, Spec]) -> None:
         self.config = config
         self.specs = {name: specs[name] for name in in_block_order(specs)}  # as floats
-        self.fp8 = fp8 or {}
+        self.encoded: dict[str, Layer] = {}  # those of `specs` that are stored in FP8 or MXFP4
+        self.attention_scales: dict[str, str] = {}  # which stay true whatever the weights become
         self.roles = find_roles(config, self.specs)
         # Each tensor of a layer that can be quantized, under the name that it will be stored by.
         self.views = {
@@ -70,82 +61,79 @@ class Original:
 
     @classmethod
     def from_stored(cls, config: OriginalConfig, stored: Mapping[str, Spec]) -> Self:
-        """Fold FP8 scales into their weights, and refuse tensors quantized in any other way."""
-        is_scaled = config.is_fp8 or any("scale" in name.rpartition(".")[2] for name in stored)
-        fp8 = {
-            name: _fp8_weight(name, stored, config.fp8_tiles, is_scaled)
-            for name, (dtype, shape) in stored.items()
-            if dtype in FP8_DTYPES and len(shape) in (2, 3) and not _QUANTIZED_TENSOR.search(name)
+        """Fold scales into their weights, and refuse tensors that are quantized in another way."""
+        index = Index(config.json, config.description, stored)
+        _refuse_other_methods(index)
+        index.check()
+        dtype = model_dtype(config.json) or torch.bfloat16
+        specs = {name: stored[name] for name in index.plain}
+        specs |= {
+            n: Spec(dtype, spec.shape) for n, spec in specs.items() if spec.dtype in FP8_DTYPES
         }
-        scales = {weight.scale for weight in fp8.values()}
-        dtype, specs = model_dtype(config.json) or torch.bfloat16, {}
-        for name, spec in stored.items():
-            if name in scales or (fp8 and _FP8_INPUT_SCALE.search(name)):
-                continue
-            is_integer_weight = name.endswith(".weight") and not spec.dtype.is_floating_point
-            if is_integer_weight or _QUANTIZED_TENSOR.search(name):
-                raise NVFP4Error(
-                    f"{name} ({spec.dtype}) shows that the model is already quantized. "
-                    + _USE_THE_ORIGINAL
-                )
-            specs[name] = Spec(dtype, spec.shape) if spec.dtype in FP8_DTYPES else spec
-        return cls(config.json, specs, fp8)
-
-    @property
-    def kv_scales(self) -> list[str]:
-        """Those of an FP8 model, which stay true whatever the weights are stored in."""
-        return [name for name in self.specs if our_kv_name(name)] if self.fp8 else []
+        encoded = {}
+        for layer in index.layers.values():
+            name = layer.parts.weight.removesuffix("_packed").removesuffix("_blocks")
+            *stack, rows, columns = layer.shape
+            shape = (*stack, columns, rows) if _is_upright(config.json, layer) else layer.shape
+            specs[name], encoded[name] = Spec(dtype, shape), layer
+        model = cls(config.json, specs)
+        model.encoded, model.attention_scales = encoded, index.attention_scales
+        return model
 
     def has(self, name: str) -> bool:
         return name in self.views or name in self.specs
 
     def shape(self, name: str) -> tuple[int, ...]:
         view = self.views.get(name, View(name))
-        return view.shape(self.specs[view.tensor])
+        return view.spec(self.specs[view.tensor]).shape
+
+    def is_mxfp4(self, layer: str) -> bool:
+        stored = self.encoded.get(self.views[f"{layer}.weight"].tensor)
+        return stored is not None and stored.scheme == MXFP4
 
     def read(self, reader: Reader, name: str) -> Tensor:
-        """A layer's weight or bias. FP8 comes as float32, so that it is rounded only once."""
+        """A layer's weight or bias. What is encoded comes as float32, to be rounded only once."""
         view = self.views.get(name, View(name))
-        if view.tensor in self.fp8:
-            return view.cut(self.fp8[view.tensor].read(reader, view.expert))
-        return view.cut(reader.read(view.tensor, view.expert))
+        return view.cut(self.read_stored(reader, view.tensor, view.expert))
+
+    def read_stored(self, reader: Reader, name: str, expert: int | None) -> Tensor:
+        """A tensor of `specs`, or one expert's share of it."""
+        if (layer := self.encoded.get(name)) is None:
+            return reader.read(name, expert)
+        values = layer.dequantize(reader.read, expert)
+        return values.T if _is_upright(self.config, layer) else values
 
 
-def _fp8_tiles(folder: Path, settings: Any) -> list[Tile]:
-    """The tiles that an FP8 model's config declares. Any other quantized model is refused."""
-    method = settings.get("quant_method") if isinstance(settings, dict) else None
-    if method in _FP8_METHODS:
-        block = validated(_Fp8Settings, settings).weight_block_size
-        return [(block[0], block[1])] if block else []
-    remedy, form = _USE_THE_ORIGINAL, format_of(settings)
-    try:
-        schemes = read_format(settings).schemes
-    except NVFP4Error:
-        schemes = frozenset()
-    if schemes and all(scheme.storage == Storage.FP8 for scheme in schemes):
-        return sorted(scheme.tile for scheme in schemes)
-    if schemes:
-        remedy = "Serve it as it is, or change its format with `weight_tools convert`."
-    in_other_file = isinstance(settings, dict) and "quantization" in settings
-    found = form.name if form else method or "by an unknown method"
+def _is_upright(config: Mapping[str, Any], layer: Layer) -> bool:
+    """Whether this is an MXFP4 stack, [out, in], of a model whose float stacks are transposed."""
+    is_stack = layer.scheme == MXFP4 and len(layer.shape) == 3
+    return is_stack and Layout.usual(model_type(config), layer.name, layer.shape[0]).transposed
+
+
+def _refuse_other_methods(index: Index) -> None:
+    """Unless it is in a damaged FP8 or MXFP4 layer, a tensor at fault is another method's."""
+    nvfp4 = [name for name, x in index.layers.items() if x.scheme.storage == Storage.NVFP4]
+    for key in [*nvfp4, *index.faults][:1]:
+        tensors = {n: spec for n, spec in index.specs.items() if key in (n, part_of(n)[0])}
+        weights = [spec for name, spec in tensors.items() if part_of(name)[1] == "weight"]
+        is_fp8 = any(spec.dtype in FP8_DTYPES for spec in weights)
+        if index.is_nvfp4 or not (is_fp8 or index.description.is_given):
+            signs = (
+                n for n, spec in tensors.items() if not (spec in weights and spec.is_wide_float)
+            )
+            if name := next(signs, None):
+                raise NVFP4Error(
+                    f"{name} ({tensors[name].dtype}) shows that the model is already quantized. "
+                    + _USE_THE_ORIGINAL
+                )
+
+
+def _already_quantized(folder: Path, config: Mapping[str, Any], remedy: str) -> NVFP4Error:
+    settings = quantization_settings(folder, config)
+    settings = settings if isinstance(settings, dict) else {}
+    form = format_of(settings)
+    found = form.name if form else settings.get("quant_method") or "by an unknown method"
     if form and (detail := settings.get("format") or settings.get("quant_algo")):
         found = f"{found}, {detail}"
-    raise NVFP4Error(
-        f"{folder / (SETTINGS_FILE if in_other_file else CONFIG)} says that the model is already "
-        f"quantized ({found}). {remedy}"
-    )
-
-
-def _fp8_weight(
-    name: str, stored: Mapping[str, Spec], tiles: list[Tile], needs_scale: bool
-) -> Fp8Weight:
-    for scale in (f"{name}_scale_inv", f"{name}_scale"):  # despite its name, the first multiplies
-        if scale in stored:
-            tile = fitting_tile(scale, stored[scale], stored[name], tiles)
-            return Fp8Weight(name, scale, tile)
-    if needs_scale:
-        raise NVFP4Error(
-            f"{name} is FP8, but has no {name}_scale or {name}_scale_inv beside it. Fetch the "
-            "model again, or give its bfloat16 original."
-        )
-    return Fp8Weight(name)
+    path = folder / SETTINGS_FILE if "quantization" in settings else config_file(folder)
+    return NVFP4Error(f"{path} says that the model is already quantized ({found}). {remedy}")

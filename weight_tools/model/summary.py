@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import torch
 
+from nvfp4_linear.checkpoint.experts import released_name
 from nvfp4_linear.checkpoint.names import spellings
+from nvfp4_linear.checkpoint.policy import by_reason
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.quantize import absmax
 from weight_tools.model.checkpoint import Checkpoint
 from weight_tools.model.original import Original, OriginalConfig
-from weight_tools.model.roles import by_reason
-from weight_tools.model.views import released_name
 from weight_tools.storage.source import Source
 from weight_tools.terminal import progress
 
@@ -20,7 +20,7 @@ from weight_tools.terminal import progress
 class Layer:
     name: str
     scheme: str
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     error: float | None  # |quantized - original| / |original|, if an original was given
 
 
@@ -44,9 +44,9 @@ def summarize(path: str, original: str | None = None) -> Summary:
     checkpoint = Checkpoint.open(Source.find(path))
     checkpoint.check()
     specs, layers = checkpoint.reader.specs, checkpoint.layers
-    quantized = sum(math.prod(checkpoint.shape(layer)) for layer in layers)
-    quantized_bytes = sum(specs[name].nbytes for n in layers for name in checkpoint.tensors(n))
-    weights = quantized + sum(math.prod(specs[name].shape) for name in checkpoint.others)
+    quantized = sum(math.prod(layer.shape) for layer in layers.values())
+    quantized_bytes = sum(specs[name].nbytes for x in layers.values() for name in x.parts if name)
+    weights = quantized + sum(specs[name].numel for name in checkpoint.index.plain)
     sums = _squared_errors(checkpoint, Source.find(original)) if original is not None else {}
     errors = {layer: _relative(*pair) for layer, pair in sums.items()}
     return Summary(
@@ -58,10 +58,10 @@ def summarize(path: str, original: str | None = None) -> Summary:
         quantized_layers=len(layers),
         quantized_weights=quantized,
         bits_per_quantized_weight=8 * quantized_bytes / max(quantized, 1),
-        kv_cache=checkpoint.format.kv_cache,
+        kv_cache=checkpoint.index.description.kv_cache,
         left_alone=by_reason(checkpoint.left_alone),
         weight_error=_relative(*map(sum, zip(*sums.values(), strict=True))) if sums else None,
-        layers=[Layer(n, str(s), checkpoint.shape(n), errors.get(n)) for n, s in layers.items()],
+        layers=[Layer(n, str(x.scheme), x.shape, errors.get(n)) for n, x in layers.items()],
     )
 
 
@@ -90,12 +90,13 @@ def _squared_errors(checkpoint: Checkpoint, source: Source) -> dict[str, tuple[f
 
 def _counterpart(checkpoint: Checkpoint, layer: str, original: Original, source: Source) -> str:
     """The original's name for a layer's weight."""
+    shape = checkpoint.layers[layer].shape
     layers = *spellings(layer), released_name(checkpoint.config, layer)
     for name in (f"{spelling}.weight" for spelling in layers):
-        if original.has(name) and original.shape(name) == checkpoint.shape(layer):
+        if original.has(name) and original.shape(name) == shape:
             return name
     raise NVFP4Error(
-        f"{source.folder} has no {layer}.weight shaped {list(checkpoint.shape(layer))}. Give the "
+        f"{source.folder} has no {layer}.weight shaped {list(shape)}. Give the "
         "model that this checkpoint was made from."
     )
 

@@ -7,9 +7,9 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from nvfp4_linear.checkpoint.names import layer_name
 from weight_tools.model.checkpoint import Checkpoint
 from weight_tools.model.original import Original
-from weight_tools.model.roles import layer_name
 from weight_tools.storage.reader import Reader, check_values
 
 
@@ -35,12 +35,14 @@ class Weights:
     @classmethod
     def of_checkpoint(cls, checkpoint: Checkpoint) -> Self:
         config, reader, layers = checkpoint.config, checkpoint.reader, checkpoint.layers
-        unquantized = Original(config, {name: reader.specs[name] for name in checkpoint.others})
+        unquantized = Original(
+            config, {name: reader.specs[name] for name in checkpoint.index.plain}
+        )
         rest = cls.of_original(unquantized, reader)
 
         def read(name: str) -> Tensor:
             layer = layer_name(name)
             return checkpoint.dequantize(layer) if layer in layers else rest.read(name)
 
-        shapes = rest.shapes | {f"{layer}.weight": checkpoint.shape(layer) for layer in layers}
+        shapes = rest.shapes | {f"{layer}.weight": x.shape for layer, x in layers.items()}
         return cls(reader.folder, config, shapes, rest.linears | set(layers), read)

@@ -1,31 +1,32 @@
 """What every new checkpoint needs: its config, its copied tensors, and a format that holds it."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-from nvfp4_linear.checkpoint.base import (
-    Contents,
-    Format,
-    checked_scale,
-    our_kv_name,
-)
+import torch
+
+from nvfp4_linear.checkpoint.base import Contents, Format
+from nvfp4_linear.checkpoint.headers import Spec
+from nvfp4_linear.checkpoint.layer import checked_scales
+from nvfp4_linear.checkpoint.modelopt import ModelOpt
 from nvfp4_linear.checkpoint.native import Native
+from nvfp4_linear.checkpoint.policy import Role, is_tower
 from nvfp4_linear.checkpoint.scheme import Scheme, Storage
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.format import BLOCK
-from weight_tools.model.checkpoint import scalar_spec
-from weight_tools.model.roles import Role
 from weight_tools.model.settings import unquantized
-from weight_tools.storage.files import CONFIG
-from weight_tools.storage.header import Spec
 from weight_tools.storage.job import Step, Write
-from weight_tools.storage.reader import Reader, checked_pieces
+from weight_tools.storage.reader import Listing, Reader, checked_pieces
+
+ROTARY_ORDER = "in Mistral's layout, engines take its rows in another order in compressed-tensors"
 
 
 def obstacle(target: type[Format], scheme: Scheme, columns: int, role: Role | None) -> str | None:
     """Why `target` cannot hold a layer, if it cannot."""
     if not target.can_hold(scheme):
-        return f"it is {scheme}" + (" with scales of another kind" if target is not Native else "")
+        holds_some = target is not Native and scheme.storage == Storage.FP8
+        return f"it is {scheme}" + " with scales of another kind" * holds_some
     if role == Role.EMBEDDING or (role == Role.HEAD_OR_ROUTER and target is Native):
         return f"{role} are not quantized in it"
     if target is Native:
@@ -35,6 +36,11 @@ def obstacle(target: type[Format], scheme: Scheme, columns: int, role: Role | No
     if scheme.storage == Storage.NVFP4 and columns % BLOCK:
         return f"its {columns} columns are not a multiple of {BLOCK}"
     return None
+
+
+def has_rotary_pairs(source: Listing, layer: str) -> bool:
+    """Whether ROTARY_ORDER applies to this layer, if it is NVFP4."""
+    return layer.endswith((".wq", ".wk")) and not is_tower(layer) and source.is_mistral
 
 
 def cannot_hold(target: type[Format], obstacles: Mapping[str, str], remedy: str) -> NVFP4Error:
@@ -53,21 +59,39 @@ def copy_step(name: str, spec: Spec) -> Step:
     return Step({name: spec}, run)
 
 
-def kv_scale_step(target: type[Format], name: str) -> Step:
-    new_name = target.stored_kv_name(our_kv_name(name) or name)
+class AttentionScales:
+    """A source's, on their way to `target`. As in vLLM, a lone scale serves both K and V."""
 
-    def run(reader: Reader, write: Write) -> None:
-        write(new_name, checked_scale(reader.read(name), name))
+    def __init__(self, target: type[Format], stored: Mapping[str, str], source: Listing) -> None:
+        self._target, self._stored = target, dict(stored)
+        for ours, name in stored.items():
+            for own, twin in (
+                ("k_proj.k_scale", "v_proj.v_scale"),
+                ("v_proj.v_scale", "k_proj.k_scale"),
+            ):
+                if ours.endswith(own):
+                    self._stored.setdefault(ours.removesuffix(own) + twin, name)
+        self._heads = {name: source.specs[name].numel for name in stored.values()}
+        if target is ModelOpt and (by_head := [n for n, heads in self._heads.items() if heads > 1]):
+            obstacles = dict.fromkeys(by_head, "it has a scale for each head")
+            raise cannot_hold(target, obstacles, "Choose another --format.")
+        keys = [name for ours, name in self._stored.items() if ours.endswith("k_scale")]
+        self.has_kv, self.is_by_head = bool(keys), any(self._heads[name] > 1 for name in keys)
 
-    return Step({new_name: scalar_spec(target)}, run)
+    def steps(self) -> list[Step]:
+        steps = []
+        for ours, name in self._stored.items():
+            new_name, heads = self._target.stored_attention_name(ours), self._heads[name]
+            spec = Spec(torch.float32, (heads, 1, 1) if heads > 1 else self._target.scalar_shape)
+            steps.append(Step({new_name: spec}, partial(_copy_scales, name, new_name)))
+        return steps
 
 
-def ignore_list(left_alone: Mapping[str, Role]) -> list[str]:
-    return [layer for layer, role in left_alone.items() if role != Role.EMBEDDING]
+def _copy_scales(name: str, new_name: str, reader: Reader, write: Write) -> None:
+    write(new_name, checked_scales(reader.read(name), name))
 
 
-def json_files(
+def new_config(
     target: type[Format], config: Mapping[str, Any], contents: Contents
-) -> dict[str, dict[str, Any]]:
-    settings = {"quantization_config": target.quantization_config(contents)}
-    return {CONFIG: unquantized(config) | settings} | target.other_files(contents)
+) -> dict[str, Any]:
+    return unquantized(config) | {"quantization_config": target.quantization_config(contents)}

@@ -11,31 +11,34 @@ import torch
 from torch import Tensor
 
 from nvfp4_linear.checkpoint.base import Contents, Format
-from nvfp4_linear.checkpoint.formats import FORMATS, read_format
-from nvfp4_linear.checkpoint.names import ignore_rules
+from nvfp4_linear.checkpoint.compressed_tensors import CompressedTensors
+from nvfp4_linear.checkpoint.formats import FORMATS
+from nvfp4_linear.checkpoint.headers import Spec
+from nvfp4_linear.checkpoint.mxfp4 import exact_global_scale, recode
+from nvfp4_linear.checkpoint.names import ignore_rules, layer_name
 from nvfp4_linear.checkpoint.native import Native
+from nvfp4_linear.checkpoint.policy import by_reason, ignore_list
 from nvfp4_linear.checkpoint.scheme import W4A16
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.quantize import absmax, global_scale_for, quantize, squared_error
 from nvfp4_linear.weight import NVFP4Weight
 from weight_tools.gpu.device import best_device, explaining_gpu_failures
-from weight_tools.model.checkpoint import layer_specs
 from weight_tools.model.original import Original, OriginalConfig
-from weight_tools.model.roles import by_reason, layer_name
 from weight_tools.rewrite.export import (
+    ROTARY_ORDER,
+    AttentionScales,
     cannot_hold,
     copy_step,
-    ignore_list,
-    json_files,
-    kv_scale_step,
+    has_rotary_pairs,
+    new_config,
     obstacle,
 )
 from weight_tools.rewrite.plan import Budget, Plan, make_plan, most_sensitive
-from weight_tools.storage.header import Spec
 from weight_tools.storage.job import Job, Outcome, Step, Write, run_job
 from weight_tools.storage.output import Output
 from weight_tools.storage.reader import Listing, Reader, check_values
 from weight_tools.storage.source import Source
+from weight_tools.terminal import first_few
 
 if TYPE_CHECKING:
     from weight_tools.calibration.gptq import BlockSequence
@@ -97,9 +100,10 @@ def quantize_checkpoint(
     listing = source.listing() if dry_run and not budget else source.reader()
     original = Original.from_stored(config, listing.specs)
     plan = make_plan(original, rules)
-    contents = _contents(original, plan, target)
+    scales = AttentionScales(target, original.attention_scales, listing)
+    contents = _contents(original, plan, target, listing, scales)
     device, tied = best_device(), _tied_heads(original, listing)
-    quantizer = Quantizer(original, target, method, device)
+    quantizer = Quantizer(original, scales, target, method, device)
     label, tokens = f"Quantizing by {method} on {device}", 0
     warnings: list[str] = []
     if budget or (method == GPTQ and not dry_run):
@@ -112,22 +116,26 @@ def quantize_checkpoint(
                 extra = budget.extra_bytes(quantizer.size(plan, tied))
                 kept = most_sensitive(calibrator.harm(), quantizer.savings(plan), extra)
                 plan = make_plan(original, rules, kept)
-                contents = _contents(original, plan, target)
+                contents = _contents(original, plan, target, listing, scales)
                 warnings += [] if kept else [NOTHING_KEPT_WARNING]
             if method == GPTQ:
-                form = read_format(target.quantization_config(contents))
-                gptq = calibrator.gptq(plan.layers, destination.draft, form)
+                form = target(target.quantization_config(contents))
+                layers = [layer for layer in plan.layers if not original.is_mxfp4(layer)]
+                gptq = calibrator.gptq(layers, destination.draft, form)
                 quantizer = replace(quantizer, gptq=gptq)
         label, tokens = f"{label}, text {calibrator.digest}", calibrator.windows.numel()
         warnings += calibrator.warnings
     job = Job(
         label=label,
-        json_files=json_files(target, config.json, contents),
+        config=new_config(target, config.json, contents),
+        other_json=target.other_files(contents),
         steps=list(quantizer.steps(plan, tied)),
         warnings=warnings,
         workers=GPU_WORKERS if device == "cuda" and method != GPTQ else 1,
     )
     outcome, figures = run_job(job, listing, destination, dry_run)
+    if not dry_run:  # the last steps are those of the groups
+        outcome.warnings.extend(_rounded_mxfp4(original, plan, figures[-len(plan.groups) :]))
     error, total = (sum(sums[at] for sums in figures if sums) for at in range(2))
     return Report(
         **vars(outcome),
@@ -143,9 +151,23 @@ def quantize_checkpoint(
     )
 
 
-def _contents(model: Original, plan: Plan, target: type[Format]) -> Contents:
+def _rounded_mxfp4(model: Original, plan: Plan, figures: list[list[float]]) -> list[str]:
+    groups = (group for group, (error, _) in zip(plan.groups, figures, strict=True) if error)
+    if not (layers := [layer for group in groups if model.is_mxfp4(group[0]) for layer in group]):
+        return []
+    return [
+        f"The MXFP4 scales of {first_few(layers)} span more than the 2^17 that E4M3 holds, so "
+        "their smallest blocks were rounded. All other MXFP4 weights are exact."
+    ]
+
+
+def _contents(
+    model: Original, plan: Plan, target: type[Format], source: Listing, scales: AttentionScales
+) -> Contents:
     columns = {layer: model.shape(f"{layer}.weight")[1] for layer in plan.layers}
     found = {n: obstacle(target, W4A16, k, model.roles.get(n)) for n, k in columns.items()}
+    if target is CompressedTensors:
+        found |= {layer: ROTARY_ORDER for layer in columns if has_rotary_pairs(source, layer)}
     if obstacles := {layer: reason for layer, reason in found.items() if reason}:
         remedy = f"Use --format {Native.name}, or leave such layers alone with --ignore."
         raise cannot_hold(target, obstacles, remedy)
@@ -153,7 +175,8 @@ def _contents(model: Original, plan: Plan, target: type[Format]) -> Contents:
         schemes=dict.fromkeys(columns, W4A16),
         in_features=columns,
         ignore=ignore_list({layer: model.roles[layer] for layer in plan.left_alone}),
-        has_kv_scales=bool(model.kv_scales),
+        has_kv_scales=scales.has_kv,
+        kv_by_head=scales.is_by_head,
     )
 
 
@@ -169,6 +192,7 @@ class Quantizer:
     """The steps that turn an original's tensors into a quantized checkpoint's."""
 
     model: Original
+    attention_scales: AttentionScales
     target: type[Format]
     method: str
     device: str
@@ -179,20 +203,20 @@ class Quantizer:
         model = self.model
         split_biases = [name for layer in plan.layers if (name := f"{layer}.bias") in model.views]
         views = [*split_biases, *(f"{layer}.weight" for layer in plan.layers)]
-        not_copied = {model.views[name].tensor for name in views} | {*model.kv_scales, *dropped}
+        not_copied = {model.views[name].tensor for name in views} | dropped
         for name, spec in model.specs.items():
-            if name in model.fp8 and name not in not_copied:
+            if name in model.encoded and name not in not_copied:
                 yield Step({name: spec}, partial(self._widen, name))
             elif name not in not_copied:
                 yield copy_step(name, spec)
-        yield from (kv_scale_step(self.target, name) for name in model.kv_scales)
+        yield from self.attention_scales.steps()
         for name in split_biases:
             spec = Spec(model.specs[model.views[name].tensor].dtype, model.shape(name))
             yield Step({name: spec}, partial(self._copy_view, name, spec))
         for group in plan.groups:
             outputs: dict[str, Spec] = {}
             for layer in group:
-                outputs |= layer_specs(self.target, layer, W4A16, model.shape(f"{layer}.weight"))
+                outputs |= self.target.layer_specs(layer, W4A16, model.shape(f"{layer}.weight"))
             yield Step(outputs, partial(self._quantize, group))
 
     def size(self, plan: Plan, dropped: set[str]) -> int:
@@ -206,15 +230,15 @@ class Quantizer:
         for layer in plan.layers:
             shape = self.model.shape(name := f"{layer}.weight")
             before = Spec(self.model.specs[self.model.views[name].tensor].dtype, shape)
-            after = layer_specs(self.target, layer, W4A16, shape).values()
+            after = self.target.layer_specs(layer, W4A16, shape).values()
             savings[layer] = before.nbytes - sum(spec.nbytes for spec in after)
         return savings
 
     def _widen(self, name: str, reader: Reader, write: Write) -> None:
-        """An FP8 matrix that is left alone goes back to the model's own type."""
+        """An FP8 or MXFP4 matrix that is left alone goes back to the model's own type."""
         spec = self.model.specs[name]
         for expert in range(spec.shape[0]) if len(spec.shape) == 3 else [None]:
-            values = self.model.fp8[name].read(reader, expert).to(spec.dtype)
+            values = self.model.read_stored(reader, name, expert).to(spec.dtype)
             write(name, check_values(name, spec, values))
 
     def _copy_view(self, name: str, spec: Spec, reader: Reader, write: Write) -> None:
@@ -227,10 +251,11 @@ class Quantizer:
             names = {layer: f"{layer}.weight" for layer in group}
             matrices = {n: self.model.read(reader, n).to(self.device) for n in names.values()}
             largest = torch.stack([absmax(m, self._described(n)) for n, m in matrices.items()])
-            scale = global_scale_for(largest.max())
+            is_mxfp4 = all(map(self.model.is_mxfp4, group))
+            scale = (exact_global_scale if is_mxfp4 else global_scale_for)(largest.max())
             for layer, name in names.items():
                 matrix = matrices.pop(name).contiguous()
-                weight = self._round(layer, matrix, scale)
+                weight = recode(matrix, scale) if is_mxfp4 else self._round(layer, matrix, scale)
                 for leaf, tensor in self.target.stored_weight(weight).items():
                     write(f"{layer}.{leaf}", tensor)
                 layer_error, layer_total = squared_error(matrix, weight)
@@ -240,7 +265,7 @@ class Quantizer:
     def _round(self, layer: str, matrix: Tensor, global_scale: Tensor) -> NVFP4Weight:
         if self.gptq is None:
             return quantize(matrix, self.method, global_scale)
-        if layer in self.gptq:
+        if layer in self.gptq and not self.model.is_mxfp4(layer):
             return self.gptq.weight(layer).to(self.device)
         return quantize(matrix, "search", global_scale)
 

@@ -14,32 +14,28 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from nvfp4_linear.checkpoint.base import FP8_SCALE, Contents, Format
+from nvfp4_linear.checkpoint.base import FP8_BY_HEAD, Contents, Format
 from nvfp4_linear.checkpoint.compressed_tensors import CompressedTensors
+from nvfp4_linear.checkpoint.experts import View, released_name, split_experts, stacked_specs
 from nvfp4_linear.checkpoint.formats import FORMATS
+from nvfp4_linear.checkpoint.headers import Spec
+from nvfp4_linear.checkpoint.layer import Layer, misfit
+from nvfp4_linear.checkpoint.names import layer_name
 from nvfp4_linear.checkpoint.native import Native
+from nvfp4_linear.checkpoint.policy import Role, ignore_list
 from nvfp4_linear.checkpoint.scheme import W4A16, Storage
 from nvfp4_linear.errors import NVFP4Error
-from weight_tools.model.checkpoint import (
-    REMEDY,
-    Checkpoint,
-    input_scale_name,
-    layer_specs,
-    scalar_spec,
-)
-from weight_tools.model.roles import Role, layer_name
+from weight_tools.model.checkpoint import Checkpoint
 from weight_tools.model.settings import in_bfloat16, model_dtype, unquantized
-from weight_tools.model.views import View, fused_specs, released_name, split_experts
 from weight_tools.rewrite.export import (
+    ROTARY_ORDER,
+    AttentionScales,
     cannot_hold,
     copy_step,
-    ignore_list,
-    json_files,
-    kv_scale_step,
+    has_rotary_pairs,
+    new_config,
     obstacle,
 )
-from weight_tools.storage.files import CONFIG
-from weight_tools.storage.header import Spec
 from weight_tools.storage.job import Job, Outcome, Step, Write, run_job
 from weight_tools.storage.output import Output
 from weight_tools.storage.reader import Reader, check_values, checked_pieces
@@ -66,6 +62,16 @@ def convert_checkpoint(
     checkpoint = Checkpoint.open(source)
     checkpoint.check()
     target = FORMATS.get(format_name)
+    for layer in checkpoint.layers.values():
+        is_reordered = layer.is_packed != (target is CompressedTensors)
+        if (
+            is_reordered
+            and layer.parts.global_scale
+            and has_rotary_pairs(checkpoint.reader, layer.name)
+        ):
+            raise NVFP4Error(
+                f"{layer.name} cannot be converted: {ROTARY_ORDER}. Serve it as it is."
+            )
     job = _format_job(checkpoint, target) if target else _bf16_job(checkpoint)
     outcome, _ = run_job(job, checkpoint.reader, destination, dry_run)
     return Report(
@@ -78,32 +84,38 @@ def convert_checkpoint(
 
 def _format_job(source: Checkpoint, target: type[Format]) -> Job:
     _refuse_losses(source, target)
+    scales = AttentionScales(target, source.index.attention_scales, source.reader)
     contents = Contents(
-        schemes=source.layers,
-        in_features={layer: source.shape(layer)[1] for layer in source.layers},
+        schemes={name: layer.scheme for name, layer in source.layers.items()},
+        in_features={name: layer.shape[1] for name, layer in source.layers.items()},
         ignore=ignore_list(source.left_alone),
-        has_kv_scales=bool(source.kv_scales),
+        has_kv_scales=scales.has_kv,
+        kv_by_head=scales.is_by_head,
         activations=_activations(source),
     )
-    steps = [copy_step(name, source.reader.specs[name]) for name in source.others]
-    steps += [kv_scale_step(target, name) for name in source.kv_scales]
-    steps += [_layer_step(source, target, layer) for layer in source.layers]
+    steps = [copy_step(name, source.reader.specs[name]) for name in source.index.plain]
+    steps += scales.steps()
+    steps += [_layer_step(source, target, layer) for layer in source.layers.values()]
     warnings = []
-    if source.format.kv_cache and not source.kv_scales:
+    if source.index.description.kv_cache and not scales.has_kv:
         warnings.append("The source asks for an FP8 KV cache but has no scales; this one does not.")
     if contents.activations in ("fp8", "fp4") and target is not Native:
         warnings.append(f"{target.name} has no place for activations={contents.activations}.")
-    files = json_files(target, source.config, contents)
-    return Job(f"Converting to {target.name}", steps, files, warnings)
+    if unreached := [n for n, x in source.layers.items() if _borrows_input_scale(target, x)]:
+        warnings.append(f"{first_few(unreached)} had no input scale, and got their peers' largest.")
+    config = new_config(target, source.config, contents)
+    return Job(
+        f"Converting to {target.name}", steps, config, target.other_files(contents), warnings
+    )
 
 
 def _refuse_losses(source: Checkpoint, target: type[Format]) -> None:
     obstacles = {}
-    for layer, scheme in source.layers.items():
-        if reason := obstacle(target, scheme, source.shape(layer)[1], source.roles[layer]):
-            obstacles[layer] = reason
-        elif target is CompressedTensors and scheme == W4A16 and source.input_scale_name(layer):
-            obstacles[layer] = "it has an input scale, yet its activations are not quantized"
+    for name, layer in source.layers.items():
+        if reason := obstacle(target, layer.scheme, layer.shape[1], source.index.roles.get(name)):
+            obstacles[name] = reason
+        elif target is CompressedTensors and layer.scheme == W4A16 and layer.parts.input_scale:
+            obstacles[name] = "it has an input scale, yet its activations are not quantized"
     for group in source.unequal_global_scales() if target is not Native else []:
         obstacles[group[0]] = (
             f"its global scale is not that of {first_few(group[1:])}, and that format's kernels "
@@ -111,43 +123,46 @@ def _refuse_losses(source: Checkpoint, target: type[Format]) -> None:
         )
     if obstacles:
         raise cannot_hold(target, obstacles, _OTHER_FORMAT)
-    if source.format.kv_cache not in (None, "FP8"):
+    if (cache := source.index.description.kv_cache) not in (None, "FP8", FP8_BY_HEAD):
         raise NVFP4Error(
-            f"{source.reader.folder} has a KV cache in {source.format.kv_cache}; only FP8 with one "
-            f"scale each for K and V can be converted. {_OTHER_FORMAT}"
+            f"{source.reader.folder} has a KV cache in {cache}; only one in FP8 can be converted. "
+            + _OTHER_FORMAT
         )
 
 
 def _activations(source: Checkpoint) -> str | None:
     """Our default setting. Another tool's weight-only checkpoint stays weight-only."""
-    if isinstance(source.format, Native):
-        return source.format.config.activations
-    return "a16" if set(source.layers.values()) == {W4A16} else None
+    if isinstance(form := source.index.description, Native):
+        return form.config.activations
+    return "a16" if all(layer.scheme == W4A16 for layer in source.layers.values()) else None
 
 
-def _layer_step(source: Checkpoint, target: type[Format], layer: str) -> Step:
-    scheme = source.layers[layer]
-    outputs = layer_specs(target, layer, scheme, source.shape(layer))
-    if source.input_scale_name(layer):
-        outputs[input_scale_name(target, layer, scheme)] = scalar_spec(target)
-    return Step(outputs, partial(_convert_layer, source, target, layer))
+def _borrows_input_scale(target: type[Format], layer: Layer) -> bool:
+    """Other engines need one even for an expert that calibration never reached."""
+    is_static = layer.scheme.activations == "static"
+    return is_static and not layer.parts.input_scale and target is not Native
 
 
-def _convert_layer(
-    source: Checkpoint, target: type[Format], layer: str, reader: Reader, write: Write
-) -> None:
-    scheme = source.layers[layer]
-    if is_nvfp4 := scheme.storage == Storage.NVFP4:
-        for leaf, tensor in target.stored_weight(source.nvfp4(layer)).items():
-            write(f"{layer}.{leaf}", tensor)
-    else:
-        weight = source.fp8(layer)
-        for piece in checked_pieces(reader, weight.name):
-            write(weight.name, piece)
-        write(f"{layer}.{FP8_SCALE}", weight.read_scales(reader))
-    if (scale := source.input_scale(layer)) is not None:
-        stored = target.stored_scale(scale) if is_nvfp4 else scale
-        write(input_scale_name(target, layer, scheme), stored)
+def _layer_step(source: Checkpoint, target: type[Format], layer: Layer) -> Step:
+    outputs = target.layer_specs(layer.name, layer.scheme, layer.shape)
+    input_name = f"{layer.name}.{target.input_scale_name(layer.scheme)}"
+    if layer.parts.input_scale or _borrows_input_scale(target, layer):
+        outputs[input_name] = Spec(torch.float32, target.scalar_shape)
+
+    def run(reader: Reader, write: Write) -> None:
+        if is_nvfp4 := layer.scheme.storage == Storage.NVFP4:
+            for leaf, tensor in target.stored_weight(layer.nvfp4(reader.read)).items():
+                write(f"{layer.name}.{leaf}", tensor)
+        else:
+            for piece in checked_pieces(reader, layer.parts.weight):
+                write(f"{layer.name}.weight", piece)
+            scales = layer.tile_scales(reader.read(str(layer.parts.scales)))
+            write(f"{layer.name}.weight_scale", target.stored_tile_scales(layer.scheme, scales))
+        if input_name in outputs:
+            scale = source.input_scale(layer.name) or source.input_scale_of_peers(layer.name)
+            write(input_name, target.stored_scale(scale) if is_nvfp4 else scale)
+
+    return Step(outputs, run)
 
 
 def _bf16_job(source: Checkpoint) -> Job:
@@ -155,25 +170,22 @@ def _bf16_job(source: Checkpoint) -> Job:
     own_dtype = model_dtype(source.config) or torch.float32
     singles = {
         name: Spec(torch.bfloat16, spec.shape) if spec.dtype == own_dtype else spec
-        for name, spec in ((name, source.reader.specs[name]) for name in source.others)
+        for name, spec in ((name, source.reader.specs[name]) for name in source.index.plain)
     }
-    singles |= {f"{n}.weight": Spec(torch.bfloat16, source.shape(n)) for n in source.layers}
+    singles |= {f"{n}.weight": Spec(torch.bfloat16, x.shape) for n, x in source.layers.items()}
 
-    outputs = fused_specs(source.config, singles)
+    outputs = stacked_specs(source.config, singles)
     views = split_experts(source.config, outputs)
     for name, view in views.items():
-        expected = view.shape(outputs[view.tensor])
+        expected = view.spec(outputs[view.tensor]).shape
         if name not in singles or singles[name].shape != expected:
-            found = singles.get(name, "missing")
-            raise NVFP4Error(
-                f"{name} is {found}; expected {list(expected)} like the rest. {REMEDY}"
-            )
-    for layer, role in source.roles.items():
+            raise misfit(name, singles.get(name), f"{list(expected)} like the rest")
+    for layer, role in source.index.roles.items():
         name, tensor = f"{layer}.weight", f"{released_name(source.config, layer)}.weight"
         if name not in views and (layer in source.layers or tensor != name):
             is_conv1d = role == Role.CONV1D
             views[name] = View(tensor, transposed=is_conv1d)
-            outputs[tensor] = Spec(torch.bfloat16, views[name].shape(singles[name]))
+            outputs[tensor] = Spec(torch.bfloat16, views[name].spec(singles[name]).shape)
 
     parts: dict[str, dict[str, View]] = defaultdict(dict)
     for name, view in views.items():
@@ -183,7 +195,7 @@ def _bf16_job(source: Checkpoint) -> Job:
         spec = outputs[tensor]
         steps.append(Step({tensor: spec}, partial(_assemble, source, spec, its_views)))
     config = in_bfloat16(unquantized(source.config)) | {"dtype": "bfloat16"}
-    return Job("Converting to bf16", steps, {CONFIG: config})
+    return Job("Converting to bf16", steps, config)
 
 
 def _assemble(

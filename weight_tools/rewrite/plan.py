@@ -6,14 +6,18 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from nvfp4_linear.checkpoint.names import IgnoreRule, fused_group
+from nvfp4_linear.checkpoint.names import (
+    IgnoreRule,
+    fused_group,
+    in_block_order,
+    layer_name,
+    unit_of,
+)
+from nvfp4_linear.checkpoint.policy import IGNORED, by_reason
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools.model.original import Original
-from weight_tools.model.roles import by_reason, in_block_order, layer_name
-from weight_tools.model.views import moe_of
 from weight_tools.terminal import first_few
 
-IGNORED = "matched by --ignore"
 FUSED_WITH_IGNORED = "run as one matrix with an ignored layer"
 SENSITIVE = "kept by --keep-sensitive"
 _UNITS = {"kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
@@ -61,11 +65,11 @@ def make_plan(model: Original, rules: Sequence[IgnoreRule], kept: Collection[str
     }
     ignored = _ignored([*holders, *model.roles], rules)
     ignored |= {holder for layer, holder in holders.items() if layer in ignored}
-    spared = {_unit(layer) for layer, holder in holders.items() if holder in ignored}
+    spared = {unit_of(layer) for layer, holder in holders.items() if holder in ignored}
 
     groups, quantized = defaultdict(list), set()
     for layer, holder in holders.items():
-        if _unit(layer) not in spared and layer not in kept:
+        if unit_of(layer) not in spared and layer not in kept:
             groups[fused_group(layer)].append(layer)
             quantized.add(holder)
     reasons = {h: IGNORED if h in ignored else FUSED_WITH_IGNORED for h in holders.values()}
@@ -87,7 +91,7 @@ def most_sensitive(harm: Mapping[str, float], cost: Mapping[str, int], budget: i
     """
     units = defaultdict(list)
     for layer in cost:
-        units[_unit(layer)].append(layer)
+        units[unit_of(layer)].append(layer)
     offers = [
         (sum(harm.get(layer, 0) for layer in unit), sum(cost[layer] for layer in unit), unit)
         for unit in units.values()
@@ -98,11 +102,6 @@ def most_sensitive(harm: Mapping[str, float], cost: Mapping[str, int], budget: i
         if spared > 0 and price <= budget and len(kept) + len(unit) < len(cost):
             kept, budget = kept | set(unit), budget - price
     return kept
-
-
-def _unit(layer: str) -> str:
-    """A key that is equal for layers that engines run together, in one precision."""
-    return f"{moe}.experts" if (moe := moe_of(layer)) else fused_group(layer)
 
 
 def _ignored(layers: Sequence[str], rules: Sequence[IgnoreRule]) -> set[str]:

@@ -10,7 +10,7 @@ from rich.filesize import decimal
 
 from nvfp4_linear.errors import NVFP4Error
 
-CONFIG = "config.json"
+CONFIG, PARAMS = "config.json", "params.json"  # the second is Mistral's
 MAX_JSON_BYTES = 10**8  # safetensors' own limit on a header; at 100 bytes a tensor, a million
 MAX_JSON_DEPTH = 64
 

@@ -8,59 +8,15 @@ it cannot do so in little memory: `mmap` reserves the whole file and keeps each 
 """
 
 import json
-import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
-import torch
-from safetensors import SafetensorError, safe_open
-
-from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.checkpoint.headers import DTYPES, Spec, read_specs
 from weight_tools.storage.files import refuse_oversized, require_file
 
 _LENGTH_BYTES = 8
-_LARGEST_EMPTY = 2**31  # the file's size bounds a tensor's sides, unless one of them is 0
-DTYPES = {
-    "BOOL": torch.bool,
-    "U8": torch.uint8,
-    "U16": torch.uint16,
-    "U32": torch.uint32,
-    "U64": torch.uint64,
-    "I8": torch.int8,
-    "I16": torch.int16,
-    "I32": torch.int32,
-    "I64": torch.int64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "BF16": torch.bfloat16,
-    "F16": torch.float16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-}
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-
-
-class Spec(NamedTuple):
-    """A tensor without its values."""
-
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> Self:
-        return cls(tensor.dtype, tuple(tensor.shape))
-
-    def __str__(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')} {list(self.shape)}"
-
-    @property
-    def is_wide_float(self) -> bool:
-        return self.dtype.is_floating_point and self.dtype.itemsize > 1
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Place(NamedTuple):
@@ -77,23 +33,8 @@ def read_header(path: Path) -> dict[str, tuple[Spec, Place]]:
         length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
     if length < path.stat().st_size:  # beyond that, the file is simply damaged
         refuse_oversized(f"The header of {path}", length)
-    try:
-        with safe_open(path, framework="numpy") as opened:  # "pt" would reserve the file's size
-            entries = {name: opened.get_slice(name) for name in opened.offset_keys()}
-    except SafetensorError as error:
-        raise NVFP4Error(
-            f"{path} is truncated or is not a safetensors file ({error}). Fetch it again."
-        ) from None
     tensors, offset = {}, _LENGTH_BYTES + length
-    for name, entry in entries.items():
-        if entry.get_dtype() not in DTYPES:
-            raise NVFP4Error(
-                f"{name} in {path} has the type {entry.get_dtype()}, which this release cannot "
-                "read. Use a bfloat16, float16 or float32 copy of the model."
-            )
-        spec = Spec(DTYPES[entry.get_dtype()], tuple(entry.get_shape()))
-        if spec.nbytes == 0 and math.prod(filter(None, spec.shape)) > _LARGEST_EMPTY:
-            raise NVFP4Error(f"{name} in {path} is {spec}, which no model has. Fetch it again.")
+    for name, spec in read_specs(path).items():
         tensors[name] = spec, Place(path, offset)
         offset += spec.nbytes  # the format allows no gaps
     return tensors

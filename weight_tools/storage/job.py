@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools import package_version
-from weight_tools.storage.files import CONFIG, write_json
-from weight_tools.storage.header import Spec
+from weight_tools.storage.files import write_json
 from weight_tools.storage.output import Entry, Journal, Output
 from weight_tools.storage.reader import Listing, Reader
+from weight_tools.storage.shards import CONSOLIDATED, SAFETENSORS, config_file
 from weight_tools.storage.side_files import copy_files, find_side_files
 from weight_tools.storage.writer import Writer, files_size
 from weight_tools.terminal import progress
@@ -34,7 +35,8 @@ class Step:
 class Job:
     label: str  # for the progress bar; it names every option that the other fields do not show
     steps: list[Step]
-    json_files: dict[str, dict[str, Any]]  # config.json, and any others
+    config: dict[str, Any]  # written under the name that the source's has
+    other_json: dict[str, dict[str, Any]] = field(default_factory=dict)  # by file name
     warnings: list[str] = field(default_factory=list)
     workers: int = 1
 
@@ -79,15 +81,19 @@ def run_job(
 
     assert isinstance(source, Reader)
     with output.staged(_fingerprint(job, source, side_files.wanted)) as journal:
-        (output.draft / CONFIG).unlink(missing_ok=True)
+        config = output.draft / config_file(source.folder).name
+        config.unlink(missing_ok=True)
         copy_files(side_files.wanted, source.folder, output.draft)
-        writer = Writer(output.draft, job.outputs)
+        writer = Writer(
+            output.draft, job.outputs, CONSOLIDATED if source.is_mistral else SAFETENSORS
+        )
         done = {step for step, entry in journal.entries.items() if writer.adopt(entry.checksums)}
         _run_steps(job, done, source, writer, journal)
         writer.finish()
         output.flush()
-        for name in sorted(job.json_files, key=lambda name: name == CONFIG):
-            write_json(output.draft / name, job.json_files[name])
+        for name, content in job.other_json.items():
+            write_json(output.draft / name, content)
+        write_json(config, job.config)
     figures = [entry.figures for _, entry in sorted(journal.entries.items())]
     return replace(outcome, resumed_steps=len(done)), figures
 
@@ -112,8 +118,8 @@ def _run_steps(job: Job, done: set[int], reader: Reader, writer: Writer, journal
 
 def _fingerprint(job: Job, source: Reader, side_files: list[str]) -> str:
     """Equal for two runs only if they would write the same bytes."""
-    paths = [source.folder / CONFIG, *source.shards]
+    paths = [config_file(source.folder), *source.shards]
     files = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    plan = job.label, [step.outputs for step in job.steps], job.json_files
+    plan = job.label, [step.outputs for step in job.steps], job.config, job.other_json
     facts = files, side_files, plan, package_version("nvfp4-tl"), torch.__version__
     return hashlib.sha256(ascii(facts).encode()).hexdigest()

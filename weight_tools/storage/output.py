@@ -21,8 +21,7 @@ from filelock import FileLock, Timeout
 from rich.filesize import decimal
 
 from nvfp4_linear.errors import NVFP4Error
-from weight_tools.storage.files import CONFIG
-from weight_tools.storage.shards import CONTAINERS
+from weight_tools.storage.shards import CONTAINERS, config_file
 
 
 class Entry(NamedTuple):
@@ -148,7 +147,7 @@ class Output:
                 os.close(descriptor)
 
     def _check_replacing(self, target: Path) -> None:
-        is_model = (target / CONFIG).is_file() and any(c.is_in(target) for c in CONTAINERS)
+        is_model = config_file(target).is_file() and any(c.is_in(target) for c in CONTAINERS)
         if not is_model:
             raise NVFP4Error(
                 f"{self.path} already exists, and is not a model, so it is never replaced. "
@@ -195,7 +194,7 @@ class Output:
 
 def _remove(model: Path) -> None:
     """The config goes first, so that a half-removed model never looks whole."""
-    (model / CONFIG).unlink(missing_ok=True)
+    config_file(model).unlink(missing_ok=True)
     shutil.rmtree(model, ignore_errors=True)
 
 

@@ -9,24 +9,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.errors import NVFP4Error
-from weight_tools.storage.files import CONFIG, read_json
-from weight_tools.storage.header import Place, Spec, read_header
+from weight_tools.storage.files import CONFIG, PARAMS, read_json
+from weight_tools.storage.header import Place, read_header
 from weight_tools.storage.pickles import Pickles
-from weight_tools.storage.shards import PYTORCH, find_container, find_shards, read_index
+from weight_tools.storage.shards import (
+    PYTORCH,
+    config_file,
+    find_container,
+    find_shards,
+    read_index,
+)
 
 PIECE_BYTES = 1 << 24
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    if not os.path.lexists(folder / CONFIG):
+    if not os.path.lexists(path := config_file(folder)):
         gguf = min(folder.glob("*.gguf"), default=None)
         found = f"holds {gguf.name}, but GGUF cannot be read, and" if gguf else "has"
         raise NVFP4Error(
             f"{folder} {found} no {CONFIG}. Give a model in the Hugging Face layout: {CONFIG} "
-            "beside safetensors or .bin weights."
+            "beside safetensors or .bin weights; or in Mistral's."
         )
-    return read_json(folder / CONFIG)
+    return read_json(path)
 
 
 class Listing:
@@ -37,6 +44,10 @@ class Listing:
         self.specs = specs
         self.shards = shards  # which need not be on this machine
         self.tied: set[str] = set()  # second names of a tensor, which only a .bin file has
+
+    @property
+    def is_mistral(self) -> bool:
+        return config_file(self.folder).name == PARAMS
 
     @property
     def nbytes(self) -> int:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nvfp4_linear.errors import NVFP4Error
-from weight_tools.storage.files import read_json
+from weight_tools.storage.files import CONFIG, PARAMS, read_json
 
 
 class Container(NamedTuple):
@@ -20,7 +20,8 @@ class Container(NamedTuple):
 
 SAFETENSORS = Container("model.safetensors", "model.safetensors.index.json")
 PYTORCH = Container("pytorch_model.bin", "pytorch_model.bin.index.json")
-CONTAINERS = SAFETENSORS, PYTORCH  # in order of preference
+CONSOLIDATED = Container("consolidated.safetensors", "consolidated.safetensors.index.json")
+CONTAINERS = SAFETENSORS, PYTORCH, CONSOLIDATED  # in order of preference
 
 GGUF_REMEDY = "GGUF is already quantized, and cannot be read: use the original model."
 _OTHER_WEIGHTS = {
@@ -28,6 +29,13 @@ _OTHER_WEIGHTS = {
     "pytorch_model*.bin": f"Fetch {PYTORCH.index_file} too.",
     "*.gguf": GGUF_REMEDY,
 }
+
+
+def config_file(folder: Path) -> Path:
+    """In Mistral's own layout, params.json describes the consolidated weights."""
+    container = next((each for each in CONTAINERS if each.is_in(folder)), None)
+    is_mistral = container == CONSOLIDATED or not (container or os.path.lexists(folder / CONFIG))
+    return folder / (PARAMS if is_mistral and os.path.lexists(folder / PARAMS) else CONFIG)
 
 
 def find_container(folder: Path) -> Container:

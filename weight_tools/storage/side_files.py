@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nvfp4_linear.checkpoint.modelopt import SETTINGS_FILE
-from weight_tools.storage.files import CONFIG, as_text, read_json, require_file
-from weight_tools.storage.shards import CONTAINERS
+from weight_tools.storage.files import CONFIG, PARAMS, as_text, read_json, require_file
+from weight_tools.storage.shards import CONTAINERS, config_file
 
 _WEIGHT_SUFFIXES = (
     "bin ckpt distcp gguf h5 keras llamafile mlmodel msgpack nemo npz onnx onnx.data onnx_data* ot "
@@ -24,7 +24,7 @@ OTHER_WEIGHTS = (
     "*.h5.index.json",
     "*.msgpack.index.json",
     "consolidated*",
-    "params.json",
+    PARAMS,
     "recipe.yaml",  # how llm-compressor quantized them
 )
 # Weights that are no copy: the heads of a sentence-transformers model, such as 2_Dense/.
@@ -54,7 +54,7 @@ def find_side_files(folder: Path, shards: Collection[Path]) -> SideFiles:
     index = next((c.index_file for c in CONTAINERS if c.is_in(folder)), None)
     for path in _walk(folder):
         name = path.relative_to(folder).as_posix()
-        if name in (CONFIG, SETTINGS_FILE, index) or path in shards:
+        if name in (CONFIG, config_file(folder).name, SETTINGS_FILE, index) or path in shards:
             continue
         is_copy = _matches(name, OTHER_WEIGHTS)
         if path.is_dir() or (is_copy and not fnmatchcase(name, EXTRA_WEIGHTS)):

@@ -11,10 +11,11 @@ from typing import Any, Self
 from huggingface_hub import get_safetensors_metadata, hf_hub_download, snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
+from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.errors import NVFP4Error
-from weight_tools.storage.header import DTYPES, Spec
+from weight_tools.storage.files import CONFIG, PARAMS
 from weight_tools.storage.reader import Listing, Reader
-from weight_tools.storage.shards import CONTAINERS, GGUF_REMEDY, read_index
+from weight_tools.storage.shards import CONTAINERS, GGUF_REMEDY, SAFETENSORS, read_index
 from weight_tools.storage.side_files import EXTRA_WEIGHTS, OTHER_WEIGHTS
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -46,8 +47,13 @@ class Source:
                 f"There is no folder {model!r}, and it is not a hub name such as Qwen/Qwen3-8B. "
                 "Check the spelling."
             )
-        folder = _download(model, revision=_revision(model), ignore_patterns=list(OTHER_WEIGHTS))
-        return cls(path.name, folder, model)
+        large = [pattern for pattern in OTHER_WEIGHTS if pattern != PARAMS]
+        folder = _download(model, revision=_revision(model), ignore_patterns=large)
+        source = cls(path.name, folder, model)
+        has_both = (folder / CONFIG).exists() and (folder / PARAMS).exists()
+        if has_both and not SAFETENSORS.is_in(folder):
+            source.reader()  # only the weights tell which of the two describes them
+        return source
 
     def reader(self) -> Reader:
         """Open the weights, fetching one copy of them if they are on the hub."""
@@ -68,7 +74,7 @@ class Source:
                     self.hub_name, revision=self._commit
                 ).files_metadata
                 tensors = {name: t for file in files.values() for name, t in file.tensors.items()}
-                specs = {n: Spec(DTYPES[t.dtype], tuple(t.shape)) for n, t in tensors.items()}
+                specs = {n: Spec.parse(n, t.dtype, t.shape) for n, t in tensors.items()}
                 return Listing(self.folder, specs, [self.folder / name for name in files])
         return self.reader()
 

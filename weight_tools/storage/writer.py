@@ -8,10 +8,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from nvfp4_linear.checkpoint.headers import Spec
 from weight_tools.storage.files import write_json
-from weight_tools.storage.header import Place, Spec, make_header
+from weight_tools.storage.header import Place, make_header
 from weight_tools.storage.reader import PIECE_BYTES
-from weight_tools.storage.shards import SAFETENSORS
+from weight_tools.storage.shards import SAFETENSORS, Container
 
 SHARD_BYTES = 5 * 10**9
 
@@ -23,13 +24,15 @@ class Writer:
     A `Reader` can open the folder from the start; a tensor that is not written yet reads as zeros.
     """
 
-    def __init__(self, folder: Path, specs: Mapping[str, Spec]) -> None:
+    def __init__(
+        self, folder: Path, specs: Mapping[str, Spec], container: Container = SAFETENSORS
+    ) -> None:
         self._specs = specs
         self._places: dict[str, Place] = {}
         self._written = dict.fromkeys(specs, 0)
         self.checksums = dict.fromkeys(specs, 0)
         groups = _split(specs)
-        shards = [folder / name for name in _shard_names(len(groups))]
+        shards = [folder / name for name in _shard_names(container, len(groups))]
         for shard, group in zip(shards, groups, strict=True):
             header, offsets = make_header(group)
             shard.touch()
@@ -40,7 +43,7 @@ class Writer:
             metadata = {"total_size": sum(spec.nbytes for spec in specs.values())}
             weight_map = {name: place.path.name for name, place in sorted(self._places.items())}
             index = {"metadata": metadata, "weight_map": weight_map}
-            write_json(folder / SAFETENSORS.index_file, index)
+            write_json(folder / container.index_file, index)
 
     def write(self, name: str, values: Tensor) -> None:
         """Write the tensor `name`, or its next piece."""
@@ -103,7 +106,8 @@ def _split(specs: Mapping[str, Spec]) -> list[dict[str, Spec]]:
     return groups
 
 
-def _shard_names(count: int) -> list[str]:
+def _shard_names(container: Container, count: int) -> list[str]:
     if count == 1:
-        return [SAFETENSORS.single_file]
-    return [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+        return [container.single_file]
+    stem = container.single_file.removesuffix(".safetensors")
+    return [f"{stem}-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]

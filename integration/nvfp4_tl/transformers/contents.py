@@ -1,9 +1,9 @@
-"""What a checkpoint's files hold, under the names that a transformers model gives it."""
+"""A checkpoint's index and values, and the names that a transformers model gives its layers."""
 
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from safetensors import safe_open
 from torch import Tensor
@@ -12,81 +12,74 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from nvfp4_linear import NVFP4Error
-from nvfp4_linear.checkpoint.base import OUR_NAMES
+from nvfp4_linear.checkpoint.base import Description
+from nvfp4_linear.checkpoint.experts import expert_of
+from nvfp4_linear.checkpoint.headers import read_specs
+from nvfp4_linear.checkpoint.index import Index
+from nvfp4_linear.checkpoint.layer import Read, misfit
+from nvfp4_linear.checkpoint.scheme import Storage
 
-OPTIONAL_SCALES = (OUR_NAMES.input_scale, "k_scale", "v_scale")
-SINGLE_EXPERT = re.compile(r"(?P<mixture>.*\.experts)\.\d+\.(?P<leaf>[^.]+)")
-_DTYPES = {"weight": ("U8",), "weight_scale": ("U32",), "weight_scale_2": ("F32",)}
-_FLOATS = ("BF16", "F16", "F32")
-
-
-class Entry(NamedTuple):
-    dtype: str  # as safetensors spells it
-    shape: list[int]
-    path: str
+_CONVERT = "Load a copy made by `weight_tools convert --format bf16`."
 
 
 class Contents:
-    """At first only the headers are read, and the optional scales, which no layer holds."""
+    """Reads only the headers, and refuses a checkpoint with any fault."""
 
-    def __init__(self, model: PreTrainedModel, files: Iterable[str]) -> None:
+    def __init__(
+        self, model: PreTrainedModel, description: Description, files: Iterable[str]
+    ) -> None:
         transforms = get_model_conversion_mapping(model)
         self._renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
         self._converters = [t for t in transforms if isinstance(t, WeightConverter)]
         self._prefix, self._expected = model.base_model_prefix, model.state_dict()
-        self._entries: dict[str, Entry] = {}
-        self.optional_scales: dict[str, Tensor] = {}
-        for path in files:
-            with safe_open(path, framework="pt") as file:
-                for name in file.offset_keys():
-                    view = file.get_slice(name)
-                    self._entries[name] = Entry(view.get_dtype(), view.get_shape(), path)
-                    if name.rpartition(".")[2] in OPTIONAL_SCALES:
-                        self.optional_scales[name] = file.get_tensor(name).clone()
-
-    def quantized_layers(self) -> list[str]:
-        """Those with any sign of it, so that one with a tensor missing is not taken for floats."""
-        parts = ((*name.rpartition(".")[::2], entry.dtype) for name, entry in self._entries.items())
-        signs = (
-            layer
-            for layer, kind, dtype in parts
-            if kind in ("weight_scale", "weight_scale_2") or (kind, dtype) == ("weight", "U8")
-        )
-        return list(dict.fromkeys(signs))
+        headers = {path: read_specs(Path(path)) for path in files}
+        self._paths = {name: path for path, specs in headers.items() for name in specs}
+        stored = {name: headers[path][name] for name, path in self._paths.items()}
+        self.index = Index(model.config.to_dict(), description, stored)
+        self.index.check()
 
     def mixtures(self) -> dict[str, set[str]]:
         """Each mixture that has quantized experts, and what their layers are called."""
         leaves = defaultdict(set)
-        for match in filter(None, map(SINGLE_EXPERT.fullmatch, self.quantized_layers())):
-            leaves[match["mixture"]].add(match["leaf"])
+        for expert in filter(None, map(expert_of, self.index.layers)):
+            leaves[expert.mixture].add(expert.leaf)
         return leaves
 
-    def check(self, layer: str, expected: Mapping[str, Tensor]) -> None:
-        """transformers would cast a tensor of the wrong type, and only warn of a missing one."""
-        for kind, tensor in expected.items():
-            dtypes, shape = _DTYPES.get(kind.rpartition(".")[2], _FLOATS), list(tensor.shape)
-            entry = self._entries.get(f"{layer}.{kind}")
-            if entry is None or entry.dtype not in dtypes or entry.shape != shape:
-                found = f"{entry.dtype} {entry.shape}" if entry else "missing"
-                raise NVFP4Error(
-                    f"{layer}.{kind} is {found}; expected {' or '.join(dtypes)} {shape}. "
-                    "Fetch or quantize the checkpoint again."
-                )
+    def check(self, layer: str, rows: int, columns: int, has_bias: bool) -> None:
+        """Refuse a layer that is not NVFP4 of the model's sizes."""
+        index, name = self.index, f"{layer}.weight"
+        if (stored := index.layers.get(layer)) is None:
+            raise misfit(name, index.specs.get(name), "NVFP4, like the other experts")
+        if stored.scheme.storage != Storage.NVFP4:
+            raise NVFP4Error(
+                f"{layer} is {stored.scheme}, which transformers cannot hold there. {_CONVERT}"
+            )
+        if stored.shape[0] != rows or not 0 <= stored.shape[1] - columns < 64:
+            raise misfit(name, index.specs[name], f"the codes of a {rows} x {columns} matrix")
+        if has_bias and f"{layer}.bias" not in index.specs:
+            raise misfit(f"{layer}.bias", None, f"{rows} floats")
 
-    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
-        by_file = defaultdict(list)
-        tensors: dict[str, Tensor] = {}
-        for name in names:
-            by_file[self._entries[name].path].append(name)
-        for path, its_names in by_file.items():
-            with safe_open(path, framework="pt") as file:
-                tensors |= {name: file.get_tensor(name) for name in its_names}
-        return tensors
+    @contextmanager
+    def reading(self) -> Iterator[Read]:
+        """A way to read the index's tensors, which opens each file once."""
+        with ExitStack() as stack:
+            files: dict[str, safe_open] = {}
+
+            def read_stored(name: str, index: int | None) -> Tensor:
+                if (path := self._paths[name]) not in files:
+                    files[path] = stack.enter_context(safe_open(path, framework="pt"))
+                tensor = files[path].get_tensor(name)
+                return tensor if index is None else tensor[index]
+
+            yield lambda name, _=None: self.index.read(read_stored, name)
 
     def fused_name(self, mixture: str) -> str | None:
         """Where the model keeps these experts, if it holds them in 3-D tensors."""
-        name = self._renamed(f"{mixture}.down_proj")
-        return name.removesuffix(".down_proj") if name in self._expected else None
+        # Step's models have names only for the stacks of their release.
+        stacks = f"{mixture}.down_proj", f"{mixture.removesuffix('.experts')}.down_proj.weight"
+        names = (name for name in map(self._renamed, stacks) if name in self._expected)
+        name = next((name for name in names if name.endswith(".down_proj")), None)
+        return name and name.removesuffix(".down_proj")
 
     def module_name(self, layer: str) -> str | None:
         """Where the model keeps a quantized layer, or None if it has no use for it."""
@@ -98,7 +91,7 @@ class Contents:
         if is_merged or (known is None and self._has_block_of(layer)):
             raise NVFP4Error(
                 f"{layer} is quantized, but transformers merges or reshapes it as it loads. "
-                "Load a copy made by `weight_tools convert --format bf16`."
+                + _CONVERT
             )
         return known and known.removesuffix(".weight")
 
@@ -107,7 +100,7 @@ class Contents:
 
     def _has_block_of(self, layer: str) -> bool:
         """Whether `layer` is a single expert's, in a mixture that the model has in another form."""
-        if not SINGLE_EXPERT.fullmatch(layer):
+        if not expert_of(layer):
             return False
         block = self._renamed(layer).partition(".experts.")[0]
         starts = block, f"{self._prefix}.{block}", block.removeprefix(f"{self._prefix}.")

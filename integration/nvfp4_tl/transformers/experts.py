@@ -3,6 +3,7 @@
 transformers would merge single experts into 3-D floats, so their tensors are read here instead.
 """
 
+import itertools
 from collections.abc import Collection
 from typing import Any
 
@@ -40,7 +41,9 @@ class LoadingExperts(nn.Module):
 
     room: Tensor
 
-    def __init__(self, name: str, leaves: Collection[str], original: Any) -> None:
+    def __init__(
+        self, name: str, leaves: Collection[str], original: Any, contents: Contents
+    ) -> None:
         super().__init__()
         self.name = name  # in the checkpoint
         fused = dict(original.named_parameters())
@@ -62,7 +65,13 @@ class LoadingExperts(nn.Module):
         self._arguments = *sizes, "down_proj_bias" in fused, "meta", dtype
         self._settings: dict[str, Any] = {"activation": activation, "names": names}
         blank = Experts(*self._arguments, **self._settings)
-        self.expected = blank.state_dict()
+        self._keys, has_bias = list(blank.state_dict()), blank.up_bias is not None
+        for projection in blank._projections:
+            for expert, leaf in itertools.product(range(count), projection.parts):
+                shape = projection.part_rows, projection.columns
+                contents.check(f"{name}.{expert}.{leaf}", *shape, has_bias)
+        if f"{name}.{count}.{leaf}" in contents.index.layers:
+            raise NVFP4Error(f"{name} holds more than the {count} experts that config.json gives.")
         size = sum(buffer.nbytes for buffer in blank.buffers())
         self.register_buffer("room", torch.empty(size, dtype=torch.uint8, device="meta"), False)
 
@@ -71,8 +80,12 @@ class LoadingExperts(nn.Module):
         device, prefix = self.room.device, f"{self.name}."
         del self.room
         experts = Experts(*self._arguments, **self._settings, activations=activations)
-        stored = contents.read(prefix + key for key in self.expected)
-        for key, blank in self.expected.items():
-            stored[prefix + key] = stored[prefix + key].to(blank.dtype)  # changes only a bias
+        with contents.reading() as read:
+            stored = {prefix + key: read(prefix + key) for key in self._keys}
+        stored |= {
+            key: bias.to(self._arguments[-1])
+            for key, bias in stored.items()
+            if key.endswith(".bias")
+        }
         experts._load_stored(stored, prefix, device, in_place=False)
         return experts.train(self.training)

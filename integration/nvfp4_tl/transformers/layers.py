@@ -1,10 +1,12 @@
 """A quantized layer of a transformers model, while it loads and afterwards."""
 
+import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from nvfp4_linear import NVFP4Error, NVFP4Linear
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
+from nvfp4_tl.transformers.contents import Contents
 
 
 class _LinearInNameOnly(nn.Linear):
@@ -24,7 +26,7 @@ class Loading(nn.Module):
 
     bias: nn.Parameter | None
 
-    def __init__(self, name: str, original: nn.Module) -> None:
+    def __init__(self, name: str, original: nn.Module, contents: Contents) -> None:
         super().__init__()
         self.name = name  # in the checkpoint
         forward = type(original).forward
@@ -38,8 +40,10 @@ class Loading(nn.Module):
                 f"plain linear. Quantize the model again with --ignore {name}."
             )
         self.register_parameter("bias", original._parameters["bias"])
-        for kind, tensor in NVFP4Weight.zeros(rows, self.in_features, "meta").to_stored().items():
-            self.register_buffer(kind, tensor)
+        contents.check(name, rows, self.in_features, self.bias is not None)
+        for kind in STORED_NAMES:  # transformers casts to the type that it finds here
+            dtype, shape = contents.index.specs[f"{name}.{kind}"]
+            self.register_buffer(kind, torch.empty(shape, dtype=dtype, device="meta"))
 
     def finish(self, activations: str) -> Linear:
         """Check the values that arrived, and put them in the layout of their device's backend."""

@@ -3,14 +3,22 @@
 import re
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from nvfp4_linear import NVFP4Error
-from nvfp4_linear.checkpoint.config import CheckpointConfig
-from nvfp4_tl.transformers.contents import OPTIONAL_SCALES, SINGLE_EXPERT, Contents
+from nvfp4_linear.checkpoint import base
+from nvfp4_linear.checkpoint.experts import expert_of
+from nvfp4_linear.checkpoint.formats import describe
+from nvfp4_linear.checkpoint.index import Index
+from nvfp4_linear.checkpoint.native import Native
+from nvfp4_linear.checkpoint.policy import ignore_list
+from nvfp4_linear.checkpoint.scheme import Storage
+from nvfp4_tl.completeness import lacking, missing_tensors
+from nvfp4_tl.transformers.contents import Contents
 from nvfp4_tl.transformers.experts import LoadingExperts
 from nvfp4_tl.transformers.layers import Loading
 
@@ -19,7 +27,8 @@ class NVFP4Config(QuantizationConfigMixin):
     """A checkpoint's `quantization_config`, checked."""
 
     def __init__(self, **config: Any) -> None:
-        self.__dict__.update(CheckpointConfig.from_json(config).to_json())
+        describe(config)
+        self.__dict__.update(config)
 
 
 class NVFP4Quantizer(HfQuantizer):
@@ -51,34 +60,44 @@ class NVFP4Quantizer(HfQuantizer):
                 "An nvfp4_tl checkpoint loads only from its safetensors files. Give its folder or "
                 "its hub name, and no state_dict."
             )
-        self._contents = contents = Contents(model, checkpoint_files)
-        unused = {re.escape(f".{kind}") + "$" for kind in OPTIONAL_SCALES}
+        description = describe(self.quantization_config.to_dict())
+        self._contents = contents = Contents(model, description, checkpoint_files)
+        index = contents.index
+        is_whole_model = type(model).__name__ in (model.config.architectures or ())
+        missing = missing_tensors(index, model) if is_whole_model else None
+
+        unused = {re.escape(f".{name.rpartition('.')[2]}") + "$" for name in _optional(index)}
         fused: dict[str, str] = {}
         for mixture, leaves in contents.mixtures().items():
             if name := contents.fused_name(mixture):
-                experts = LoadingExperts(mixture, leaves, model.get_submodule(name))
-                contents.check(mixture, experts.expected)
+                experts = LoadingExperts(mixture, leaves, model.get_submodule(name), contents)
                 model.set_submodule(name, experts)
                 fused[mixture] = name
                 unused |= {re.escape(f"{spelling}.") for spelling in (mixture, name)}
 
         def module_name(layer: str) -> str | None:
-            match = SINGLE_EXPERT.fullmatch(layer)
-            if match and match["mixture"] in fused:
-                return fused[match["mixture"]] + layer.removeprefix(match["mixture"])
+            if (expert := expert_of(layer)) and expert.mixture in fused:
+                return fused[expert.mixture] + layer.removeprefix(expert.mixture)
             return contents.module_name(layer)
 
         within_experts = tuple(f"{mixture}." for mixture in fused)
-        for layer in contents.quantized_layers():
-            if not layer.startswith(within_experts) and (name := module_name(layer)):
-                loading = Loading(layer, model.get_submodule(name))
-                contents.check(layer, loading.state_dict())
-                model.set_submodule(name, loading)
+        self._widened: dict[str, str] = {}  # FP8 linears, which are dequantized, by module name
+        for layer, stored in index.layers.items():
+            if layer.startswith(within_experts) or not (name := module_name(layer)):
+                continue
+            if stored.scheme.storage == Storage.FP8:
+                self._widened[name] = layer
+                unused.add(re.escape(str(stored.parts.scales).removeprefix(layer)) + "$")
+            else:
+                model.set_submodule(name, Loading(layer, model.get_submodule(name), contents))
+        if missing:
+            raise lacking(missing)
         self._optional_scales: dict[str, Tensor] = {}
-        for tensor, scale in contents.optional_scales.items():
-            layer, _dot, kind = tensor.rpartition(".")
-            if name := module_name(layer):
-                self._optional_scales[f"{name}.{kind}"] = scale
+        with contents.reading() as read:
+            for tensor in _optional(index):
+                layer, _dot, kind = tensor.rpartition(".")
+                name = module_name(layer)
+                self._optional_scales[f"{name or layer}.{kind}"] = read(tensor).clone()
         model._keys_to_ignore_on_load_unexpected = unused.union(
             model._keys_to_ignore_on_load_unexpected or ()
         )
@@ -86,7 +105,7 @@ class NVFP4Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(
         self, model: PreTrainedModel, **_: Any
     ) -> PreTrainedModel:
-        activations = getattr(self.quantization_config, "activations", "auto")
+        activations = getattr(self.quantization_config, "activations", None) or "auto"
         names = [n for n, m in model.named_modules() if isinstance(m, Loading | LoadingExperts)]
         for name in names:  # by name, so that each layer's stored tensors are freed in turn
             loading = model.get_submodule(name)
@@ -94,6 +113,11 @@ class NVFP4Quantizer(HfQuantizer):
                 model.set_submodule(name, loading.finish(self._contents, activations))
             else:
                 model.set_submodule(name, loading.finish(activations))
+        with self._contents.reading() as read, torch.no_grad():
+            for name, layer in self._widened.items():
+                values = self._contents.index.layers[layer].dequantize(read)
+                model.get_parameter(f"{name}.weight").copy_(values)
+        model.config.quantization_config = NVFP4Config(**_as_saved(self._contents.index))
         del self._contents
         return model
 
@@ -102,3 +126,28 @@ class NVFP4Quantizer(HfQuantizer):
     ) -> tuple[dict[str, Tensor], dict[str, str]]:
         """With the scales that only vLLM uses, so that saving loses nothing."""
         return model.state_dict() | self._optional_scales, {}
+
+
+def _as_saved(index: Index) -> dict[str, Any]:
+    """The config of what `state_dict` gives: our own format, with every row padded."""
+    layers = {n: x for n, x in index.layers.items() if x.scheme.storage == Storage.NVFP4}
+    contents = base.Contents(
+        schemes={name: layer.scheme for name, layer in layers.items()},
+        in_features={name: layer.shape[1] for name, layer in layers.items()},
+        ignore=ignore_list(
+            {name: role for name, role in index.roles.items() if name not in layers}
+        ),
+        has_kv_scales=index.description.kv_cache == "FP8",
+    )
+    config = Native.quantization_config(contents)
+    return (
+        config | index.description.config.to_json()
+        if isinstance(index.description, Native)
+        else config
+    )
+
+
+def _optional(index: Index) -> list[str]:
+    """The scales that no layer of a transformers model holds."""
+    input_scales = filter(None, (layer.parts.input_scale for layer in index.layers.values()))
+    return [*input_scales, *index.attention_scales.values(), *index.unused]

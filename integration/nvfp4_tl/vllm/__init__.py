@@ -1,10 +1,11 @@
 """The vLLM plugin.
 
 config.py         what vLLM calls: gives each layer its method
-claim.py          which quantized checkpoints our flag takes
-headers.py        what the safetensors files hold, and whether they are whole
-layers.py         how each of the model's layers is stored
+claim.py          which checkpoints our flag takes
+headers.py        what the safetensors files hold
+layers.py         which of the checkpoint's layers each of the model's is loaded from
 stream.py         what happens to the tensors on their way to the model's loading code
+translate.py      gives them one spelling
 casts.py          keeps that code from reading quantized tensors as floats
 settings.py       what the user asked for in --additional-config
 linear.py         sets up and runs one linear, on the chosen backend
@@ -18,7 +19,6 @@ tied_head.py      a quantized copy of the embeddings, for a head that is tied to
 embedding.py      embeddings that are stored in NVFP4
 fp8.py            hands a mixed checkpoint's FP8 layers to vLLM
 kv_cache.py       a checkpoint's FP8 KV-cache scales
-completeness.py   tensors that are missing outside our layers
 compile_cache.py  keeps torch.compile's cached graphs apart
 """
 
@@ -26,7 +26,6 @@ from vllm.logger import init_logger
 
 from nvfp4_linear.backends import Choice
 
-REMEDY = "Fetch or quantize the checkpoint again."
 # vLLM may process a layer twice. It deletes this attribute of the layer when weights are reloaded.
 PROCESSED = "_already_called_process_weights_after_loading"
 

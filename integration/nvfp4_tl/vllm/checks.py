@@ -1,18 +1,16 @@
-"""Checks of one whole tensor of a checkpoint. `name` is the tensor's, for the refusal."""
+"""Checks of one whole tensor against the model's sizes. `name` is the tensor's, for the refusal."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from nvfp4_linear.checkpoint.base import Format
+from nvfp4_linear.checkpoint.layer import REMEDY
 from nvfp4_linear.errors import NVFP4Error
-from nvfp4_linear.format import BLOCK
+from nvfp4_linear.format import BLOCK, padded_columns
 from nvfp4_linear.weight import describe
-from nvfp4_tl.vllm import REMEDY
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-_LISTED = 8  # missing tensors, in a refusal
 
 
 def expect(tensor: Tensor, name: str, dtypes: Sequence[torch.dtype], shape: list[int]) -> None:
@@ -30,31 +28,33 @@ def expect_finite(tensor: Tensor, name: str) -> None:
         raise NVFP4Error(f"{name} holds NaN or infinity; expected finite numbers. {REMEDY}")
 
 
-def expect_codes(codes: Tensor, name: str, form: Format, rows: int, columns: int) -> None:
+def checked_codes(codes: Tensor, name: str, rows: int, columns: int) -> Tensor:
     """Weights in the padding mean that the checkpoint's layer is wider than the model's."""
-    expect(codes, name, [torch.uint8], [rows, form.stored_columns(columns) // 2])
+    unpadded = _unpadded(codes, name, torch.uint8, rows, columns, BLOCK // 2)
     if codes[:, (columns + 1) // 2 :].any():
         raise NVFP4Error(
             f"{name} has weights past the model's {columns} columns; expected zeros there. {REMEDY}"
         )
+    return unpadded
 
 
-def expect_scales(scales: Tensor, name: str, form: Format, rows: int, columns: int) -> None:
-    expect(scales, name, [form.scales_dtype], [rows, scales_per_row(form, columns)])
+def checked_block_scales(scales: Tensor, name: str, rows: int, columns: int) -> Tensor:
+    return _unpadded(scales, name, torch.float8_e4m3fn, rows, columns, 1)
 
 
-def scales_per_row(form: Format, columns: int) -> int:
-    """In elements of the format's `scales_dtype`."""
-    return form.stored_columns(columns) // BLOCK // form.scales_dtype.itemsize
-
-
-def checked_global_scale(stored: Tensor, name: str, form: Format) -> Tensor:
-    """As a float32 scalar that multiplies."""
+def checked_global_scale(stored: Tensor, name: str) -> Tensor:
     expect(stored.squeeze(), name, [torch.float32], [])
-    return form.our_scale(stored.squeeze(), name)
+    return stored.squeeze()
 
 
-def lacking(names: Sequence[str]) -> NVFP4Error:
-    """The refusal of a checkpoint without these tensors."""
-    more = f" and {len(names) - _LISTED} more tensors" if len(names) > _LISTED else ""
-    return NVFP4Error(f"The checkpoint lacks {', '.join(names[:_LISTED])}{more}. {REMEDY}")
+def blocks_in(columns: int) -> int:
+    return -(-columns // BLOCK)
+
+
+def _unpadded(
+    tensor: Tensor, name: str, dtype: torch.dtype, rows: int, columns: int, per_block: int
+) -> Tensor:
+    """Whole blocks of a matrix, whose rows may be padded to 64 columns."""
+    width, padded = blocks_in(columns) * per_block, padded_columns(columns) // BLOCK * per_block
+    expect(tensor, name, [dtype], [rows, padded if tensor.shape[1:] == (padded,) else width])
+    return tensor[:, :width]

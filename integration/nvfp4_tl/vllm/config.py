@@ -5,12 +5,14 @@ Every vLLM process imports this file, so vLLM's layers are imported only once a 
 
 from __future__ import annotations
 
+import copy
 import re
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
+import transformers
 from torch import nn
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.model_executor.layers.quantization.base_config import (
@@ -18,19 +20,21 @@ from vllm.model_executor.layers.quantization.base_config import (
     QuantizeMethodBase,
 )
 
-from nvfp4_linear.checkpoint.base import FP8_KV_CACHE, Format
+from nvfp4_linear.checkpoint.base import FP8_KV_CACHE
 from nvfp4_linear.checkpoint.config import QUANT_METHOD
 from nvfp4_linear.checkpoint.experts import Layout
-from nvfp4_linear.checkpoint.names import is_head_or_router
+from nvfp4_linear.checkpoint.index import Index
+from nvfp4_linear.checkpoint.layer import REMEDY
 from nvfp4_linear.checkpoint.native import Native
-from nvfp4_linear.checkpoint.scheme import UNQUANTIZED, W4A4, W4A16, WHOLE, Storage
+from nvfp4_linear.checkpoint.policy import is_head_or_router
+from nvfp4_linear.checkpoint.scheme import UNQUANTIZED, W4A16, WHOLE, Storage
+from nvfp4_linear.checkpoint.settings import model_type
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.ops import INPUT_DTYPES
-from nvfp4_tl.vllm import REMEDY, logger, stream
-from nvfp4_tl.vllm.checks import lacking
-from nvfp4_tl.vllm.claim import claimed_format
-from nvfp4_tl.vllm.completeness import missing_tensors
-from nvfp4_tl.vllm.headers import Headers, damage_in
+from nvfp4_tl.completeness import lacking, missing_tensors
+from nvfp4_tl.vllm import logger, stream
+from nvfp4_tl.vllm.claim import claimed_index
+from nvfp4_tl.vllm.headers import read_headers
 from nvfp4_tl.vllm.layers import Layers, Mixture
 from nvfp4_tl.vllm.settings import Settings
 
@@ -52,12 +56,14 @@ class NVFP4Config(QuantizationConfig):
     vLLM calls `maybe_update_config` straight after the constructor, and that completes this.
     """
 
-    form: Format | None
+    index: Index
     layers: Layers
-    damage: str | None
+    damage: str | None  # a refusal, unless the files go unread, as with dummy weights
     missing: list[str] | None
     model_type: str
     ties_head: bool
+
+    _ignore_unexpected_suffixes = (*QuantizationConfig._ignore_unexpected_suffixes, ".prob_scale")
 
     def __init__(self, quantization: dict[str, Any] | None = None) -> None:
         super().__init__()
@@ -101,23 +107,27 @@ class NVFP4Config(QuantizationConfig):
         # vLLM reads a tied model's headers before our next call, and names no file if that fails.
         folder = getattr(hf_config, "name_or_path", "")
         is_read_first = getattr(hf_config, "tie_word_embeddings", False) and folder
-        if is_read_first and Path(folder).is_dir() and (damage := damage_in(Path(folder))):
-            raise NVFP4Error(damage)
+        if is_read_first and Path(folder).is_dir():
+            read_headers(folder, None)
         return QUANT_METHOD if user_quant == QUANT_METHOD else None
 
     def maybe_update_config(
         self, model_name: str, hf_config: PreTrainedConfig, revision: str | None = None
     ) -> None:
         """Read the checkpoint's config and headers, once for all ranks."""
-        settings = self.quantization
-        self.form = None if settings is None else claimed_format(settings, model_name, revision)
-        headers = Headers.read(model_name, revision)
-        self.layers = Layers(hf_config.to_dict(), self.form, headers.tensors)
-        self.damage = headers.damage
-        self.model_type = hf_config.model_type
+        try:
+            stored, self.damage = read_headers(model_name, revision), None
+        except NVFP4Error as error:
+            stored, self.damage = {}, str(error)
+        config = hf_config.to_dict()
+        self.index = claimed_index(config, self.quantization, stored, model_name, revision)
+        self.damage = self.damage or next(map(str, self.index.faults.values()), None)
+        self.layers = Layers(self.index)
+        self.model_type = model_type(config)
         configs = hf_config, hf_config.get_text_config()
         self.ties_head = any(getattr(config, "tie_word_embeddings", False) for config in configs)
-        self.missing = missing_tensors(headers.tensors, hf_config)
+        model = _empty_model(hf_config) if stored else None
+        self.missing = None if model is None else missing_tensors(self.index, model)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: WeightsMapper) -> None:
         def rename(layer: str) -> str:  # the mapper's patterns are written for tensors
@@ -130,28 +140,26 @@ class NVFP4Config(QuantizationConfig):
         """ModelOpt puts KV scales under k_proj and v_proj in any model; vLLM expects only some."""
         from vllm.model_executor.models.utils import WeightsMapper
 
-        rule = {re.compile(r"\.[kv]_proj\.([kv])_scale$"): r".attn.\1_scale"}
-        return WeightsMapper(orig_to_new_regex=rule) | QuantizationConfig.get_cache_scale_mapper()
-
-    def get_checkpoint_weight_mapper(self) -> WeightsMapper:
-        """Drop our format's `input_scale`, which any layer may have without the config's saying."""
-        from vllm.model_executor.models.utils import WeightsMapper
-
-        dropped = {".input_scale": None} if isinstance(self.form, Native) else {}
-        return WeightsMapper(orig_to_new_suffix=dropped)
+        rules = {
+            re.compile(r"\.[kv]_proj\.([kv])_scale$"): r".attn.\1_scale",
+            re.compile(r"(?<!\.attn)\.prob_scale$"): ".attn.prob_scale",
+        }
+        return WeightsMapper(orig_to_new_regex=rules) | QuantizationConfig.get_cache_scale_mapper()
 
     @property
     def kv_cache_scheme(self) -> dict[str, Any] | None:
         """If set, vLLM takes `--kv-cache-dtype auto` to mean FP8."""
-        return FP8_KV_CACHE if self.form and self.form.kv_cache == "FP8" else None
+        return FP8_KV_CACHE if self.index.description.kv_cache == "FP8" else None
 
     def has_blocked_weights(self) -> bool:
         """If so, vLLM turns on an op that its kernels for such FP8 layers need."""
-        return self.form is not None and any(WHOLE not in s.tile for s in self.form.schemes)
+        schemes = {x.scheme for x in self.index.layers.values()} | self.index.description.schemes
+        return any(WHOLE not in scheme.tile and scheme.tile[0] > 1 for scheme in schemes)
 
     @cached_property
     def settings(self) -> Settings:
-        default = self.form.config.activations if isinstance(self.form, Native) else None
+        form = self.index.description
+        default = form.config.activations if isinstance(form, Native) else None
         return Settings.read(get_current_vllm_config().additional_config, default)
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> QuantizeMethodBase | None:
@@ -186,24 +194,19 @@ class NVFP4Config(QuantizationConfig):
         from nvfp4_tl.vllm.stored import StoredLoader
 
         names = self.layers.sources(prefix, self.packed_modules_mapping)
-        if (scheme := self.layers.scheme(names)) == UNQUANTIZED:
+        if (scheme := self.layers.claim(names)) == UNQUANTIZED:
             return UnquantizedLinearMethod()
-        self.layers.claimed.update(names)
-        if self.form is None:
+        if not self.index.is_nvfp4:
             return NVFP4LinearMethod(QuantizingLoader(), names, self.settings)
         if scheme.storage == Storage.FP8:
-            return fp8_method(self.form, scheme, layer)
+            return fp8_method(self.index.description, scheme, layer)
         for name in names:
-            if (stated := self.form.in_features(name)) not in (None, layer.input_size):
+            if (stated := self.index.description.in_features(name)) not in (None, layer.input_size):
                 raise NVFP4Error(
                     f"config.json: quantization_config.in_features gives {name} {stated} columns, "
                     f"but the model gives it {layer.input_size}. {REMEDY}"
                 )
-        takes_input_scale = not isinstance(self.form, Native) and (
-            self.layers.has_tensor(names, self.form.names.input_scale)
-            or (scheme == W4A4 and not self.layers.stored.issuperset(names))
-        )
-        return NVFP4LinearMethod(StoredLoader(self.form, takes_input_scale), names, self.settings)
+        return NVFP4LinearMethod(StoredLoader(), names, self.settings)
 
     def _experts_method(self, layer: RoutedExperts, prefix: str) -> QuantizeMethodBase | None:
         from nvfp4_tl.vllm.experts.at_load import QuantizingExpertLoader
@@ -215,7 +218,7 @@ class NVFP4Config(QuantizationConfig):
             refuse_replicas_of_stacks,
             refuse_unbalanceable,
         )
-        from nvfp4_tl.vllm.fp8 import fp8_experts_method
+        from nvfp4_tl.vllm.fp8 import fp8_method
 
         count = layer.moe_config.num_logical_experts
         mixture = self.layers.mixture(prefix, layer.ckpt_gate_proj_name, count)
@@ -223,7 +226,7 @@ class NVFP4Config(QuantizationConfig):
         refuse_unbalanceable(layer, mixture, self._first_mixture)
         if self.model_type == _GPT_OSS and mixture.scheme.storage != Storage.NVFP4:
             refuse_in_gpt_oss(mixture, self.layers.stored)
-        is_float = self.form is None or mixture.scheme == UNQUANTIZED
+        is_float = not self.index.is_nvfp4 or mixture.scheme == UNQUANTIZED
         if is_float and mixture.layouts and self.model_type != _GPT_OSS:
             refuse_replicas_of_stacks(layer, mixture)
             mixture = mixture._replace(layouts={})  # a model knows best how its own floats lie
@@ -233,9 +236,9 @@ class NVFP4Config(QuantizationConfig):
         if mixture.scheme == UNQUANTIZED:
             return None
         layer.nvfp4_mixture = mixture
-        if self.form and mixture.scheme.storage == Storage.FP8:
-            return fp8_experts_method(self.form, mixture.scheme, layer)
-        loader = StoredExpertLoader(self.form) if self.form else QuantizingExpertLoader()
+        if mixture.scheme.storage == Storage.FP8:
+            return fp8_method(self.index.description, mixture.scheme, layer)
+        loader = StoredExpertLoader() if self.index.is_nvfp4 else QuantizingExpertLoader()
         method = AdaptableExpertsMethod if is_lora_target(layer) else NVFP4ExpertsMethod
         return method(layer, loader, mixture, self.settings)
 
@@ -246,7 +249,7 @@ class NVFP4Config(QuantizationConfig):
 
         self._has_head = True
         names = self.layers.sources(prefix, {})
-        if names[0] in self.layers.quantized:
+        if names[0] in self.index.layers:
             return self._linear_method(layer, prefix)
         if not self.settings.quantize_lm_head:
             return None
@@ -260,15 +263,14 @@ class NVFP4Config(QuantizationConfig):
         from nvfp4_tl.vllm.stored import StoredLoader
 
         (name,) = self.layers.sources(prefix, {})
-        if name not in self.layers.quantized:
+        if name not in self.index.layers:
             return None
-        if self.form is None or self.layers.scheme([name]) != W4A16:
+        if self.layers.claim([name]) != W4A16:
             raise NVFP4Error(
                 f"{name} is stored quantized, but not as {W4A16}, the only way in which "
                 f"{QUANT_METHOD} reads embeddings. Quantize the model again, leaving it alone."
             )
-        self.layers.claimed.add(name)
-        return DequantizedEmbeddingMethod(StoredLoader(self.form, False), name)
+        return DequantizedEmbeddingMethod(StoredLoader(), name)
 
     def check_built_model(self) -> None:
         """Refuse what shows only once every layer has asked for its method."""
@@ -293,6 +295,15 @@ class NVFP4Config(QuantizationConfig):
         uses_head = vllm_config.model_config.runner_type == "generate"
         if missing := [name for name in self.missing if uses_head or not is_head_or_router(name)]:
             raise lacking(missing)
+
+
+def _empty_model(hf_config: PreTrainedConfig) -> transformers.PreTrainedModel | None:
+    try:
+        with torch.device("meta"):
+            return getattr(transformers, hf_config.architectures[0])(copy.deepcopy(hf_config))
+    except Exception:  # vLLM serves models, and has config classes, that transformers lacks
+        logger.debug("transformers cannot build %s", hf_config.architectures, exc_info=True)
+        return None
 
 
 def _must_have_head() -> bool:

@@ -1,48 +1,71 @@
 """The FP8 layers of a mixed-precision checkpoint, which vLLM's own methods run."""
 
-from typing import Any
-
-from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
-from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
     CompressedTensorsConfig,
 )
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
-from vllm.model_executor.layers.quantization.modelopt import ModelOptFp8Config, build_linear_method
+from vllm.model_executor.layers.quantization.modelopt import (
+    ModelOptFp8Config,
+    ModelOptMxFp8Config,
+    build_linear_method,
+)
 
-from nvfp4_linear.checkpoint.base import Contents, Format
-from nvfp4_linear.checkpoint.modelopt import ALGORITHMS, ModelOpt
-from nvfp4_linear.checkpoint.scheme import Scheme
-from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.checkpoint.base import Contents, Description, Format
+from nvfp4_linear.checkpoint.compressed_tensors import CompressedTensors
+from nvfp4_linear.checkpoint.experts import expert_of
+from nvfp4_linear.checkpoint.layer import Layer
+from nvfp4_linear.checkpoint.modelopt import ModelOpt
+from nvfp4_linear.checkpoint.scheme import MXFP8, WHOLE, Scheme
 from nvfp4_tl.vllm import logger
 
 
-def fp8_method(form: Format, scheme: Scheme, layer: LinearBase) -> LinearMethodBase:
-    """The method that vLLM would pick in a checkpoint of this format with only this scheme."""
-    config = _config(form, scheme, layer.prefix)
-    if isinstance(form, ModelOpt):
-        modelopt = ModelOptFp8Config.from_config(config)
-        return build_linear_method(modelopt, config["quant_algo"], layer.prefix)
-    config["config_groups"]["group_0"]["targets"] = [layer.prefix]
-    return CompressedTensorsConfig.from_config(config).get_quant_method(layer, layer.prefix)
-
-
-def fp8_experts_method(form: Format, scheme: Scheme, layer: RoutedExperts) -> FusedMoEMethodBase:
-    """Likewise, for a layer's experts."""
-    is_modelopt = isinstance(form, ModelOpt)
-    if is_modelopt and scheme == ALGORITHMS["FP8_PER_CHANNEL_PER_TOKEN"]:
-        raise NVFP4Error(
-            f"{layer.layer_name} is FP8 with a scale for each row, which vLLM runs only in "
-            "compressed-tensors' format. Use `weight_tools convert --format compressed-tensors`."
-        )
-    if is_modelopt and scheme == ALGORITHMS["FP8_PB_WO"]:
-        config = Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=list(scheme.tile))
-    else:
-        vllm_class = ModelOptFp8Config if is_modelopt else CompressedTensorsConfig
-        config = vllm_class.from_config(_config(form, scheme, layer.layer_name))
-    return config.get_quant_method(layer, layer.layer_name)
-
-
-def _config(form: Format, scheme: Scheme, layer: str) -> dict[str, Any]:
+def fp8_method(
+    description: Description, scheme: Scheme, layer: LinearBase | RoutedExperts
+) -> QuantizeMethodBase:
+    """The method that vLLM would pick in a checkpoint with only this scheme."""
     logger.info_once("nvfp4_tl leaves the %s layers to vLLM's own kernels", str(scheme))
-    return form.quantization_config(Contents({layer: scheme}, {}, ignore=[]))
+    is_experts = isinstance(layer, RoutedExperts)
+    prefix = layer.layer_name if is_experts else layer.prefix
+    if (form := _methods_of(description, scheme, is_experts)) is None:
+        block = None if WHOLE in scheme.tile else list(scheme.tile)
+        activations = "static" if scheme.activations == "static" else "dynamic"
+        config = Fp8Config(
+            is_checkpoint_fp8_serialized=True,
+            activation_scheme=activations,
+            weight_block_size=block,
+        )
+        return config.get_quant_method(layer, prefix)
+    settings = form.quantization_config(Contents({prefix: scheme}, {}, ignore=[]))
+    if form is CompressedTensors:
+        settings["config_groups"]["group_0"]["targets"] = ["Linear" if is_experts else prefix]
+        return CompressedTensorsConfig.from_config(settings).get_quant_method(layer, prefix)
+    config = (ModelOptMxFp8Config if scheme == MXFP8 else ModelOptFp8Config).from_config(settings)
+    if is_experts:
+        return config.get_quant_method(layer, prefix)
+    return build_linear_method(config, settings["quant_algo"], prefix)
+
+
+def scales_as_loaded(description: Description, layer: Layer, stored: Tensor) -> tuple[str, Tensor]:
+    """A layer's scales, with the name, type and shape that its method takes."""
+    scales = layer.tile_scales(stored)
+    if form := _methods_of(description, layer.scheme, expert_of(layer.name) is not None):
+        return "weight_scale", form.stored_tile_scales(layer.scheme, scales)
+    if WHOLE in layer.scheme.tile:
+        return "weight_scale", torch.squeeze(scales)
+    return "weight_scale_inv", scales
+
+
+def _methods_of(description: Description, scheme: Scheme, is_experts: bool) -> type[Format] | None:
+    """The format whose methods run this scheme, or None for those of plain FP8 checkpoints."""
+    if scheme == MXFP8:
+        return ModelOpt
+    if isinstance(description, Format) and scheme in description.schemes:
+        lacks_method = isinstance(description, ModelOpt) and scheme.activations == "dynamic"
+        if not (is_experts and lacks_method):
+            return type(description)
+    return CompressedTensors if scheme.tile == (1, WHOLE) else None

@@ -13,10 +13,11 @@ from torch.nn import Parameter
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.parameter import ModelWeightParameter
 
+from nvfp4_linear.checkpoint.layer import REMEDY
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.weight import NVFP4Weight, describe
-from nvfp4_tl.vllm import REMEDY
-from nvfp4_tl.vllm.checks import FLOATS, expect, expect_finite, lacking
+from nvfp4_tl.completeness import lacking
+from nvfp4_tl.vllm.checks import FLOATS, expect, expect_finite
 from nvfp4_tl.vllm.shard import PartId, Shard
 
 

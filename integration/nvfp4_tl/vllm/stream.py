@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from nvfp4_linear.checkpoint.config import QUANT_METHOD
+from nvfp4_linear.checkpoint.layer import part_of
 from nvfp4_tl.vllm.casts import uncastable
 
 if TYPE_CHECKING:
@@ -47,15 +48,17 @@ def _load_weights(
 ) -> set[str] | None:
     """Gives the names of the parameters that were loaded, if the model does."""
     from nvfp4_tl.vllm.experts.direct import DirectExperts
+    from nvfp4_tl.vllm.translate import Translator
 
-    experts = DirectExperts(model)
+    experts, translate = DirectExperts(model), Translator(config.layers, model)
 
     def for_the_model() -> Iterator[tuple[str, Tensor]]:
         for stored in weights:
-            for name, tensor in experts.split(*stored):
-                if not experts.load(name, tensor):
-                    is_claimed = name.rpartition(".")[0] in config.layers.claimed
-                    yield name, tensor if is_claimed else uncastable(name, tensor)
+            for single in experts.split(*stored):
+                is_claimed = part_of(single[0])[0] in config.layers.claimed
+                for name, tensor in translate(*single):
+                    if not experts.load(name, tensor):
+                        yield name, tensor if is_claimed else uncastable(name, tensor)
 
     loaded = load(for_the_model())
     return None if loaded is None else {*loaded, *experts.loaded}

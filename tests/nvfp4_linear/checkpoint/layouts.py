@@ -68,5 +68,6 @@ def stack(tensors, pattern, fuses=False):
             experts = stacks.setdefault(f"{pattern.format(parent=parent, leaf=leaf)}.{kind}", {})
             experts.setdefault(number, []).append(torch.atleast_1d(tensors.pop(name)))
     for name, experts in stacks.items():
-        tensors[name] = torch.stack([torch.cat(parts) for parts in experts.values()]).squeeze(1)
+        stacked = torch.stack([torch.cat(parts) for parts in experts.values()])
+        tensors[name] = stacked.squeeze(1) if stacked.ndim == 2 else stacked
     return tensors

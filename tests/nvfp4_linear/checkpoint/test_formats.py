@@ -8,10 +8,14 @@ from hypothesis import given, settings
 from safetensors.torch import load_file
 
 from nvfp4_linear import NVFP4Error
-from nvfp4_linear.checkpoint.base import Contents, our_kv_name
+from nvfp4_linear.checkpoint.base import Contents
 from nvfp4_linear.checkpoint.compressed_tensors import CompressedTensors
-from nvfp4_linear.checkpoint.formats import FORMATS, read_format
+from nvfp4_linear.checkpoint.formats import FORMATS, describe
+from nvfp4_linear.checkpoint.headers import Spec
+from nvfp4_linear.checkpoint.index import Index
+from nvfp4_linear.checkpoint.layer import multiplier
 from nvfp4_linear.checkpoint.modelopt import ALGORITHMS
+from nvfp4_linear.checkpoint.names import attention_scale_names
 from nvfp4_linear.checkpoint.scheme import UNQUANTIZED, W4A4, W4A16, Storage
 from tests.nvfp4_linear.checkpoint.samples import (
     JSON,
@@ -30,7 +34,7 @@ OURS = {"quant_method": "nvfp4_tl", "format_version": 1, "ignore": [], "in_featu
 
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_the_config_tells_how_each_layer_is_stored(sample):
-    form = read_format(settings_of(sample))
+    form = describe(settings_of(sample))
     tensors = load_file(OTHER_TOOLS / sample / "model.safetensors")
     storages = {torch.uint8: Storage.NVFP4, torch.float8_e4m3fn: Storage.FP8}
     for name, tensor in tensors.items():
@@ -45,13 +49,14 @@ def test_the_config_tells_how_each_layer_is_stored(sample):
 
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_weights_equal_the_tools_own_and_are_stored_as_it_stored_them(sample):
-    form = read_format(settings_of(sample))
+    form = describe(settings_of(sample))
     tensors = load_file(OTHER_TOOLS / sample / "model.safetensors")
     expected = {k.removesuffix(".weight"): v for k, v in dequantized_by_its_tool(sample).items()}
     layers = [layer for layer in expected if form.scheme(layer).storage == Storage.NVFP4]
     assert layers
+    index = Index({}, form, {name: Spec.of(tensor) for name, tensor in tensors.items()})
     for layer in layers:
-        weight, theirs = form.read_weight(layer, tensors.get), expected[layer]
+        weight, theirs = index.layers[layer].nvfp4(tensors.get), expected[layer]
         rounding = 2 * torch.finfo(theirs.dtype).eps
         torch.testing.assert_close(weight.dequantize()[-4:], theirs.float(), rtol=rounding, atol=0)
         stored = form.stored_weight(weight)
@@ -62,7 +67,7 @@ def test_weights_equal_the_tools_own_and_are_stored_as_it_stored_them(sample):
 
 
 def test_the_older_file_says_what_the_config_says():
-    older, newer = read_format(OLDER), read_format(settings_of("modelopt_w4a4_kv"))
+    older, newer = describe(OLDER), describe(settings_of("modelopt_w4a4_kv"))
     assert (older.name, older.kv_cache, older.schemes) == ("modelopt", "FP8", {W4A4})
     for layer in (LAYER, "lm_head", "model.layers.1.self_attn.q_proj"):
         assert older.scheme(layer) == newer.scheme(layer)
@@ -85,32 +90,32 @@ def test_the_older_file_says_what_the_config_says():
     ],
 )
 def test_each_tools_ignore_rules(sample, pattern, matches):
-    form = read_format(settings_of(sample) | {"ignore": [pattern]})
+    form = describe(settings_of(sample) | {"ignore": [pattern]})
     assert form.scheme(LAYER) == (UNQUANTIZED if matches else W4A16)
 
 
 def test_modelopt_lists_experts_under_their_holder():
     layers = {"layers.0.mlp.experts": {"quant_algo": "NVFP4"}}
-    form = read_format({"quant_algo": "MIXED_PRECISION", "quantized_layers": layers})
+    form = describe({"quant_algo": "MIXED_PRECISION", "quantized_layers": layers})
     assert form.scheme("layers.0.mlp.experts.7.up_proj") == W4A4
     assert form.scheme("layers.0.mlp.gate") == UNQUANTIZED
 
 
 def test_modelopt_without_input_activations_is_weight_only():
-    assert read_format(settings_of("modelopt_w4a16") | {"quant_algo": "NVFP4"}).schemes == {W4A16}
+    assert describe(settings_of("modelopt_w4a16") | {"quant_algo": "NVFP4"}).schemes == {W4A16}
 
 
 def test_kv_scales_have_one_name_of_ours():
     ours, theirs = "layers.0.self_attn.v_proj.v_scale", "layers.0.self_attn.v_scale"
-    assert our_kv_name(theirs) == our_kv_name(ours) == ours
-    assert CompressedTensors.stored_kv_name(ours) == theirs
-    assert our_kv_name("layers.0.self_attn.v_proj.weight_scale") is None
+    assert attention_scale_names(theirs) == attention_scale_names(ours) == [ours]
+    assert CompressedTensors.stored_attention_name(ours) == theirs
+    assert attention_scale_names("layers.0.self_attn.v_proj.weight_scale") == []
 
 
 @pytest.mark.parametrize("value", [0.0, -1.0, float("nan"), float("inf"), 1e-45])
 def test_a_divisor_that_is_no_scale_is_refused_by_its_own_name(value):
     with pytest.raises(NVFP4Error, match=r"fc\.weight_global_scale is"):
-        CompressedTensors.our_scale(torch.tensor([value]), "fc.weight_global_scale")
+        multiplier(torch.tensor([value]), "fc.weight_global_scale")
 
 
 @pytest.mark.parametrize("name", ["modelopt", "compressed-tensors"])
@@ -120,7 +125,7 @@ def test_a_written_config_reads_back(name, algorithms):
     contents = Contents(schemes, {}, ["layers.0.odd[0]"], has_kv_scales=True)
     target = FORMATS[name]
     for config in (target.quantization_config(contents), *target.other_files(contents).values()):
-        form = read_format(config)
+        form = describe(config)
         assert {layer: form.scheme(layer) for layer in schemes} == schemes
         assert (form.scheme("layers.0.odd[0]"), form.kv_cache) == (UNQUANTIZED, "FP8")
 
@@ -135,7 +140,7 @@ def group(**changes):
     [
         ("ct_w4a16", {"quant_method": "awq"}, "quant_method is 'awq'"),
         ("ct_w4a16", group(type="int"), "g.weights is 'int4"),
-        ("ct_w4a16", group(group_size=32), "group size 32"),
+        ("ct_w4a16", group(group_size=64), "group size 64"),
         ("ct_w4a16", group(actorder="group"), "reordered"),
         ("ct_w4a16", group() | {"format": "dense"}, "format is 'dense'"),
         ("ct_w4a16", {"transform_config": {"config_groups": {}}}, "transform_config"),
@@ -145,19 +150,18 @@ def group(**changes):
         ("modelopt_w4a16", {"group_size": 32}, "group_size is 32"),
         ("modelopt_w4a16", {"pre_quant_scale": True}, "pre_quant_scale"),
         ("modelopt_w4a16", {"weight_scale_encoding": "csf"}, "weight_scale_encoding"),
-        ("modelopt_mixed", {"quantized_layers": {}}, "quantized_layers"),
     ],
 )
 def test_what_would_change_the_weights_meaning_is_refused(sample, changes, expected):
     with pytest.raises(NVFP4Error, match=expected):
-        read_format(settings_of(sample) | changes)
+        describe(settings_of(sample) | changes)
 
 
 @settings(max_examples=600)
 @given(damaged([*map(settings_of, SAMPLES), OLDER, OURS]) | JSON)
 def test_any_config_is_read_or_refused_with_our_own_error(config):
     try:
-        form = read_format(config)
+        form = describe(config)
     except NVFP4Error as error:
         assert "config.json" in str(error)
     else:

@@ -3,7 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nvfp4_linear import NVFP4Error
-from nvfp4_linear.checkpoint.names import IgnoreRule, fused_group, ignore_rules, is_head_or_router
+from nvfp4_linear.checkpoint.names import IgnoreRule, fused_group, ignore_rules
+from nvfp4_linear.checkpoint.policy import is_head_or_router
 
 LAYER = "model.layers.1.mlp.down_proj"
 

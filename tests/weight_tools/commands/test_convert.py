@@ -5,7 +5,9 @@ import json
 import pytest
 import torch
 
-from nvfp4_linear.checkpoint.formats import FORMATS
+from nvfp4_linear.checkpoint.formats import FORMATS, describe
+from nvfp4_linear.checkpoint.scheme import MXFP8
+from tests.nvfp4_linear.checkpoint.layouts import encode
 from tests.nvfp4_linear.checkpoint.samples import (
     MIXED,
     ONLY_NVFP4,
@@ -185,3 +187,34 @@ def test_what_cannot_be_carried_over_is_refused(refusal, sample, tensors, settin
 
 def test_an_unquantized_model_is_sent_to_quantize(refusal, source):
     assert "weight_tools quantize" in convert_refusal(refusal, source, "modelopt")
+
+
+def test_an_expert_that_calibration_missed_borrows_an_input_scale_only_for_export(convert, work):
+    tensors, expert = {}, "layers.0.mlp.experts.{}.up_proj"
+    for number, scale in enumerate([0.5, 2.0, None, 0.0]):
+        tensors |= encode(expert.format(number), torch.randn(8, 16), "modelopt")[0]
+        if scale is not None:
+            tensors[f"{expert.format(number)}.input_scale"] = torch.tensor(scale)
+    source = write_model(work / "tiny", tensors, {"quantization_config": {"quant_algo": "NVFP4"}})
+    theirs, ours = (read_tensors(convert(source, name)) for name in ("modelopt", "nvfp4_tl"))
+    assert [theirs[f"{expert.format(n)}.input_scale"] for n in range(4)] == [0.5, 2, 2, 2]
+    assert ours.keys() == tensors.keys()
+
+
+def test_attention_scales_for_each_head_are_carried_over(convert, faults, refusal, sample):
+    scales = {f"{ATTENTION}.{kind}_scale": torch.rand(2, 1, 1) for kind in "qkv"}
+    source = edit(sample("ct_w4a16"), scales)
+    back = convert(convert(source, "nvfp4_tl"), "compressed-tensors")
+    assert faults(back) == {}
+    assert all(torch.equal(read_tensors(back)[name], scale) for name, scale in scales.items())
+    assert read_settings(back)["kv_cache_scheme"]["strategy"] == "attn_head"
+    assert "a scale for each head" in convert_refusal(refusal, source, "modelopt")
+
+
+@pytest.mark.parametrize("target", THEIRS)
+def test_mxfp8_keeps_its_bits(convert, sample, target):
+    stored = encode(f"{ATTENTION}.o_proj", torch.randn(32, 32), "mxfp8")[0]
+    source = edit(sample("modelopt_w4a16"), stored | {f"{ATTENTION}.o_proj.weight_scale_2": None})
+    written = read_tensors(output := convert(source, target))
+    assert all(same_bits(written[name], tensor) for name, tensor in stored.items())
+    assert describe(read_settings(output)).scheme(f"{ATTENTION}.o_proj") == MXFP8

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nvfp4_linear.checkpoint.formats import read_format
+from nvfp4_linear.checkpoint.formats import describe
 from tests.nvfp4_linear.checkpoint.samples import OTHER_TOOLS, SAMPLES, damaged
 from tests.nvfp4_linear.support import DATA
 from tests.weight_tools.support import edit, read_settings, read_tensors
@@ -60,7 +60,7 @@ def test_damage_to_any_tensor_is_named(faults, sample, name, damage):
 def test_every_fault_is_listed_a_whole_missing_layer_included(run, sample, name):
     folder = sample(name)
     gone = dict.fromkeys(key for key in read_tensors(folder) if key.startswith(LAYER))
-    scale = f"model.layers.1.mlp.up_proj.{read_format(read_settings(folder)).names.global_scale}"
+    scale = f"model.layers.1.mlp.up_proj.{describe(read_settings(folder)).names.global_scale}"
     result = run("verify", edit(folder, gone | {scale: torch.tensor(0.0)}))
     assert result.status == 1
     assert "has 2 faults" in result.stdout
@@ -69,10 +69,9 @@ def test_every_fault_is_listed_a_whole_missing_layer_included(run, sample, name)
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)
-def test_a_config_that_disagrees_with_the_tensors(faults, sample, name):
-    found = faults(edit(sample(name), ignore=["lm_head", LAYER]))
-    assert "stored quantized, but the config leaves it alone" in found[LAYER]
-    assert "the config says that it is NVFP4" in found["model.layers.1.self_attn.o_proj"]
+def test_the_tensors_overrule_an_ignore_list(faults, sample, name):
+    """It names a quantized layer, and forgets one in floats."""
+    assert faults(edit(sample(name), ignore=["lm_head", LAYER])) == {}
 
 
 @pytest.mark.parametrize(("columns", "expected"), [(72, "beyond column 72"), (96, "[32, 80]")])

@@ -29,7 +29,9 @@ def fp8_model(tile, suffix, as_stored=lambda scales: scales):
         scales = 2.0 ** torch.randint(-3, 3, (-(-rows // tile[0]), -(-columns // tile[1])))
         twin[name] = stored[name].float() * torch.kron(scales, torch.ones(tile))[:rows, :columns]
         twin[name] = twin[name].bfloat16()
-        stored[name + suffix] = as_stored(scales)
+        stored[(name.removesuffix(".weight") if "." in suffix else name) + suffix] = as_stored(
+            scales
+        )
         stored[name.replace("weight", "input_scale")] = torch.tensor(0.5)
     return stored, twin
 
@@ -44,6 +46,10 @@ def fp8_model(tile, suffix, as_stored=lambda scales: scales):
         ({"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, (1, 99), "_scale", torch.flatten),
         ({"quant_algo": "FP8_BLOCK_SCALES"}, (128, 128), "_scale_inv", lambda s: s),
         ({"quant_algo": "FP8_PB_WO"}, (128, 128), "_scale", lambda s: s[:, None, :, None]),
+        (BLOCKS, (32, 48), ".scale", lambda s: s.to(torch.float8_e8m0fnu)),
+        (FP8, (128, 128), "_scale_inv", torch.clone),
+        ({"quant_algo": "MXFP8"}, (1, 32), "_scale", lambda s: (s.log2() + 127).byte()),
+        ({"qformat_weight": "fp8_e4m3"}, (99, 99), ".qscale_weight", torch.squeeze),
     ],
 )
 def test_it_gives_the_same_bytes_as_its_twin(quantize, work, settings, tile, suffix, as_stored):

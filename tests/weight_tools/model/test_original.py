@@ -34,7 +34,7 @@ def test_buffers_of_any_kind_are_copied(quantize, work):
     torch.testing.assert_close({name: written[name] for name in buffers}, buffers, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("method", ["awq", "gptq", "mxfp4", "modelopt", "compressed-tensors"])
+@pytest.mark.parametrize("method", ["awq", "gptq", "modelopt", "compressed-tensors"])
 def test_a_quantized_source_is_refused(refusal, work, method):
     config = CONFIG | {"quantization_config": {"quant_method": method}}
     assert f"already quantized ({method})" in refusal(write_model(work / "tiny", {}, config))

@@ -184,3 +184,14 @@ def test_experts_in_doubt_or_ignored_keep_their_names(quantize, work, first, sec
     )
     assert read_settings(work / "tiny-nvfp4")["ignore"] == sorted(names)
     assert all(torch.equal(written[name], tensors[name]) for name in names)
+
+
+def test_steps_float_stacks_are_split_and_come_back(quantize, convert, work):
+    shapes = {"gate_proj": (3, 32, 64), "up_proj": (3, 32, 64), "down_proj": (3, 64, 32)}
+    tensors = {f"model.layers.0.moe.{n}.weight": torch.randn(shape) for n, shape in shapes.items()}
+    quantize(write_model(work / "tiny", tensors, {"model_type": "step3p5", "hidden_size": 64}))
+    found = dequantized(work / "tiny-nvfp4", "model.layers.0.moe.experts.2.up_proj")
+    assert is_near(found, tensors["model.layers.0.moe.up_proj.weight"][2])
+    back = read_tensors(convert("tiny-nvfp4", "bf16"))
+    assert back.keys() == tensors.keys()
+    assert all(is_near(back[name].float(), tensor) for name, tensor in tensors.items())

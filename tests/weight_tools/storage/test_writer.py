@@ -4,10 +4,11 @@ import pytest
 import torch
 from safetensors import safe_open
 
+from nvfp4_linear.checkpoint.headers import Spec
 from tests.nvfp4_linear.support import same_bits
 from tests.weight_tools.support import INDEX, read_tensors
 from weight_tools.storage import writer
-from weight_tools.storage.header import Spec, read_header
+from weight_tools.storage.header import read_header
 from weight_tools.storage.writer import Writer
 
 TENSORS = {

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
-from nvfp4_linear.checkpoint.base import OUR_NAMES
 from nvfp4_linear.format import BLOCK
 from nvfp4_linear.quantize import absmax, global_scale_for, quantize
 from nvfp4_tl.vllm.checks import FLOATS, expect
@@ -18,7 +17,6 @@ class QuantizingExpertLoader(ExpertLoader):
     That scale comes from the whole matrices, so the ranks agree on it without talking.
     """
 
-    names = OUR_NAMES
     required = ("weight",)
 
     def attach(self, layer: RoutedExperts, share: Share) -> None:

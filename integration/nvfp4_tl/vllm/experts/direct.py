@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from nvfp4_linear.checkpoint.experts import DOWN, GATE, UP, expert_of, split_stack
 from nvfp4_linear.checkpoint.headers import Spec
+from nvfp4_linear.checkpoint.layer import REMEDY
 from nvfp4_linear.errors import NVFP4Error
-from nvfp4_tl.vllm import REMEDY
 
 _SHARDS = {GATE: "w1", UP: "w3", DOWN: "w2", "w1": "w1", "w3": "w3", "w2": "w2"}
 

@@ -18,12 +18,13 @@ from torch import Tensor
 from torch.nn import Parameter
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
-from nvfp4_linear.checkpoint.base import TensorNames
+from nvfp4_linear.checkpoint.base import OUR_NAMES
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.format import BLOCK
 from nvfp4_linear.moe.stack import join_rows
 from nvfp4_linear.weight import NVFP4Weight
-from nvfp4_tl.vllm.checks import FLOATS, expect, expect_finite, lacking
+from nvfp4_tl.completeness import lacking
+from nvfp4_tl.vllm.checks import FLOATS, expect, expect_finite
 from nvfp4_tl.vllm.experts.share import DOWN, UP, Part, Share
 from nvfp4_tl.vllm.stored import DUMMY_GLOBAL_SCALE, DUMMY_SCALE_BYTE
 
@@ -31,7 +32,7 @@ from nvfp4_tl.vllm.stored import DUMMY_GLOBAL_SCALE, DUMMY_SCALE_BYTE
 class ExpertLoader(ABC):
     """Turns a checkpoint's tensors into this rank's share of each expert."""
 
-    names: TensorNames
+    names = OUR_NAMES
     required: tuple[str, ...]  # the tensors that each part needs, besides any bias
 
     def attach(self, layer: RoutedExperts, share: Share) -> None:
@@ -60,10 +61,8 @@ class ExpertLoader(ABC):
         for place, part, piece in pieces:
             if kind == "bias":
                 self._load_bias(layer, place, part, piece)
-            elif kind != self.names.input_scale:  # each token gets a scale of its own
-                self.load(layer, place, part, kind, piece)
             else:
-                continue
+                self.load(layer, place, part, kind, piece)
             self.received.add((place, part.leaf, kind))
         return bool(pieces)
 
@@ -122,7 +121,6 @@ class ExpertLoader(ABC):
             self.names.codes: (codes, None),
             self.names.scales: (scales, DUMMY_SCALE_BYTE),
             self.names.global_scale: (global_scales, DUMMY_GLOBAL_SCALE),
-            self.names.input_scale: (torch.zeros(0), None),  # only there to be found
             **bias,
         }
 
@@ -147,7 +145,7 @@ def _weight_loader(
     """Bound to the layer, with the arguments of vLLM's own loader, which reloading relies on."""
     kind = weight_name.rpartition(".")[2].partition("_")[2]
     loader = layer.nvfp4_loader
-    if shard_id not in loader.share.parts or kind not in (*loader.names, "bias"):
+    if shard_id not in loader.share.parts or kind not in (*loader.required, "bias"):
         raise NVFP4Error(
             f"The model's loading code gives {weight_name} as {shard_id!r}, which nvfp4_tl does "
             "not know. Quantize the model with --ignore experts."

@@ -9,12 +9,10 @@ from vllm.lora.utils import is_in_target_modules
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepare_finalize
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
-from vllm.model_executor.utils import move_parameter
 
 from nvfp4_tl.vllm import logger
 from nvfp4_tl.vllm.experts.method import NVFP4ExpertsMethod
 from nvfp4_tl.vllm.experts.modular import ModularExperts
-from nvfp4_tl.vllm.experts.share import DOWN, UP
 from nvfp4_tl.vllm.experts.support import refuse_misplaced_adapters
 
 
@@ -40,12 +38,6 @@ class AdaptableExpertsMethod(NVFP4ExpertsMethod):
             self.moe, experts.quant_config, allow_new_interface=True
         )
         self.moe_kernel = FusedMoEKernel(exchange, experts)
-
-    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
-        super().process_weights_after_loading(layer)
-        if (codes := self.loader.names.codes) != "weight":  # the name that the LoRA layer reads
-            for projection in UP, DOWN:
-                move_parameter(layer, f"{projection}_{codes}", f"{projection}_weight")
 
     def apply(
         self,

@@ -1,10 +1,10 @@
-"""The guesses from names, against the modules that transformers really builds."""
+"""The policy's guesses from names, against the modules that transformers really builds."""
 
 import pytest
 import torch
 from torch import nn
 
-from weight_tools.model.roles import Role, role_of
+from nvfp4_linear.checkpoint.policy import Role, role_of, spared_linears
 
 transformers = pytest.importorskip("transformers")
 
@@ -59,3 +59,30 @@ def test_only_the_language_model_of_a_multimodal_one_is_quantized(model_type):
     quantized = {module for _, module, role in parameters if role == Role.LINEAR}
     assert quantized
     assert quantized <= set(model.get_decoder().modules())
+
+
+SPARED = [
+    "model.layers.0.linear_attn.in_proj_ba",
+    "model.layers.0.mamba.dt_proj",
+    "model.layers.0.per_layer_input_gate",
+    "model.layers.0.altup.correction_coefs",
+    "model.per_layer_model_projection",
+    "model.layers.61.eh_proj",
+    "mtp.fc",
+    "visual.blocks.0.attn.qkv",
+]
+
+
+@pytest.mark.parametrize("layer", SPARED)
+def test_a_file_and_a_model_spare_a_layer_for_the_same_reason(layer):
+    reasons = spared_linears([layer, "mtp.layers.0.mlp.up_proj"], [])
+    assert reasons == {layer: role_of(f"{layer}.weight", 2, "llama")}
+    assert reasons[layer] != Role.UNKNOWN
+
+
+@pytest.mark.parametrize("model_type", f"gemma3n_text jamba qwen3_next {MULTIMODAL}".split())
+def test_a_file_and_a_model_have_the_same_linears_quantized(model_type):
+    model, parameters = build(model_type)
+    linears = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    in_file = {name.removesuffix(".weight") for name, _, role in parameters if role == Role.LINEAR}
+    assert set(linears) - spared_linears(linears, []).keys() == in_file

@@ -1,0 +1,136 @@
+"""Folders whose names or precisions are unusual, from `weight_tools` to a real engine."""
+
+import json
+from unittest import mock
+
+import pytest
+import tokenizers
+import torch
+from safetensors.torch import save_file
+from transformers import PreTrainedTokenizerFast
+
+from nvfp4_linear import NVFP4Error
+from tests.integration import engine
+from tests.integration.checkpoints import (
+    assert_matches_model,
+    dequantized_model,
+    edited,
+    read,
+    write_original,
+    write_quantized,
+)
+from tests.integration.engine import FLAG
+from tests.nvfp4_linear.checkpoint.layouts import encode
+from weight_tools.model.faults import verify_checkpoint
+from weight_tools.rewrite.from_nvfp4 import convert_checkpoint
+
+MISTRAL_NAMES = {
+    "model.embed_tokens": "tok_embeddings",
+    "lm_head": "output",
+    "model.": "",
+    "input_layernorm": "attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+    **{f"self_attn.{x}_proj": f"attention.w{x}" for x in "qkvo"},
+    **{f"mlp.{x}_proj": f"feed_forward.w{n}" for x, n in (("gate", 1), ("down", 2), ("up", 3))},
+}
+
+
+def write_consolidated(llama, folder):
+    tensors = {}
+    for name, tensor in read(llama)[0].items():
+        if name.endswith(("q_proj.weight", "k_proj.weight")):  # rotary pairs become neighbours
+            tensor = tensor.unflatten(0, (-1, 2, 16)).transpose(1, 2).flatten(0, 2)
+        for theirs, mistrals in MISTRAL_NAMES.items():
+            name = name.replace(theirs, mistrals)
+        tensors[name] = tensor
+    params = {"dim": 72, "hidden_dim": 200, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2}
+    params |= {"head_dim": 32, "vocab_size": 128, "norm_eps": 1e-6, "rope_theta": 1e4}
+    folder.mkdir()
+    save_file(tensors, folder / "consolidated.safetensors")
+    (folder / "params.json").write_text(json.dumps(params | {"max_position_embeddings": 64}))
+    return folder
+
+
+def test_mistrals_own_layout(run, tmp_path):
+    plain = {"attention_bias": False, "mlp_bias": False, "tie_word_embeddings": False}
+    llama = write_original(tmp_path / "llama", "llama", **plain)
+    ignore = ["layers.1.*.w2", "layers.1.*.down_proj"]
+    ours = write_quantized(write_consolidated(llama, tmp_path / "bf16"), tmp_path / "q", ignore[:1])
+    assert {path.name for path in ours.iterdir()} == {"consolidated.safetensors", "params.json"}
+    assert verify_checkpoint(str(ours)).faults == []
+    expected = dequantized_model(write_quantized(llama, tmp_path / "twin", ignore[1:]))
+    assert_matches_model(run(engine.ask, ours).value, expected)
+    with pytest.raises(NVFP4Error, match=r"attention\.wk cannot be converted: in Mistral's layout"):
+        convert_checkpoint(str(ours), tmp_path / "out", "compressed-tensors")
+
+
+def test_names_without_the_model_prefix(run, original, tmp_path):
+    with edited(original("qwen3"), tmp_path / "bare") as (tensors, _):
+        for name in list(tensors):
+            tensor = tensors.pop(name)
+            tensors |= {name.removeprefix("model."): tensor} if name != "lm_head.weight" else {}
+    folder = write_quantized(tmp_path / "bare", tmp_path / "nvfp4", ["layers.1.mlp.down_proj"])
+    assert verify_checkpoint(str(folder)).faults == []
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    held = run(engine.load, folder, runner="pooling", skip_tokenizer_init=False).value
+    down = [held[f"model.layers.{block}.mlp.down_proj.weight"].dtype for block in (0, 1)]
+    assert down == [torch.uint8, torch.float32]
+
+
+def loaded_but_not_processed(folder):
+    """vLLM has no kernels for these FP8 layers on a CPU."""
+    from vllm.model_executor.kernels.linear.scaled_mm.cpu import CPUFp8BlockScaledMMKernel
+    from vllm.model_executor.layers.quantization import modelopt
+    from vllm.model_executor.model_loader import base_loader
+
+    class Loaded(Exception):
+        pass
+
+    def stop(model, *_):
+        raise Loaded({name: each.data.clone() for name, each in model.named_parameters()})
+
+    CPUFp8BlockScaledMMKernel.is_supported = lambda *_: (True, None)
+    modelopt.init_mxfp8_linear_kernel = mock.MagicMock()
+    base_loader.process_weights_after_loading = stop
+    with pytest.raises(Loaded) as loaded:
+        engine.start(folder, dtype="bfloat16", **FLAG)
+    held = loaded.value.args[0]
+    return {
+        name: each.view(torch.uint8) if each.itemsize == 1 else each for name, each in held.items()
+    }
+
+
+def test_fp8_of_each_kind_reaches_vllms_methods_under_quant_method_fp8(run, tmp_path):
+    styles = {"0.self_attn": "fp8 of deepseek-v4", "1.self_attn": "mxfp8", "1.mlp": "fp8 by row"}
+    floats = write_original(
+        tmp_path / "floats", "qwen3", intermediate_size=128, num_key_value_heads=4
+    )
+    with edited(floats, tmp_path / "mixed") as (tensors, config):
+        for layer in [name.removesuffix(".weight") for name in tensors if "_proj" in name]:
+            style = styles.get(layer.removeprefix("model.layers.").rpartition(".")[0], "modelopt")
+            tensors |= encode(layer, tensors[f"{layer}.weight"], style)[0]
+        config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    held = run(loaded_but_not_processed, tmp_path / "mixed").value
+    for layer, stored, loaded in [
+        ("model.layers.0.self_attn.o_proj", "scale", "weight_scale_inv"),
+        ("model.layers.1.self_attn.o_proj", "weight_scale", "weight_scale"),
+        ("model.layers.1.mlp.down_proj", "weight_scale", "weight_scale"),
+    ]:
+        assert torch.equal(held[f"{layer}.weight"], tensors[f"{layer}.weight"].view(torch.uint8))
+        assert torch.equal(held[f"{layer}.{loaded}"].float(), tensors[f"{layer}.{stored}"].float())
+
+
+def schemes_at_load(groups):
+    from nvfp4_tl.vllm.claim import claimed_index
+    from nvfp4_tl.vllm.layers import Layers
+
+    layers = Layers(claimed_index({}, None, {}, "model", None))
+    return [str(layers.claim(group)) for group in groups]
+
+
+def test_quantizing_at_load_follows_the_policy_and_spares_a_fused_layer_whole(run):
+    mixer = "model.layers.0.linear_attn"
+    spared = [f"{mixer}.in_proj_ba"], ["mtp.fc"], [f"{mixer}.q_proj", f"{mixer}.b_proj"]
+    found = run(schemes_at_load, [[f"{mixer}.in_proj_qkvz"], *spared]).value
+    assert found == ["NVFP4 W4A16", *["unquantized"] * 3]
