@@ -19,6 +19,17 @@ from nvfp4_linear.weight import NVFP4Weight, Prepared, row_spans
 
 _CHUNK_WEIGHTS = 1 << 23  # repacked at a time
 
+# Where each pair's first code keeps m, f, e and s. The second code lies 16 bits further round.
+_FIRST_CODE_BITS = ((6, 7, 8, 15), (9, 10, 11, 18), (12, 13, 14, 21), (4, 0, 1, 3))
+_FP8_SIGN_BITS = (7, 15, 23, 31, 3, 11, 19, 27)
+# The `code_bits` that decode.py reads: for 16-bit operands, and for FP8 ones.
+PAIR_BITS = tuple(
+    (bit + half) % 32 for bits in _FIRST_CODE_BITS for half in (0, 16) for bit in bits
+)
+FP8_BITS = tuple(
+    bit for c, sign in enumerate(_FP8_SIGN_BITS) for bit in (4 * c, 4 * c + 1, 4 * c + 2, sign)
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Layout:

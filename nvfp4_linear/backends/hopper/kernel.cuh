@@ -9,23 +9,6 @@ __device__ __forceinline__ unsigned bfloat16_scales(unsigned bytes) {
   return bytes;
 }
 
-// Two E4M3 bytes as float16s.
-__device__ __forceinline__ unsigned e4m3_to_halves(unsigned short bytes) {
-  unsigned halves;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(bytes));
-  return halves;
-}
-
-// The E4M3 bytes nearest to two pairs of float16s.
-__device__ __forceinline__ unsigned halves_to_e4m3(unsigned low, unsigned high) {
-  asm("{ .reg .b16 low, high;"
-      "cvt.rn.satfinite.e4m3x2.f16x2 low, %0;  cvt.rn.satfinite.e4m3x2.f16x2 high, %1;"
-      "mov.b32 %0, {low, high}; }"
-      : "+r"(low)
-      : "r"(high));
-  return low;
-}
-
 // The larger magnitudes of two pairs, with any sign. NaN is the largest.
 template <typename Pair>
 __device__ __forceinline__ unsigned amax_pair(unsigned a, unsigned b) {

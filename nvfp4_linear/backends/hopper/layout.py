@@ -33,14 +33,10 @@ WGMMA takes a thread's operands for other columns than these, so the quantizer m
 import torch
 from torch import Tensor
 
-from nvfp4_linear.backends.cuda.layout import Layout
+from nvfp4_linear.backends.cuda.layout import FP8_BITS, PAIR_BITS, Layout
 from nvfp4_linear.format import decode_e4m3, encode_e4m3
 
 ATOM = 64  # rows, and columns
-
-# Where each pair's first code keeps m, f, e and s. The second code lies 16 bits further round.
-_FIRST_CODE_BITS = ((6, 7, 8, 15), (9, 10, 11, 18), (12, 13, 14, 21), (4, 0, 1, 3))
-_FP8_SIGN_BITS = (7, 15, 23, 31, 3, 11, 19, 27)
 
 
 def _encode_scales(scale_bytes: Tensor) -> Tensor:
@@ -56,9 +52,7 @@ A16_LAYOUT = Layout(
     code_axes=("down q row across s half t", "down across q t s half row"),
     scale_axes=("down q row across word odd", "down across q word row odd"),
     axis_sizes={"q": 32, "row": 2, "s": 4, "half": 2, "t": 4, "word": 2, "odd": 2},
-    code_bits=tuple(
-        (bit + half) % 32 for bits in _FIRST_CODE_BITS for half in (0, 16) for bit in bits
-    ),
+    code_bits=PAIR_BITS,
     encode_scales=_encode_scales,
     decode_scales=_decode_scales,
     pairs_gated_rows=True,
@@ -68,9 +62,7 @@ FP8_LAYOUT = Layout(
     code_axes=("down q row across t s byte", "down across q t s row byte"),
     scale_axes=("down q row across t", "down across q t row"),
     axis_sizes={"q": 32, "row": 2, "t": 4, "s": 2, "byte": 4},
-    code_bits=tuple(
-        bit for c, sign in enumerate(_FP8_SIGN_BITS) for bit in (4 * c, 4 * c + 1, 4 * c + 2, sign)
-    ),
+    code_bits=FP8_BITS,
     normalizes_rows=True,
     pairs_gated_rows=True,
 )
