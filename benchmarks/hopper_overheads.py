@@ -18,7 +18,9 @@ from nvfp4_linear.backends import BACKENDS
 from nvfp4_linear.backends.kernel_cache import CACHE_VARIABLE, compile_jobs
 from nvfp4_linear.quantize import quantize
 from weight_tools.gpu.contenders import Layer, contenders
+from weight_tools.gpu.shapes import Shape
 
+FP8 = torch.float8_e4m3fn
 LLAMA_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 WARM_UP = """
 import time, torch
@@ -56,13 +58,13 @@ def report_host_time() -> None:
     for rows, columns in LLAMA_8B[:2]:  # one with whole tiles, one with shared ones
         weight = quantize(torch.randn(rows, columns, device="cuda"), "rtn")
         x = torch.randn(1, columns, device="cuda", dtype=torch.bfloat16)
-        for name, make in contenders(columns, "hopper", "auto").items():
-            layer = make(weight)
+        for name, contender in contenders(Shape(rows, columns), "hopper", "auto").items():
+            layer, given = contender.make(weight), x.to(FP8) if contender.takes_fp8 else x
             with torch.inference_mode():
-                inference = host_microseconds(layer, x)
+                inference = host_microseconds(layer, given)
             print(
                 f"Host time at {rows}x{columns}, {name}: {inference:.1f} µs in inference mode, "
-                f"{host_microseconds(layer, x):.1f} µs outside it"
+                f"{host_microseconds(layer, given):.1f} µs outside it"
             )
 
 

@@ -45,6 +45,7 @@ MODELS = {
         "tie_word_embeddings": True,
     },
     # Fused in the checkpoint already.
+    "gemma3_text": {"hidden_size": 128, "intermediate_size": 160, "num_key_value_heads": 2},
     "phi3": {
         "hidden_size": 128,
         "intermediate_size": 128,

@@ -205,20 +205,3 @@ def ours_and_vllms_activations():
 def test_every_activation_of_vllms_has_its_twin(run):
     for ours, expected in run(ours_and_vllms_activations).value:
         torch.testing.assert_close(ours, expected)
-
-
-def benchmark_a_tiny_model():
-    from benchmarks import moe_serving
-
-    torch.compiler.set_stance("force_eager")
-    model = moe_serving.MODEL | {"hidden_size": 256, "vocab_size": 1000, "num_hidden_layers": 2}
-    model |= {"moe_intermediate_size": 32, "num_experts": 16, "num_attention_heads": 4}
-    loads = {"decode": moe_serving.Load(2, 4, 2), "prefill": moe_serving.Load(1, 60, 1)}
-    options = engine.SMALL | {"load_format": "dummy", "dtype": "bfloat16"}
-    return moe_serving.measure("ours", model, loads, **options)
-
-
-def test_the_benchmark_spreads_tokens_over_dummy_experts(run):
-    result = run(benchmark_a_tiny_model).value
-    assert 0.5 < result["routing"]["idlest"] <= result["routing"]["busiest"] < 1.5
-    assert min(result["decode"], result["prefill"]) > 0

@@ -9,6 +9,7 @@ from nvfp4_linear.checkpoint.modelopt import ModelOpt
 from nvfp4_linear.quantize import quantize
 from tests.integration import engine
 from tests.integration.checkpoints import (
+    TOLERANCE,
     assert_matches_model,
     dequantized_model,
     edited,
@@ -20,6 +21,7 @@ from tests.integration.other_tools import assert_matches_its_tool
 from tests.nvfp4_linear.checkpoint.samples import OTHER_TOOLS
 
 HEAD = {"additional_config": {"nvfp4_tl": {"quantize_lm_head": True}}}
+SHORTLIST = {"additional_config": {"nvfp4_tl": {"head": "shortlist"}}}
 
 
 def with_quantized_head(model):
@@ -50,6 +52,20 @@ def test_a_quantized_head_follows_a_reload(run, quantized, tmp_path, family, nam
     assert_matches_model(answer, with_quantized_head(dequantized_model(quantized(family))))
 
 
+@pytest.mark.parametrize("family", ["qwen3", "llama"])
+def test_a_shortlist_scores_the_best_tokens_exactly_on_two_ranks(run, tmp_path, port, family):
+    """The rest keep their rough scores, which shift every log-probability alike."""
+    floats = write_original(tmp_path / "floats", family, vocab_size=1500, intermediate_size=160)
+    folder = write_quantized(floats, tmp_path / "nvfp4")
+    ranks = (partial(engine.serve_as_rank, folder, rank, 2, port, **SHORTLIST) for rank in (0, 1))
+    for outcome in run.together(*ranks):
+        (tokens, logprobs), _ = outcome.value
+        logits = dequantized_model(folder)(input_ids=torch.tensor([tokens])).logits[0].detach()
+        shifts = (logprobs - logits).gather(1, logits.argsort(descending=True))
+        errors = (shifts - shifts[:, :1]).abs()
+        assert errors[:, :200].max() < TOLERANCE < errors[:, -200:].mean()
+
+
 def test_a_model_that_offers_no_head_is_refused(run, quantized):
     refusal = run(engine.load, quantized("gpt_oss"), **HEAD).refusal
     assert "quantize_lm_head is set, but vLLM's gpt_oss model has no output head" in refusal
@@ -63,6 +79,7 @@ def test_another_tools_quantized_head_and_embeddings(run, tmp_path):
         config["quantization_config"]["ignore"] = []
     (tmp_path / "hf_quant_config.json").unlink()
     assert_matches_its_tool(run(engine.serve, tmp_path, **FLAG).value[0], tmp_path)
+    assert "needs a 16-bit head" in run(engine.load, tmp_path, **FLAG, **SHORTLIST).refusal
 
 
 def load_as_a_draft(target, draft):

@@ -15,10 +15,12 @@ stored.py         ... from a checkpoint that is already NVFP4
 at_load.py        ... from one that is quantized as it loads
 checks.py         what every loader demands of a tensor
 experts/          all of that for the routed experts of a mixture
-tied_head.py      a quantized copy of the embeddings, for a head that is tied to them
+head.py           a head's NVFP4 copy: for a shortlist, or as it is tied to the embeddings
 embedding.py      embeddings that are stored in NVFP4
 fp8.py            hands a mixed checkpoint's FP8 layers to vLLM
 kv_cache.py       a checkpoint's FP8 KV-cache scales
+fusion.py         the compiler pass that folds norms and activations into the linears
+patterns.py       finds those in a graph
 compile_cache.py  keeps torch.compile's cached graphs apart
 """
 

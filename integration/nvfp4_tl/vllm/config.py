@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 import transformers
 from torch import nn
-from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.config import VllmConfig, get_current_vllm_config, get_current_vllm_config_or_none
 from vllm.model_executor.layers.quantization.base_config import (
     QuantizationConfig,
     QuantizeMethodBase,
@@ -79,6 +79,12 @@ class NVFP4Config(QuantizationConfig):
 
     @classmethod
     def get_name(cls) -> str:
+        """Also our only call from the Transformers backend before it sets up its compiler."""
+        engine = get_current_vllm_config_or_none()
+        if engine and isinstance(engine.quant_config, cls) and engine.quant_config.settings.fuse:
+            from nvfp4_tl.vllm import fusion
+
+            fusion.install(engine.compilation_config)
         return QUANT_METHOD
 
     @classmethod
@@ -175,7 +181,7 @@ class NVFP4Config(QuantizationConfig):
         prefix = prefix.removeprefix(_DRAFT)
         if isinstance(layer, LinearBase):
             self._refuse_incomplete(get_current_vllm_config())
-            self._needs_head = self.settings.quantize_lm_head and _must_have_head()
+            self._needs_head = bool(self.settings.head_setting) and _must_have_head()
             return self._linear_method(layer, prefix)
         if isinstance(layer, RoutedExperts):
             return self._experts_method(layer, prefix)
@@ -244,18 +250,23 @@ class NVFP4Config(QuantizationConfig):
 
     def _head_method(self, layer: ParallelLMHead, prefix: str) -> QuantizeMethodBase | None:
         from nvfp4_tl.vllm.at_load import QuantizingLoader
+        from nvfp4_tl.vllm.head import CopiedHeadMethod
         from nvfp4_tl.vllm.linear import NVFP4LinearMethod
-        from nvfp4_tl.vllm.tied_head import TiedHeadMethod
 
         self._has_head = True
         names = self.layers.sources(prefix, {})
         if names[0] in self.index.layers:
+            if self.settings.has_shortlist:
+                raise NVFP4Error(
+                    f"A shortlist needs a 16-bit head, but {names[0]} is stored quantized. Take "
+                    "head out of --additional-config."
+                )
             return self._linear_method(layer, prefix)
-        if not self.settings.quantize_lm_head:
+        if not self.settings.head_setting:
             return None
         logger.info_once("nvfp4_tl quantizes %s as it loads", names[0])
-        if self.ties_head:
-            return TiedHeadMethod(self.settings)
+        if self.ties_head or self.settings.has_shortlist:
+            return CopiedHeadMethod(self.settings)
         return NVFP4LinearMethod(QuantizingLoader(), names, self.settings)
 
     def _embedding_method(self, prefix: str) -> QuantizeMethodBase | None:
@@ -277,8 +288,8 @@ class NVFP4Config(QuantizationConfig):
         self._first_mixture = None  # a draft may be built next, and is balanced on its own
         if self._needs_head and not self._has_head:
             raise NVFP4Error(
-                f"quantize_lm_head is set, but vLLM's {self.model_type} model has no output head "
-                "that a plugin can quantize. Take it out of --additional-config."
+                f"{self.settings.head_setting} is set, but vLLM's {self.model_type} model has no "
+                "output head that a plugin can quantize. Take it out of --additional-config."
             )
 
     def _refuse_incomplete(self, vllm_config: VllmConfig) -> None:

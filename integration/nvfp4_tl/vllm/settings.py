@@ -21,6 +21,13 @@ class Settings:
     def has_shortlist(self) -> bool:
         return self.head == "shortlist"
 
+    @property
+    def head_setting(self) -> str | None:
+        """The name of the one that asks for something of the output head."""
+        if self.has_shortlist:
+            return "head"
+        return "quantize_lm_head" if self.quantize_lm_head else None
+
     @classmethod
     def read(cls, additional_config: object, default_activations: str | None) -> Self:
         """Check our entry of `additional_config`. It overrides the checkpoint's default."""

@@ -28,7 +28,8 @@ def _rank(value: PrimExpr) -> PrimExpr:
 
 
 def _cutoff(dtype: str, arch: str) -> PrimFunc:
-    tokens, rows, threads = *T.dynamic("tokens, rows"), 1024
+    tokens, rows = T.dynamic("tokens, rows")
+    threads = 1024
 
     @T.prim_func
     def nvfp4_cutoff(

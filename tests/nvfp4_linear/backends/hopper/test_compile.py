@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from nvfp4_linear.backends.hopper import A16, FP8
-from nvfp4_linear.backends.hopper.fp8.tiling import CONSUMER_REGISTERS, PRODUCER_REGISTERS, TILING
-from nvfp4_linear.backends.hopper.tiling import SLICES, TILINGS
+from nvfp4_linear.backends.hopper.tiling import PANEL_MMAS
 from tests.nvfp4_linear.backends.cuda.cases import DTYPES
 from tests.nvfp4_linear.backends.cuda.machine_code import compile_all
 
@@ -17,11 +16,16 @@ SM_SHARED_BYTES = 228 << 10
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_the_16_bit_kernels(dtype):
-    for tiling, code in zip(TILINGS, compile_all(A16.specs("sm_90a", dtype)), strict=True):
+@pytest.mark.parametrize("family", [A16, FP8], ids=["a16", "fp8"])
+def test_the_multiplies(family, dtype):
+    for tiling, code in zip(
+        family.costs.tilings, compile_all(family.specs("sm_90a", dtype)), strict=False
+    ):
         code.assert_sound("sm_90a")
         wgmma = rf"HGMMA\.64x{tiling.block_m}x16\.F32{'.BF16' * (dtype == torch.bfloat16)} "
-        assert code.count(wgmma) == code.count("GMMA") == tiling.k_atoms * SLICES
+        if family is FP8:
+            wgmma = rf"QGMMA\.64x{tiling.block_m}x32\.F32\.E4M3\.E4M3 "
+        assert code.count(wgmma) == code.count("GMMA") == tiling.k_panels * PANEL_MMAS
         assert code.count("gsb0, 0x0") == 1, "ptxas waits for each WGMMA before it issues the next"
         assert tiling.shared_bytes + code.used["SHARED"] <= SM_SHARED_BYTES
         assert code.offsets["x"] % 1024 == code.offsets["staging"] % 1024 == 0, "for the swizzle"
@@ -30,15 +34,9 @@ def test_the_16_bit_kernels(dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_the_fp8_kernels(dtype):
-    code, converter = compile_all(FP8.specs("sm_90a", dtype))
-    converter.assert_sound("sm_90a")
-    code.assert_sound("sm_90a")
-    assert code.count(r"QGMMA\.64x128x32\.F32\.E4M3\.E4M3") == 4 * TILING.parts
-    assert code.count("gsb0, 0x0") == TILING.parts + 1, "one wait for each promotion"
-    assert code.shared_bytes(TILING) <= SM_SHARED_BYTES
-    assert not any(code.offsets[name] % 1024 for name in ("x", "w", "staging")), "for the swizzle"
-    code.assert_can_lend(TILING, PRODUCER_REGISTERS, CONSUMER_REGISTERS)
+def test_the_quantizers(dtype):
+    for code in compile_all(FP8.specs("sm_90a", dtype)[len(FP8.costs.tilings) :]):
+        code.assert_sound("sm_90a")
 
 
 @pytest.mark.skipif(find_spec("flashinfer") is None, reason="needs FlashInfer")

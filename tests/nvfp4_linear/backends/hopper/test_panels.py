@@ -11,20 +11,20 @@ from tilelang.layout import make_full_bank_swizzled_layout
 
 from nvfp4_linear import backends
 from nvfp4_linear.backends.cuda.compiler import compile_for
-from nvfp4_linear.backends.hopper.kernel import PRELUDE
-from nvfp4_linear.backends.hopper.pipeline import describe_panels, multiply_slice
-from nvfp4_linear.backends.hopper.tiling import TILINGS, HopperTiling
+from nvfp4_linear.backends.hopper.decode import decoder_for
+from nvfp4_linear.backends.hopper.kernel import PRELUDE, describe_panels, wgmma
+from nvfp4_linear.backends.hopper.tiling import A16_TILINGS, HopperTiling
 from nvfp4_linear.backends.kernel_cache import KernelSpec, load_kernels
 from tests.nvfp4_linear.backends.cuda.cases import DTYPES
 from tests.nvfp4_linear.support import same_bits
 
 DEPTHS = (64, 128, 256)
-FORMS = [(tokens, dtype) for tokens in sorted({t.block_m for t in TILINGS}) for dtype in DTYPES]
+FORMS = [(tokens, dtype) for tokens in sorted({t.block_m for t in A16_TILINGS}) for dtype in DTYPES]
 
 
 def running_sums(tokens, dtype, sliced):
     """A kernel that gives each thread's sums after each 64 columns of X."""
-    tiling = HopperTiling(tokens, row_groups=1, k_groups=1, k_atoms=4, stages=1)
+    tiling = HopperTiling(tokens, row_groups=1, k_groups=1, k_panels=4, stages=1)
 
     @T.macro
     def add_panel(panels, first_slice, panel, A, operands, sums, thread):
@@ -33,7 +33,7 @@ def running_sums(tokens, dtype, sliced):
         T.warpgroup_fence_operand(sums, num_regs=tiling.acc_size)
         T.warpgroup_arrive()
         for i in T.unroll(4):
-            multiply_slice(tiling, first_slice + i, operands, i * 4, panels, sums, dtype)
+            wgmma(tiling, decoder_for(dtype), operands, i * 4, panels, first_slice + i, sums, True)
         T.warpgroup_commit_batch()
         T.warpgroup_wait(0)
         T.warpgroup_fence_operand(sums, num_regs=tiling.acc_size)

@@ -27,7 +27,7 @@ _COPIES = [f"nvfp4_{name}" for name in STORED_NAMES]
 MOST_SHORTLISTED_TOKENS = 128
 
 
-class TiedHeadMethod(LinearMethodBase):
+class CopiedHeadMethod(LinearMethodBase):
     """The head's `weight` stays in floats, and may be the embeddings' own."""
 
     def __init__(self, settings: Settings) -> None:
