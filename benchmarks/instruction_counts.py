@@ -27,7 +27,7 @@ from nvfp4_linear.backends.mi300 import compiler, tiling
 from nvfp4_linear.backends.sm120 import FP4
 
 DTYPE = torch.bfloat16
-RTX_5090 = Chip(sms=170, l2_bytes=96 << 20)
+RTX_5090 = Chip(sms=170, l2_bytes=96 << 20, bandwidth=1792)
 MI300X_COMPUTE_UNITS = 304
 LLAMA_ROWS = (4096, 6144, 28672)  # of Llama 3.1 8B's layers
 

@@ -11,16 +11,20 @@ from nvfp4_linear.backends.cuda.schedule import Plan, Problem, ceildiv, schedule
 from nvfp4_linear.backends.cuda.tiling import Tiling
 
 ATOM_WEIGHTS = 64 * 64
+_SHARED_LPDDR = 273  # GB/s of DGX Spark and Thor, whose clock is not counted as the others' is
 
 
 class Chip(NamedTuple):
     sms: int
     l2_bytes: int
+    bandwidth: float  # GB/s, which is bytes a nanosecond
 
     @classmethod
     def of(cls, device: torch.device | int) -> Self:
-        properties = torch.cuda.get_device_properties(device)
-        return cls(properties.multi_processor_count, properties.L2_cache_size)
+        gpu = torch.cuda.get_device_properties(device)
+        double_rate = 2 * gpu.memory_clock_rate / 1e6 * gpu.memory_bus_width / 8
+        bandwidth = _SHARED_LPDDR if gpu.is_integrated else double_rate
+        return cls(gpu.multi_processor_count, gpu.L2_cache_size, bandwidth)
 
 
 class Rates(NamedTuple):
@@ -32,7 +36,7 @@ class Rates(NamedTuple):
     signal: float = 1500  # from one worker to another; the fit's 900 splits tiny layers too soon
     send: float = 0.045  # one partial sum
     collect: float = 0.05  # one partial sum
-    byte: float = 2.6e-4  # from the GPU's memory, with all SMs reading
+    read: float = 0.87  # times what the bytes take at the chip's bandwidth
     throttle: float = 1.08  # times an SM's mean load: the clock drops when all are busy
     reread: float = 7e-5  # a byte that missed L2: memory's power comes out of the SMs' budget
 
@@ -91,7 +95,7 @@ class CostModel:
                 reread = split_tiles * k_tiles * self._bytes_missed(problem, tiling, chip)
         mean_load = tiles * k_tiles * k_tile / chip.sms
         throttled = rates.throttle * mean_load + reread * rates.reread
-        slowest = _smooth_max(busiest, (read + reread) * rates.byte, throttled)
+        slowest = _smooth_max(busiest, (read + reread) * rates.read / chip.bandwidth, throttled)
         return rates.launch + reduction + slowest
 
     def _bytes_missed(self, problem: Problem, tiling: Tiling, chip: Chip) -> float:

@@ -9,6 +9,7 @@ nvfp4_linear/fusion.py states the fused steps.
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import tilelang.language as T
@@ -270,6 +271,10 @@ def store_tile(
         T.tma_store_arrive()
 
 
+def _scaled(acc: Buffer, terms: Buffer, token: PrimExpr, r: PrimExpr) -> PrimExpr:
+    return acc[acc_index(token, r)] * terms[2 * r] + terms[2 * r + 1]
+
+
 @T.macro
 def stage_tile(
     tiling: HopperTiling, out: Epilogue, stage: PrimExpr, coord: HopperCoord, acc: Buffer
@@ -278,7 +283,7 @@ def stage_tile(
     terms = T.alloc_local((4,), T.float32)
     for i in T.vectorized(4):
         terms[i] = out.row_terms[stage, (group * ATOM + 2 * q) * 2 + i]
-    result = lambda token, r: acc[acc_index(token, r)] * terms[2 * r] + terms[2 * r + 1]  # noqa: E731
+    result = partial(_scaled, acc, terms)
 
     if not out.is_gated:
         for token in T.unroll(tiling.acc_size // 2):

@@ -53,9 +53,6 @@ from nvfp4_linear.backends.hopper.tiling import (
 )
 
 PRELUDE = prelude(E4M3_HEADER, Path(__file__).with_suffix(".cuh"))
-# Weights that a block asks L2 for while the kernel before still runs. Three times as many were
-# about 2% slower on an H100, and none 4% slower.
-PREFETCH_BYTES = 32 << 10
 _PREFETCH_ATOMS = 4  # that one thread asks for at a time
 _RUNS = 3  # a TMA box is at most 256 elements wide, so an atom is moved as three runs
 _PROMOTION = 4096  # columns that FP8 WGMMA adds up by itself
@@ -102,6 +99,7 @@ def program(tiling: HopperTiling, dtype: str, arch: str) -> PrimFunc:
         eps: T.float32,
         Upcoming: T.Tensor((next_down, next_across, ATOM_WORDS), T.int32),
         upcoming_atoms: T.int32,
+        early_atoms: T.int32,
     ) -> None:
         with T.Kernel(workers, threads=tiling.threads, prelude=PRELUDE) as block:
             gate = epilogue.Gate(gate_limit, up_limit, linear, cubic, offset)
@@ -121,7 +119,7 @@ def program(tiling: HopperTiling, dtype: str, arch: str) -> PrimFunc:
                 if tiling.lends_registers:
                     T.dec_max_nreg(tiling.producer_registers)
                 if warp == tiling.consumers // WARP:
-                    produce(tiling, stages, scheduler, X, W, thread % WARP)
+                    produce(tiling, stages, scheduler, X, W, early_atoms, thread % WARP)
                     first = thread % WARP * workers + block
                     prefetch_strips(Upcoming, upcoming_atoms, first, WARP * workers)
                 else:
@@ -164,6 +162,7 @@ def produce(
     scheduler: TileScheduler,
     X: Buffer,
     W: Buffer,
+    early_atoms: PrimExpr,
     lane: PrimExpr,
 ) -> None:
     state = start_state(is_producer=True)
@@ -171,7 +170,7 @@ def produce(
         work = get_work(tiling, scheduler, index)
         strip, token = once(scheduler.first_strip(work, ATOM)), once(scheduler.x_token(work))
         if index == 0:
-            prefetch_tile(tiling, work, W, strip, lane)
+            prefetch_tile(tiling, work, W, early_atoms, strip, lane)
             T.pdl_sync()
         for k_tile in T.unroll(work.k_begin, work.k_end, unroll_factor=1):
             producer_acquire(stages.pipeline, state)
@@ -211,13 +210,18 @@ def load_stage(
 
 @T.macro
 def prefetch_tile(
-    tiling: HopperTiling, work: WorkTile, W: Buffer, strip: PrimExpr, lane: PrimExpr
+    tiling: HopperTiling,
+    work: WorkTile,
+    W: Buffer,
+    atoms: PrimExpr,
+    strip: PrimExpr,
+    lane: PrimExpr,
 ) -> None:
     """Only into L2, which stays right even if the kernel before is writing these weights."""
     first = work.k_begin * tiling.stage_atoms
     end = T.min(work.k_end * tiling.stage_atoms, W.shape[1])
-    size = T.min(end - first, PREFETCH_BYTES // (tiling.row_groups * ATOM_BYTES)) * ATOM_BYTES
-    if lane < tiling.row_groups and strip + lane < W.shape[0]:
+    size = T.min(end - first, atoms // tiling.row_groups) * ATOM_BYTES
+    if lane < tiling.row_groups and strip + lane < W.shape[0] and size > 0:
         call("prefetch", T.access_ptr(W[strip + lane, first, 0], "r"), size)
 
 

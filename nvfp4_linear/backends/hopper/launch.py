@@ -7,29 +7,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nvfp4_linear.backends.cuda.cost import Chip
 from nvfp4_linear.backends.cuda.launch import Kernels, Launch, Routing, empty
 from nvfp4_linear.backends.cuda.schedule import ceildiv
 from nvfp4_linear.backends.cuda.tiling import ROW_ALIGNMENT, WARP
 from nvfp4_linear.backends.hopper.layout import ATOM, ATOM_BYTES, ATOM_WORDS
-from nvfp4_linear.backends.hopper.tiling import QUANTIZER_THREADS, QUANTIZER_VECTORS
+from nvfp4_linear.backends.hopper.tiling import QUANTIZER_THREADS, QUANTIZER_VECTORS, SPREAD_BLOCKS
 from nvfp4_linear.fusion import SQUARES_WIDTH, UNFUSED, Fused, Fusion, Step
 from nvfp4_linear.moe.activation import Activation
 from nvfp4_linear.weight import Prepared
 
 _MAX_NORM_COLUMNS = QUANTIZER_THREADS * QUANTIZER_VECTORS[True] * ROW_ALIGNMENT
-QUANTIZERS = [(n, b) for n in (False, True) for b in (1, 2, 4)]
+QUANTIZERS = [(has_norm, is_spread) for has_norm in (False, True) for is_spread in (False, True)]
 UPCOMING_BYTES = 10 << 20  # of the next linear's weights, asked for at the end of a multiply
 
 
 class HopperKernels(Kernels):
     takes_unsorted_routes = True
+    early_bytes = 32 << 10  # of its weights, that a block asks L2 for before its inputs are ready
 
     def options(self) -> dict[str, Any]:
         experts = super().options() | {"top": 0, "groups_are_ready": 0}
         no_floats = self.absent(torch.float32, 0)
         epilogue = {"TokenScale": no_floats, "Squares": no_floats, "steps": 0} | _gate(Activation())
         upcoming = {"Upcoming": self.absent(torch.int32, 0, ATOM_WORDS), "upcoming_atoms": 0}
-        return experts | epilogue | self.norm_options() | upcoming
+        early = {"early_atoms": self.early_bytes // ATOM_BYTES}
+        return experts | epilogue | self.norm_options() | upcoming | early
 
     def norm_options(self) -> dict[str, Any]:
         no_matrix = self.absent(self.dtype, 0)
@@ -67,6 +70,7 @@ class FP8Kernels(HopperKernels):
     """The quantizer runs first, and takes on the norm, or the scatter of experts' inputs."""
 
     scatters = True
+    early_bytes = 96 << 10  # enough to keep memory busy while the quantizer runs
 
     @functools.cached_property
     def quantizer_options(self) -> dict[str, Any]:
@@ -107,10 +111,9 @@ class FP8Kernels(HopperKernels):
             items = len(rows)
         x8 = empty((height, ceildiv(columns, ATOM) * ATOM), torch.uint8)
         scales = empty((height, 1), torch.float32)
-        lanes_log2, per_sm = _lanes_log2(items, columns, has_norm)
-        self.helpers[QUANTIZERS.index((has_norm, per_sm))](
-            x, x8, scales, items, lanes_log2, *options.values()
-        )
+        lanes_log2, is_spread = _plan_quantizer(items, columns, has_norm, self.device)
+        quantizer = self.helpers[QUANTIZERS.index((has_norm, is_spread))]
+        quantizer(x, x8, scales, items, lanes_log2, *options.values())
         return x8, scales, options["NewResidual"] if has_norm else None
 
 
@@ -133,13 +136,18 @@ def _options(y: Tensor, fusion: Fusion, routing: Routing | None) -> dict[str, An
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _lanes_log2(items: int, columns: int, has_norm: bool) -> tuple[int, int]:
-    """Few tokens are spread over more threads, unless that would reorder a norm's sum."""
+def _plan_quantizer(
+    items: int, columns: int, has_norm: bool, device: torch.device
+) -> tuple[int, bool]:
+    """The log2 of a token's threads, and whether the blocks are few enough to be spread.
+
+    Few tokens get more threads each, unless that would reorder a norm's sum.
+    """
     vectors = 2 if has_norm else min(ceildiv(items * columns, 1 << 18), QUANTIZER_VECTORS[False])
     lanes = ceildiv(columns, ROW_ALIGNMENT * vectors)
     log2 = (min(max(lanes, WARP), QUANTIZER_THREADS) - 1).bit_length()
     blocks = ceildiv(items << log2, QUANTIZER_THREADS)
-    return log2, 4 if items <= 64 or blocks > 264 else ceildiv(blocks, 132)
+    return log2, blocks <= SPREAD_BLOCKS * Chip.of(device).sms
 
 
 def _prefetch(weight: Tensor | None) -> dict[str, Any]:

@@ -27,9 +27,11 @@ from nvfp4_linear.backends.cuda.tiling import WARP
 from nvfp4_linear.backends.hopper.epilogue import Norm, inverse_rms
 from nvfp4_linear.backends.hopper.kernel import PRELUDE
 from nvfp4_linear.backends.hopper.tiling import QUANTIZER_THREADS as THREADS
-from nvfp4_linear.backends.hopper.tiling import QUANTIZER_VECTORS
+from nvfp4_linear.backends.hopper.tiling import QUANTIZER_VECTORS, SPREAD_BLOCKS
 from nvfp4_linear.format import E4M3_MAX
 from nvfp4_linear.fp8 import MIN_AMAX
+
+_SM_WORDS = (228 << 10) // 4  # of shared memory
 
 
 class Share(NamedTuple):
@@ -40,13 +42,13 @@ class Share(NamedTuple):
     stride: PrimExpr
 
 
-def program(has_norm: bool, blocks_per_sm: int, dtype: str, arch: str) -> PrimFunc:
+def program(has_norm: bool, is_spread: bool, dtype: str, arch: str) -> PrimFunc:
     x_rows, columns, rows, padded = T.dynamic("x_rows, columns, rows, padded")
     mapped, copies, added, width = T.dynamic("mapped, copies, added, width")
     vectors = QUANTIZER_VECTORS[has_norm]
     # Blocks that start while the kernel before ends would crowd onto the first SMs to come free.
     # Asking for shared memory spreads them.
-    scratch_words = THREADS // WARP if blocks_per_sm == 4 else (228 << 8) // (blocks_per_sm + 1)
+    scratch_words = _SM_WORDS // (SPREAD_BLOCKS + 1) if is_spread else THREADS // WARP
 
     @T.prim_func
     def nvfp4_to_fp8(

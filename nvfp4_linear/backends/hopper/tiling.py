@@ -11,6 +11,7 @@ PANEL_MMAS = 4
 EPILOGUE_STAGES = 2
 QUANTIZER_THREADS = 256  # few enough to share an SM with a multiply, and so to start early
 QUANTIZER_VECTORS = {False: 8, True: 4}  # that a thread holds, without and with a norm
+SPREAD_BLOCKS = 2  # of a spread quantizer, that an SM has room for
 
 _LANE_REGISTERS = 512  # what the warps on one of an SM's four schedulers share
 _WORKING_REGISTERS = 72  # what a consumer can use beside its accumulators
@@ -126,6 +127,7 @@ class HopperCoord(ThreadCoord):
 A16_TILINGS: dict[Tiling, float] = {
     HopperTiling(block_m=8, row_groups=1, k_groups=2, k_panels=4, stages=7): 78,
     HopperTiling(block_m=16, row_groups=1, k_groups=2, k_panels=4, stages=6): 80,
+    HopperTiling(block_m=16, row_groups=3, k_groups=1, k_panels=2, stages=10): 76,
     HopperTiling(block_m=32, row_groups=1, k_groups=3, k_panels=2, stages=5): 87,
     HopperTiling(block_m=32, row_groups=2, k_groups=1, k_panels=4, stages=6): 87,
     HopperTiling(block_m=64, row_groups=1, k_groups=2, k_panels=2, stages=4): 111,

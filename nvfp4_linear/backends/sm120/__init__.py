@@ -19,7 +19,7 @@ from nvfp4_linear.backends.sm120.tiling import TILINGS
 # Up to this many tokens, 16-bit MMAs keep up with an RTX 5090's memory, by its published rates:
 # 209 TFLOP/s and 1.79 TB/s. The other chips of the family have more arithmetic for each byte.
 FEW_TOKENS = 32
-_RATES = mma.RATES._replace(byte=1 / 1790)
+_RATES = mma.RATES._replace(read=1)
 
 
 class FP4Kernels(Kernels):

@@ -113,6 +113,6 @@ def test_there_is_room_for_the_tiles_of_any_routing(counts, tile_tokens):
 def test_tiles_grow_with_the_load(routes, least, most):
     shapes = [(1536, 2048), (2048, 768)]
     tokens, (up, down) = choose_tiles(
-        A16.costs, Chip(132, 50 << 20), Load(routes, 128), shapes, False
+        A16.costs, Chip(132, 50 << 20, 3352), Load(routes, 128), shapes, False
     )
     assert least <= tokens <= min(most, up.block_m, down.block_m)

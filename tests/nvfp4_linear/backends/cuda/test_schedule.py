@@ -1,7 +1,10 @@
 """Schedules, walked as their docstring says, and the choice between them."""
 
 from collections import defaultdict
+from types import SimpleNamespace
 
+import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,7 +17,7 @@ problems = st.builds(Problem, st.integers(1, 3000), st.integers(1, 9000), st.int
 sm_counts = st.sampled_from([1, 7, 16, 78, 114, 132])
 MODELS = [family.costs for family, _ in FAMILIES.values()]
 TILINGS = [tiling for model in MODELS for tiling in model.tilings]
-L2_BYTES = 50 << 20
+H100 = Chip(sms=132, l2_bytes=50 << 20, bandwidth=3352)
 
 
 @settings(max_examples=200)
@@ -40,27 +43,34 @@ def test_evened_tiles_are_as_many_and_no_wider(problem, tiling):
 
 @given(problems, sm_counts, st.sampled_from(MODELS))
 def test_a_chosen_plan_is_one_of_the_problems_own(problem, sms, model):
-    tiling, schedule = model.choose_plan(problem, Chip(sms, L2_BYTES), False)
+    tiling, schedule = model.choose_plan(problem, H100._replace(sms=sms), False)
     assert schedule in schedules(problem, tiling, sms)
 
 
 @given(problems, sm_counts, st.sampled_from(MODELS))
 def test_a_batch_invariant_plan_never_splits_a_sum(problem, sms, model):
-    tiling, schedule = model.choose_plan(problem, Chip(sms, L2_BYTES), True)
+    tiling, schedule = model.choose_plan(problem, H100._replace(sms=sms), True)
     assert (tiling.k_groups, schedule.split_tiles) == (1, 0)
 
 
 def test_a_narrow_layer_is_spread_over_the_gpu():
-    assert (
-        A16.costs.choose_plan(Problem(1, 1024, 16384), Chip(132, L2_BYTES), False).schedule.workers
-        > 60
-    )
+    assert A16.costs.choose_plan(Problem(1, 1024, 16384), H100, False).schedule.workers > 60
 
 
 def test_the_tiles_of_a_long_prefill_pass_the_same_columns_together():
     """Out of step, each would read its own copy of an X that is far larger than L2."""
     for tokens in range(2048, 16384, 1000):
-        _, schedule = A16.costs.choose_plan(
-            Problem(tokens, 4096, 14336), Chip(132, L2_BYTES), False
-        )
+        _, schedule = A16.costs.choose_plan(Problem(tokens, 4096, 14336), H100, False)
         assert schedule.span % schedule.share == 0, tokens
+
+
+@pytest.mark.parametrize(
+    "kilohertz, bits, is_integrated, published",
+    [(2_619_000, 5120, 0, 3350), (14_001_000, 512, 0, 1792), (8_533_000, 256, 1, 273)],
+    ids=["H100", "RTX 5090", "DGX Spark"],
+)
+def test_the_bandwidth_is_the_devices_own(monkeypatch, kilohertz, bits, is_integrated, published):
+    gpu = SimpleNamespace(multi_processor_count=48, L2_cache_size=24 << 20)
+    gpu.memory_clock_rate, gpu.memory_bus_width, gpu.is_integrated = kilohertz, bits, is_integrated
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
+    assert Chip.of(0).bandwidth == pytest.approx(published, rel=0.01)
