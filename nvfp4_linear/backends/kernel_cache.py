@@ -1,6 +1,6 @@
 """Compile TileLang kernels in parallel, and keep them on disk for every later process.
 
-    <cache>/<hash of the source and of TileLang's version>/<kernel>.so, .sha256, .lock and .cu
+    <cache>/<hash of the library and of TileLang's version>/<kernel>.so, .sha256, .lock and .cu
 
 An entry counts only if its checksum matches, so a damaged one is simply built again. The
 .cu file is the generated source. An AMD kernel is a bare code object, .hsaco, in place of the .so.
@@ -28,6 +28,7 @@ from nvfp4_linear.errors import CompileError, KernelError
 logger = logging.getLogger("nvfp4_linear")
 
 CACHE_VARIABLE = "NVFP4_TL_CACHE_DIR"
+_LIBRARY = Path(__file__).parents[1]
 _BYTES_PER_JOB = 1 << 30  # about twice what nvcc takes for one kernel
 _DIAGNOSTIC = re.compile(r"\b(error|fatal) *: *\S")
 
@@ -37,7 +38,7 @@ class KernelSpec:
     """A kernel that can be built. `compile` gives a `tilelang.JITKernel`, or its like."""
 
     name: str  # unique among the kernels of `sources`, and safe as a file name
-    sources: Path  # the folder under which the files that define it lie
+    sources: Path  # the folder that defines it; the whole library counts as well
     compile: Callable[[], Any]  # what it gives has `export_library` and `get_kernel_source`
     suffix: str = ".so"
 
@@ -113,13 +114,17 @@ def _free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def _cache_folder(sources: Path) -> Path:
+    """Every file counts, whatever its type, since a kernel may take a constant from any."""
     try:  # without importing TileLang, which breaks other libraries on ROCm
         versions = [metadata.version(name) for name in ("tilelang", "apache-tvm-ffi")]
     except metadata.PackageNotFoundError as error:
         raise CompileError(f"{error.name} is not installed. Run `pip install tilelang`.") from None
     digest = hashlib.sha256(repr([*versions, platform.machine()]).encode())
-    for file in sorted(path for path in sources.rglob("*") if path.suffix in (".py", ".cuh")):
-        digest.update(bytes(file.relative_to(sources)) + hashlib.sha256(file.read_bytes()).digest())
+    for folder in [_LIBRARY] if sources.is_relative_to(_LIBRARY) else [_LIBRARY, sources]:
+        for file in sorted(folder.rglob("*")):
+            if file.is_file() and file.parent.name != "__pycache__":
+                digest.update(bytes(file.relative_to(folder)))
+                digest.update(hashlib.sha256(file.read_bytes()).digest())
     return cache_root() / digest.hexdigest()[:16]
 
 

@@ -1,12 +1,14 @@
 """The kernel cache, with a stand-in for the compiler."""
 
 import multiprocessing
+import shutil
 import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+import nvfp4_linear
 from nvfp4_linear.backends import kernel_cache
 from nvfp4_linear.backends.kernel_cache import KernelSpec, build_kernels, compile_jobs
 from nvfp4_linear.errors import CompileError, KernelError
@@ -15,8 +17,9 @@ from nvfp4_linear.errors import CompileError, KernelError
 @pytest.fixture
 def sources(tmp_path, monkeypatch):
     monkeypatch.setenv(kernel_cache.CACHE_VARIABLE, str(tmp_path / "cache"))
-    (tmp_path / "kernel.py").write_text("first")
-    (tmp_path / "kernel.cuh").write_text("first")
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/kernel.py").write_text("first")
+    (tmp_path / "code/kernel.cuh").write_text("first")
     return tmp_path
 
 
@@ -31,7 +34,8 @@ def build(sources: Path, names=("a",)) -> list[Path]:
             print(" and half", end="", file=library)
 
     kernel = SimpleNamespace(export_library=export, get_kernel_source=lambda: "source")
-    libraries = build_kernels([KernelSpec(name, sources, lambda: kernel) for name in names])
+    specs = [KernelSpec(name, sources / "code", lambda: kernel) for name in names]
+    libraries = build_kernels(specs)
     assert all(library.read_text() == "half and half" for library in libraries)
     return libraries
 
@@ -68,11 +72,29 @@ def test_a_damaged_entry_is_rebuilt(sources, suffix, damage):
 def test_a_change_of_source_or_of_tilelang_invalidates(sources, monkeypatch):
     build(sources)
     for name in ("kernel.py", "kernel.cuh"):
-        (sources / name).write_text("second")
+        (sources / "code" / name).write_text("second")
         build(sources)
     monkeypatch.setattr(kernel_cache.metadata, "version", lambda _: "9.9")
     build(sources)
     assert compiles(sources) == ["a"] * 4
+
+
+@pytest.mark.parametrize("backend", ["backends/mi300", "backends"])
+def test_any_file_of_the_library_invalidates_but_bytecode_and_its_place_do_not(
+    tmp_path, monkeypatch, backend
+):
+    installed = Path(nvfp4_linear.__file__).parent
+    seen = [kernel_cache._cache_folder(installed / backend)]
+    library = shutil.copytree(installed, tmp_path / "nvfp4_linear")
+    monkeypatch.setattr(kernel_cache, "_LIBRARY", library)
+    (library / "__pycache__").mkdir(exist_ok=True)
+    (library / "__pycache__/new.pyc").write_text("new")
+    assert kernel_cache._cache_folder(library / backend) == seen[0]
+    for name in "fp8.py", "format.py", "moe/activation.py", "backends/cuda/common.cuh", "new.h":
+        with (library / name).open("a") as file:
+            file.write("\n")
+        seen.append(kernel_cache._cache_folder(library / backend))
+    assert len(set(seen)) == len(seen)
 
 
 def test_a_failed_compile_names_the_kernel_and_leaves_no_entry(sources):
@@ -80,7 +102,7 @@ def test_a_failed_compile_names_the_kernel_and_leaves_no_entry(sources):
         raise FileNotFoundError("nvcc")
 
     with pytest.raises(CompileError, match=r"compile the kernel a\. It needs g\+\+ and nvcc"):
-        build_kernels([KernelSpec("a", sources, fail)])
+        build_kernels([KernelSpec("a", sources / "code", fail)])
     assert not list(sources.rglob("*.so"))
 
 
@@ -89,13 +111,13 @@ def test_a_failed_compile_gives_the_compilers_line_and_not_the_source(sources):
         raise RuntimeError("int x;\nCompilation error:\nk.cu(3): error: no x\n1 error detected")
 
     with pytest.raises(CompileError, match=r"The cause: k\.cu\(3\): error: no x$"):
-        build_kernels([KernelSpec("a", sources, fail)])
+        build_kernels([KernelSpec("a", sources / "code", fail)])
 
 
 def test_a_library_that_does_not_load_is_a_kernel_error(sources):
     build(sources)
     with pytest.raises(KernelError, match="could not load"):
-        kernel_cache.load_kernels([KernelSpec("a", sources, None)])
+        kernel_cache.load_kernels([KernelSpec("a", sources / "code", None)])
 
 
 def test_a_cache_that_cannot_be_written_names_the_remedy(sources):
