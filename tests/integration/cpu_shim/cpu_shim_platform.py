@@ -2,7 +2,10 @@
 
 from unittest import mock
 
+import torch
 from vllm.platforms.cpu import CpuPlatform
+
+torch.cpu._is_amx_tile_supported = lambda: False  # or vLLM picks native kernels where it has AMX
 
 
 class ShimPlatform(CpuPlatform):
