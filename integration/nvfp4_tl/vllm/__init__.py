@@ -24,12 +24,8 @@ patterns.py       finds those in a graph
 compile_cache.py  keeps torch.compile's cached graphs apart
 """
 
-from vllm.logger import init_logger
-
 from nvfp4_linear.backends import Choice
-
-# vLLM may process a layer twice. It deletes this attribute of the layer when weights are reloaded.
-PROCESSED = "_already_called_process_weights_after_loading"
+from nvfp4_tl.vllm_internals import init_logger
 
 logger = init_logger("vllm.nvfp4_tl")  # vLLM prints only the loggers under its own
 

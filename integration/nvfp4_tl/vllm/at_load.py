@@ -3,14 +3,13 @@
 import torch
 from torch import Tensor
 from torch.nn import Parameter
-from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
 
 from nvfp4_linear.quantize import absmax, global_scale_for, quantize
 from nvfp4_linear.weight import NVFP4Weight
 from nvfp4_tl.vllm.checks import FLOATS, expect
 from nvfp4_tl.vllm.loader import Loader
 from nvfp4_tl.vllm.shard import PartId
+from nvfp4_tl.vllm_internals import LinearBase, initialize_online_processing
 
 
 class QuantizingLoader(Loader):

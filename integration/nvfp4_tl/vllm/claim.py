@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
-
 from nvfp4_linear.checkpoint.base import Format
 from nvfp4_linear.checkpoint.config import QUANT_METHOD
 from nvfp4_linear.checkpoint.formats import FORMATS, describe
@@ -12,6 +10,7 @@ from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.checkpoint.index import Index
 from nvfp4_linear.checkpoint.modelopt import SETTINGS_FILE
 from nvfp4_linear.errors import NVFP4Error
+from nvfp4_tl.vllm_internals import get_hf_file_to_dict
 
 
 def claimed_index(

@@ -9,10 +9,9 @@ is shared by the copies of the config that submodels compile under.
 
 import hashlib
 
-from vllm.config import CompilationConfig
-
 from nvfp4_linear import ops
 from nvfp4_linear.backends import Prepared
+from nvfp4_tl.vllm_internals import CompilationConfig
 
 _ENTRY = "+nvfp4_tl."
 

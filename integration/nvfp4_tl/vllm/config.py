@@ -14,11 +14,6 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 import transformers
 from torch import nn
-from vllm.config import VllmConfig, get_current_vllm_config, get_current_vllm_config_or_none
-from vllm.model_executor.layers.quantization.base_config import (
-    QuantizationConfig,
-    QuantizeMethodBase,
-)
 
 from nvfp4_linear.checkpoint.base import FP8_KV_CACHE
 from nvfp4_linear.checkpoint.config import QUANT_METHOD
@@ -37,13 +32,18 @@ from nvfp4_tl.vllm.claim import claimed_index
 from nvfp4_tl.vllm.headers import read_headers
 from nvfp4_tl.vllm.layers import Layers, Mixture
 from nvfp4_tl.vllm.settings import Settings
+from nvfp4_tl.vllm_internals import (
+    QuantizationConfig,
+    QuantizeMethodBase,
+    VllmConfig,
+    get_current_vllm_config,
+    get_current_vllm_config_or_none,
+)
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
-    from vllm.model_executor.layers.fused_moe import RoutedExperts
-    from vllm.model_executor.layers.linear import LinearBase
-    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
-    from vllm.model_executor.models.utils import WeightsMapper
+
+    from nvfp4_tl.vllm_internals import LinearBase, ParallelLMHead, RoutedExperts, WeightsMapper
 
 _DRAFT = "draft_model."  # comes before the names of a speculative draft's layers
 _GPT_OSS = "gpt_oss"
@@ -105,7 +105,7 @@ class NVFP4Config(QuantizationConfig):
 
     @classmethod
     def override_quantization_method(
-        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
+        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None, **_: Any
     ) -> str | None:
         """Claim another tool's checkpoint under our flag, which vLLM would quietly overrule."""
         if QUANT_METHOD not in (user_quant, hf_quant_cfg.get("quant_method")):
@@ -144,7 +144,7 @@ class NVFP4Config(QuantizationConfig):
     @staticmethod
     def get_cache_scale_mapper() -> WeightsMapper:
         """ModelOpt puts KV scales under k_proj and v_proj in any model; vLLM expects only some."""
-        from vllm.model_executor.models.utils import WeightsMapper
+        from nvfp4_tl.vllm_internals import WeightsMapper
 
         rules = {
             re.compile(r"\.[kv]_proj\.([kv])_scale$"): r".attn.\1_scale",
@@ -169,14 +169,13 @@ class NVFP4Config(QuantizationConfig):
         return Settings.read(get_current_vllm_config().additional_config, default)
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> QuantizeMethodBase | None:
-        from vllm.model_executor.layers.fused_moe import RoutedExperts
-        from vllm.model_executor.layers.linear import LinearBase
-        from vllm.model_executor.layers.vocab_parallel_embedding import (
+        from nvfp4_tl.vllm.kv_cache import NVFP4KVCacheMethod, uses_kv_scales
+        from nvfp4_tl.vllm_internals import (
+            LinearBase,
             ParallelLMHead,
+            RoutedExperts,
             VocabParallelEmbedding,
         )
-
-        from nvfp4_tl.vllm.kv_cache import NVFP4KVCacheMethod, uses_kv_scales
 
         prefix = prefix.removeprefix(_DRAFT)
         if isinstance(layer, LinearBase):
@@ -192,12 +191,11 @@ class NVFP4Config(QuantizationConfig):
         return NVFP4KVCacheMethod(self) if uses_kv_scales(layer) else None
 
     def _linear_method(self, layer: LinearBase, prefix: str) -> QuantizeMethodBase:
-        from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-
         from nvfp4_tl.vllm.at_load import QuantizingLoader
         from nvfp4_tl.vllm.fp8 import fp8_method
         from nvfp4_tl.vllm.linear import NVFP4LinearMethod
         from nvfp4_tl.vllm.stored import StoredLoader
+        from nvfp4_tl.vllm_internals import UnquantizedLinearMethod
 
         names = self.layers.sources(prefix, self.packed_modules_mapping)
         if (scheme := self.layers.claim(names)) == UNQUANTIZED:
@@ -319,6 +317,6 @@ def _empty_model(hf_config: PreTrainedConfig) -> transformers.PreTrainedModel | 
 
 def _must_have_head() -> bool:
     """Only the last stage of a pipeline has one, and a draft may borrow its target's."""
-    from vllm.distributed import get_pp_group
+    from nvfp4_tl.vllm_internals import get_pp_group
 
     return get_pp_group().is_last_rank and get_current_vllm_config().speculative_config is None

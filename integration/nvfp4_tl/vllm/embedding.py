@@ -5,15 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
-from vllm.model_executor.utils import replace_parameter
 
 from nvfp4_linear.weight import row_spans
-from nvfp4_tl.vllm import PROCESSED
 from nvfp4_tl.vllm.loader import Loader
 from nvfp4_tl.vllm.shard import Shard
+from nvfp4_tl.vllm_internals import (
+    PROCESSED,
+    QuantizeMethodBase,
+    VocabParallelEmbedding,
+    get_current_vllm_config,
+    replace_parameter,
+)
 
 _CHUNK_WEIGHTS = 1 << 24  # in float32 at a time
 

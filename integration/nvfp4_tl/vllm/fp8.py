@@ -2,18 +2,6 @@
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
-from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
-    CompressedTensorsConfig,
-)
-from vllm.model_executor.layers.quantization.fp8 import Fp8Config
-from vllm.model_executor.layers.quantization.modelopt import (
-    ModelOptFp8Config,
-    ModelOptMxFp8Config,
-    build_linear_method,
-)
 
 from nvfp4_linear.checkpoint.base import Contents, Description, Format
 from nvfp4_linear.checkpoint.compressed_tensors import CompressedTensors
@@ -22,6 +10,16 @@ from nvfp4_linear.checkpoint.layer import Layer
 from nvfp4_linear.checkpoint.modelopt import ModelOpt
 from nvfp4_linear.checkpoint.scheme import MXFP8, WHOLE, Scheme
 from nvfp4_tl.vllm import logger
+from nvfp4_tl.vllm_internals import (
+    CompressedTensorsConfig,
+    Fp8Config,
+    LinearBase,
+    ModelOptFp8Config,
+    ModelOptMxFp8Config,
+    QuantizeMethodBase,
+    RoutedExperts,
+    build_linear_method,
+)
 
 
 def fp8_method(

@@ -12,14 +12,18 @@ from typing import Any, cast
 import torch
 from torch import fx
 from torch._inductor.pattern_matcher import stable_topological_sort
-from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
-from vllm.config import CompilationConfig, CompilationMode
 
 from nvfp4_linear import fused_ops, ops
 from nvfp4_linear.backends import BACKENDS, Prepared
 from nvfp4_linear.fusion import Fusion, Step
 from nvfp4_linear.moe import Activation
 from nvfp4_tl.vllm import logger, patterns
+from nvfp4_tl.vllm_internals import (
+    CompilationConfig,
+    CompilationMode,
+    InductorPass,
+    get_pass_context,
+)
 
 _HOOK = "post_grad_custom_post_pass"
 _UNFUSED: dict[str, Any] = {"steps": 0, "residual": None, "norm_weight": None, "squares": None}

@@ -7,20 +7,20 @@ from types import MethodType
 from typing import Any
 
 from torch import Tensor
-from vllm import envs
-from vllm.distributed import tensor_model_parallel_all_gather
-from vllm.model_executor.layers.linear import LinearMethodBase
-from vllm.model_executor.layers.vocab_parallel_embedding import (
-    ParallelLMHead,
-    UnquantizedEmbeddingMethod,
-)
-from vllm.model_executor.utils import refill_derived
 
 from nvfp4_linear import fused_ops, ops
 from nvfp4_linear.backends import choose_backend
 from nvfp4_linear.quantize import absmax, global_scale_for, quantize
 from nvfp4_linear.weight import STORED_NAMES
 from nvfp4_tl.vllm.settings import Settings
+from nvfp4_tl.vllm_internals import (
+    LinearMethodBase,
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+    envs,
+    refill_derived,
+    tensor_model_parallel_all_gather,
+)
 
 _COPIES = [f"nvfp4_{name}" for name in STORED_NAMES]
 # With more, the multiply is bound by arithmetic, and the float head is as fast as two passes.

@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
-from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from nvfp4_linear.checkpoint.headers import Spec, read_specs
 from nvfp4_tl.vllm import logger
+from nvfp4_tl.vllm_internals import get_safetensors_params_metadata
 
 
 def read_headers(model: str, revision: str | None) -> dict[str, Spec]:

@@ -4,11 +4,10 @@ import math
 from collections.abc import Callable
 
 from torch import Tensor, nn
-from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
-from vllm.v1.kv_cache_interface import is_quantized_kv_cache
 
 from nvfp4_linear.checkpoint.layer import REMEDY
 from nvfp4_linear.errors import NVFP4Error
+from nvfp4_tl.vllm_internals import BaseKVCacheMethod, is_quantized_kv_cache
 
 
 def uses_kv_scales(layer: nn.Module) -> bool:

@@ -7,24 +7,25 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from vllm import envs
-from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.linear import (
-    LinearBase,
-    LinearMethodBase,
-    register_weight_loader_v2_supported_method,
-)
-from vllm.model_executor.utils import replace_parameter
 
 from nvfp4_linear import ops
 from nvfp4_linear.backends import choose_backend
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
-from nvfp4_tl.vllm import PROCESSED, announce, fusion
+from nvfp4_tl.vllm import announce, fusion
 from nvfp4_tl.vllm.compile_cache import add_to_cache_key
 from nvfp4_tl.vllm.loader import Loader
 from nvfp4_tl.vllm.settings import Settings
 from nvfp4_tl.vllm.shard import Shard
+from nvfp4_tl.vllm_internals import (
+    PROCESSED,
+    LinearBase,
+    LinearMethodBase,
+    envs,
+    get_current_vllm_config,
+    register_weight_loader_v2_supported_method,
+    replace_parameter,
+)
 
 _last_built: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()  # by model
 

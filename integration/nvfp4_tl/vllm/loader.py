@@ -10,8 +10,6 @@ from types import MethodType
 
 from torch import Tensor
 from torch.nn import Parameter
-from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.parameter import ModelWeightParameter
 
 from nvfp4_linear.checkpoint.layer import REMEDY
 from nvfp4_linear.errors import NVFP4Error
@@ -19,6 +17,7 @@ from nvfp4_linear.weight import NVFP4Weight, describe
 from nvfp4_tl.completeness import lacking
 from nvfp4_tl.vllm.checks import FLOATS, expect, expect_finite
 from nvfp4_tl.vllm.shard import PartId, Shard
+from nvfp4_tl.vllm_internals import LinearBase, ModelWeightParameter
 
 
 class Loader(ABC):

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Self
 
-from vllm.model_executor.layers.linear import (
+from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.format import BLOCK
+from nvfp4_tl.vllm_internals import (
     LinearBase,
     QKVParallelLinear,
     StackedColumnParallelLinear,
 )
-
-from nvfp4_linear.errors import NVFP4Error
-from nvfp4_linear.format import BLOCK
 
 # How vLLM addresses a tensor to a linear: to one part, to a run of parts, or (None) to all.
 PartId = str | int | tuple[int, ...] | None

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 from torch.nn import Parameter
-from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.parameter import PerTensorScaleParameter
 
 from nvfp4_linear.checkpoint.policy import CONV1D_NAMES
 from nvfp4_linear.format import BLOCK
@@ -17,6 +15,7 @@ from nvfp4_tl.vllm.checks import (
 )
 from nvfp4_tl.vllm.loader import Loader
 from nvfp4_tl.vllm.shard import PartId
+from nvfp4_tl.vllm_internals import LinearBase, PerTensorScaleParameter
 
 # --load-format dummy draws random codes. Under these scales they span +-0.001, like its floats.
 DUMMY_SCALE_BYTE = 0x38  # 1.0

@@ -24,7 +24,7 @@ Weights = Iterable[tuple[str, Tensor]]
 @functools.cache
 def install() -> None:
     """Have every model that this process creates with our method load through `_load_weights`."""
-    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+    from nvfp4_tl.vllm_internals import BaseModelLoader
 
     create = BaseModelLoader.create_model
 

@@ -2,13 +2,13 @@
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from nvfp4_linear.format import BLOCK
 from nvfp4_linear.quantize import absmax, global_scale_for, quantize
 from nvfp4_tl.vllm.checks import FLOATS, expect
 from nvfp4_tl.vllm.experts.loader import ExpertLoader
 from nvfp4_tl.vllm.experts.share import DOWN, UP, Part, Share
+from nvfp4_tl.vllm_internals import RoutedExperts
 
 
 class QuantizingExpertLoader(ExpertLoader):

@@ -16,7 +16,6 @@ from types import MethodType
 import torch
 from torch import Tensor
 from torch.nn import Parameter
-from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from nvfp4_linear.checkpoint.base import OUR_NAMES
 from nvfp4_linear.errors import NVFP4Error
@@ -27,6 +26,7 @@ from nvfp4_tl.completeness import lacking
 from nvfp4_tl.vllm.checks import FLOATS, expect, expect_finite
 from nvfp4_tl.vllm.experts.share import DOWN, UP, Part, Share
 from nvfp4_tl.vllm.stored import DUMMY_GLOBAL_SCALE, DUMMY_SCALE_BYTE
+from nvfp4_tl.vllm_internals import RoutedExperts
 
 
 class ExpertLoader(ABC):

@@ -4,16 +4,18 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from vllm.config import get_current_vllm_config
-from vllm.lora.utils import is_in_target_modules
-from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepare_finalize
-from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 
 from nvfp4_tl.vllm import logger
 from nvfp4_tl.vllm.experts.method import NVFP4ExpertsMethod
 from nvfp4_tl.vllm.experts.modular import ModularExperts
 from nvfp4_tl.vllm.experts.support import refuse_misplaced_adapters
+from nvfp4_tl.vllm_internals import (
+    FusedMoEKernel,
+    RoutedExperts,
+    get_current_vllm_config,
+    is_in_target_modules,
+    maybe_make_prepare_finalize,
+)
 
 
 def is_lora_target(layer: RoutedExperts) -> bool:

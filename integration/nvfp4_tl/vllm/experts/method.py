@@ -5,14 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm import envs
-from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 
 from nvfp4_linear.backends import Prepared, choose_expert_backend
 from nvfp4_linear.moe import Adapter, Experts, stack
 from nvfp4_linear.moe.op import apply_experts
-from nvfp4_tl.vllm import PROCESSED, announce
+from nvfp4_tl.vllm import announce
 from nvfp4_tl.vllm.compile_cache import add_to_cache_key
 from nvfp4_tl.vllm.experts.loader import ExpertLoader
 from nvfp4_tl.vllm.experts.share import DOWN, UP, Share
@@ -20,6 +17,13 @@ from nvfp4_tl.vllm.experts.support import activation_of, refuse_unsupported
 from nvfp4_tl.vllm.layers import Mixture
 from nvfp4_tl.vllm.linear import hold
 from nvfp4_tl.vllm.settings import Settings
+from nvfp4_tl.vllm_internals import (
+    PROCESSED,
+    FusedMoEMethodBase,
+    RoutedExperts,
+    envs,
+    get_current_vllm_config,
+)
 
 
 class NVFP4ExpertsMethod(FusedMoEMethodBase):

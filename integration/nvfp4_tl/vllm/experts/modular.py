@@ -7,19 +7,19 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.fused_moe import FusedMoEConfig
-from vllm.model_executor.layers.fused_moe.activation import MoEActivation
-from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
-from vllm.model_executor.layers.fused_moe.experts.lora_context import MoELoRAContext
-from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
-from vllm.model_executor.layers.fused_moe.modular_kernel import (
-    FusedMoEActivationFormat,
-    FusedMoEExpertsModular,
-)
-from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.moe import Adapter
+from nvfp4_tl.vllm_internals import (
+    FUSED_MOE_UNQUANTIZED_CONFIG,
+    FusedMoEActivationFormat,
+    FusedMoEConfig,
+    FusedMoEExpertsModular,
+    LoRAExpertsMixin,
+    MoEActivation,
+    MoELoRAContext,
+    TopKWeightAndReduceNoOP,
+)
 
 Run = Callable[[Tensor, Tensor, Tensor, Adapter | None], Tensor]  # x, ids, weights, adapter
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Self
 
 from torch import Tensor
-from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from nvfp4_linear.format import BLOCK
 from nvfp4_tl.vllm.shard import refuse_cut_blocks
+from nvfp4_tl.vllm_internals import RoutedExperts
 
 UP, DOWN = "w13", "w2"  # how the names of vLLM's parameters begin
 

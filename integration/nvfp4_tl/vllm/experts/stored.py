@@ -2,13 +2,13 @@
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from nvfp4_linear.format import BLOCK
 from nvfp4_linear.weight import STORED_NAMES
 from nvfp4_tl.vllm.checks import checked_block_scales, checked_codes, checked_global_scale
 from nvfp4_tl.vllm.experts.loader import ExpertLoader
 from nvfp4_tl.vllm.experts.share import Part
+from nvfp4_tl.vllm_internals import RoutedExperts
 
 
 class StoredExpertLoader(ExpertLoader):

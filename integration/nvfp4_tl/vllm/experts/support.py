@@ -3,13 +3,11 @@
 import math
 from collections.abc import Collection
 
-from vllm.config import VllmConfig
-from vllm.model_executor.layers.fused_moe import FusedMoEConfig, RoutedExperts
-
 from nvfp4_linear.checkpoint.scheme import UNQUANTIZED
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.moe.activation import KINDS, Activation, silu_reaches
 from nvfp4_tl.vllm.layers import Mixture
+from nvfp4_tl.vllm_internals import FusedMoEConfig, RoutedExperts, VllmConfig
 
 _ALL_TO_ALL = "allgather_reducescatter"  # the others need vLLM's own expert kernels
 _DEFAULT_LIMIT = 7.0
