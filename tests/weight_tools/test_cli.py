@@ -1,11 +1,16 @@
 import os
+import shlex
 import subprocess
 import sys
 from importlib import metadata
 
 import pytest
+import typer
 
+from weight_tools.cli import app
 from weight_tools.rewrite import from_floats
+
+COMMANDS = typer.main.get_command(app).commands
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["quantize", "--help"], ["convert", "--help"]])
@@ -44,3 +49,14 @@ def test_a_bug_is_not_passed_off_as_the_users_mistake(run, source, monkeypatch):
     monkeypatch.setattr(from_floats, "make_plan", None)
     with pytest.raises(TypeError):
         run("quantize", source)
+
+
+@pytest.mark.parametrize("name", ["", *COMMANDS])
+def test_help_has_whole_sentences_and_examples_that_parse(run, name):
+    text, _, examples = run(*name.split(), "--help").stdout.partition("Examples:")
+    for command in [] if name else COMMANDS.values():
+        assert command.help.partition("\n")[0] in " ".join(text.split())
+    calls = [shlex.split(line)[1:] for line in examples.strip().splitlines()]
+    assert {call[0] for call in calls} == ({name} if name else set(COMMANDS))
+    for command, *arguments in calls:
+        COMMANDS[command].make_context(command, arguments)

@@ -1,8 +1,12 @@
+import logging
+import queue
 import subprocess
+import warnings
 
 import pytest
 
-from weight_tools.terminal import first_few, plain, progress, shell_command
+from weight_tools import terminal
+from weight_tools.terminal import first_few, plain, plain_logging, progress, shell_command
 
 
 def test_control_characters_are_spelled_out_and_letters_are_not():
@@ -21,9 +25,9 @@ def test_a_long_list_is_cut_short():
     assert first_few("abcde") == "a, b, c and 2 more"
 
 
-@pytest.mark.parametrize(("terminal", "lines"), [("0", 10), ("1", 1)])
-def test_progress_goes_to_stderr(terminal, lines, capsys, monkeypatch):
-    monkeypatch.setenv("TTY_COMPATIBLE", terminal)
+@pytest.mark.parametrize(("is_terminal", "lines"), [("0", 10), ("1", 1)])
+def test_progress_goes_to_stderr(is_terminal, lines, capsys, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", is_terminal)
     monkeypatch.setenv("TERM", "xterm")
     with progress("Working", 200) as advance:
         for _ in range(200):
@@ -31,3 +35,31 @@ def test_progress_goes_to_stderr(terminal, lines, capsys, monkeypatch):
     stdout, stderr = capsys.readouterr()
     assert (stdout, stderr.count("\n")) == ("", lines)
     assert "100%" in stderr
+
+
+def test_a_log_gets_the_stage_the_layer_the_rate_and_the_time_left(capsys, monkeypatch):
+    now = [0]
+    monkeypatch.setattr(terminal, "monotonic", lambda: now[0])
+    with progress("Quantizing", 100, "layer", done=50) as advance:  # resumed halfway
+        now[0] = 900
+        advance(10, "[b]layers.6\x1b")
+    line = "Quantizing: 60%, [b]layers.6\\x1b, 90.0 s/layer, 1:00:00 left\n"
+    assert capsys.readouterr().err == line
+
+
+def test_a_log_is_not_silent_during_a_long_step(monkeypatch):
+    lines = queue.SimpleQueue()
+    monkeypatch.setattr(terminal, "LOG_SECONDS", 0.01)
+    monkeypatch.setattr(terminal.Console, "out", lambda _, meter: lines.put(str(meter)))
+    with progress("Quantizing", 100) as advance:
+        advance(0, "layers.0")
+        while lines.get(timeout=60) != "Quantizing: 0%, layers.0":
+            pass
+
+
+def test_what_other_libraries_log_is_plain_too(caplog):
+    with plain_logging():
+        logging.getLogger("other").warning("type %s", "\x1b]0;title\x07")
+        shown = warnings.formatwarning("\x1b[2J", UserWarning, "file", 1)
+    assert caplog.messages == [r"type \x1b]0;title\x07"]
+    assert shown == "warning: \\x1b[2J\n"

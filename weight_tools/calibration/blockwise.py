@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from nvfp4_linear.checkpoint.settings import setting
 from weight_tools.calibration.skeleton import build_skeleton, cannot_run
 from weight_tools.model.weights import Weights
+from weight_tools.terminal import Advance, progress
 
 BATCH_WINDOWS = 2
 PROBE_TOKENS = 8
@@ -45,6 +46,9 @@ class Model:
     def context(self) -> int | None:
         """The most tokens that it reads at once, if it has a limit."""
         return setting(self.weights.config, "max_position_embeddings", "n_positions")
+
+    def block_name(self, block: int) -> str:
+        return f"{self._blocks_path}.{block}"
 
     def linears(self, block: int) -> dict[str, nn.Linear]:
         """A block's layers that can be quantized, by their stored names."""
@@ -89,7 +93,7 @@ class Model:
         return type(block).forward(block, *args, **kwargs)
 
     def _inside(self, block: int) -> list[str]:
-        return [name for name in self._sources if name.startswith(f"{self._blocks_path}.{block}.")]
+        return [name for name in self._sources if name.startswith(f"{self.block_name(block)}.")]
 
     def _load(self, names: Iterable[str], dtype: torch.dtype = torch.float32) -> None:
         read: dict[str, Tensor] = {}  # tied tensors are held once
@@ -132,13 +136,15 @@ class Streamer:
         self.model = model
         self._extras: list[tuple | None] = []  # what each block returns beside its hidden states
         tokens = torch.arange(PROBE_TOKENS).unsqueeze(0)
-        expected = model.logits(tokens, self._probe)
-        if not expected.isfinite().all():
-            raise cannot_run(model.weights, "its logits are not finite")
-        [batch] = self.start(tokens)
-        for block in range(len(model.blocks)):
-            with model.loaded(block):
-                self.advance(block, [batch])
+        with progress("Checking the model", 2 * len(model.blocks), "block") as advance:
+            expected = model.logits(tokens, partial(self._probe, advance))
+            if not expected.isfinite().all():
+                raise cannot_run(model.weights, "its logits are not finite")
+            [batch] = self.start(tokens)
+            for block in range(len(model.blocks)):
+                with model.loaded(block):
+                    self.advance(block, [batch])
+                advance(1, model.block_name(block))
         if (self.logits(batch) - expected).norm() > 1e-4 * expected.norm():
             raise cannot_run(model.weights, "its blocks pass on more than their hidden states")
 
@@ -180,12 +186,13 @@ class Streamer:
             self.model.logits(tokens, record)
         return batch
 
-    def _probe(self, block: int, /, *args: Any, **kwargs: Any) -> Any:
+    def _probe(self, advance: Advance, block: int, /, *args: Any, **kwargs: Any) -> Any:
         if block != len(self._extras):
             raise cannot_run(self.model.weights, "its blocks do not run once each, in order")
         with self.model.loaded(block):
             output = self.model.run_block(block, *args, **kwargs)
         self._extras.append(None if isinstance(output, Tensor) else (None,) * (len(output) - 1))
+        advance(1, self.model.block_name(block))
         return output
 
     def _as_output(self, block: int, hidden: Tensor) -> Any:

@@ -31,17 +31,15 @@ class Calibrator:
         tokens = tokens or min(TOKENS_PER_CHANNEL * model.hidden_size, MOST_TOKENS)
         self._streamer = Streamer(model)
         self.windows = text_windows(model, path, tokens, seed, "--calibration")
+        # Each device samples its own text from a seed, and any of those may finish another's work.
+        content = self.windows.tolist() if path else [seed, *self.windows.shape]
+        self.text_name = hashlib.sha256(str(content).encode()).hexdigest()
         self.warnings: list[str] = []
         if 2 * self.windows.numel() < tokens:
             self.warnings.append(
                 f"{path} gave only {self.windows.numel()} of the {tokens} tokens wanted. A longer "
                 "text, or none, may give a more accurate model."
             )
-
-    @property
-    def digest(self) -> str:
-        """Tells one text from another."""
-        return hashlib.sha256(str(self.windows.tolist()).encode()).hexdigest()[:8]
 
     def harm(self) -> dict[str, float]:
         return measure_harm(self._streamer, self.windows)

@@ -52,6 +52,9 @@ class BlockSequence:
         """False for a layer that the model's predictions do not use, such as a draft head's."""
         return layer in self._block_of
 
+    def block_name(self, layer: str) -> str | None:
+        return self._streamer.model.block_name(self._block_of[layer]) if layer in self else None
+
     def weight(self, layer: str) -> NVFP4Weight:
         while self._next <= self._block_of[layer]:
             with self._streamer.model.loaded(self._next):

@@ -128,20 +128,20 @@ def _measure(
         for block in range(len(original.model.blocks)):
             with original.model.loaded(block):
                 original.advance(block, expected)
-            advance(1)
+            advance(1, original.model.block_name(block))
         for block in range(len(quantized.model.blocks)):
             with quantized.model.loaded(block):
                 for setting, batches in found.items():
                     with _at_precision(quantized.model.linears(block), checkpoint, setting):
                         quantized.advance(block, batches)
-            advance(1)
+            advance(1, quantized.model.block_name(block))
         for at, batch in enumerate(expected):
             truth = predictions(original.logits(batch))
             surprises.append(surprise(truth, batch.tokens))
             for setting, batches in found.items():
                 guess = predictions(quantized.logits(batches[at]))
                 rows[setting].append(compare(truth, guess, batch.tokens))
-            advance(1)
+            advance(1, "the output head")
     perplexity = float(torch.cat(surprises).double().mean().exp())
     return perplexity, {setting: Scores.of(torch.cat(parts)) for setting, parts in rows.items()}
 

@@ -23,19 +23,19 @@ def measure_harm(streamer: Streamer, windows: Tensor) -> dict[str, float]:
     model, windows = streamer.model, windows[:: -(-len(windows) // MOST_WINDOWS)]
     batches, inputs = streamer.start(windows), []
     sums: dict[str, float] = {}
-    with progress("Finding sensitive layers", 2 * len(model.blocks)) as advance:
+    with progress("Finding sensitive layers", 2 * len(model.blocks), "block") as advance:
         for block in range(len(model.blocks)):
             inputs.append([replace(batch) for batch in batches])
             with model.loaded(block):
                 streamer.advance(block, batches)
-            advance(1)
+            advance(1, model.block_name(block))
         generator = torch.Generator(model.device).manual_seed(0)
         gradients = [_last_gradient(streamer, batch, generator) for batch in batches]
         for block in reversed(range(len(model.blocks))):
             with model.loaded(block):
                 gradients, block_sums = _go_back(streamer, block, inputs.pop(), gradients)
             sums |= block_sums
-            advance(1)
+            advance(1, model.block_name(block))
     return {layer: total / (2 * windows.numel()) for layer, total in sums.items()}
 
 

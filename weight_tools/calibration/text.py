@@ -5,7 +5,6 @@ has a chat template, the rest start where a user would speak, so that it writes 
 """
 
 import math
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -18,7 +17,7 @@ from weight_tools.calibration.blockwise import Model
 from weight_tools.calibration.documents import read_documents
 from weight_tools.calibration.tokenizer import Tokenizer
 from weight_tools.gpu.device import free_bytes
-from weight_tools.terminal import progress
+from weight_tools.terminal import Advance, progress
 
 WINDOW = 512
 FEWEST_TOKENS = 16
@@ -76,8 +75,8 @@ def _write_text(
         torch.manual_seed(seed)
         batches = _prompts(model, tokenizer, count * PIECES_PER_WINDOW, piece_length)
         start = len(tokenizer.opening)
-        steps = sum(start + piece_length - prompts.shape[1] for prompts in batches)
-        with model.whole(dtype), progress("Writing text", steps) as advance:
+        tokens = sum(len(each) * (start + piece_length - each.shape[1]) for each in batches)
+        with model.whole(dtype), progress("Writing text", tokens, "token") as advance:
             pieces = [_continue(model, each, start + piece_length, advance) for each in batches]
     return torch.cat(pieces)[:, start:].reshape(count, -1)[:, :length]
 
@@ -106,11 +105,11 @@ def _prompts(model: Model, tokenizer: Tokenizer, count: int, piece_length: int) 
     ]
 
 
-def _continue(model: Model, prompts: Tensor, length: int, advance: Callable[[int], None]) -> Tensor:
+def _continue(model: Model, prompts: Tensor, length: int, advance: Advance) -> Tensor:
     """It writes on past the end of a text, as the next one would follow in training."""
 
     def report(_: Tensor, scores: Tensor) -> Tensor:
-        advance(1)
+        advance(len(scores))
         return scores
 
     prompts = prompts.to(model.device)

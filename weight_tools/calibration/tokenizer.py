@@ -1,5 +1,6 @@
 """A model's tokenizer, loaded without any code from the model's folder."""
 
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -7,14 +8,19 @@ from transformers import AutoTokenizer
 
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools.calibration.documents import Chat, Document
+from weight_tools.storage.files import CONFIG
+from weight_tools.storage.side_files import copy_files, find_side_files, is_loaded
 
 _MARK = "MESSAGE"
 
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
+        names = [name for name in find_side_files(folder, ()).wanted if is_loaded(name)]
         try:
-            self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            with tempfile.TemporaryDirectory() as clean:  # transformers reads only plain UTF-8
+                copy_files([CONFIG, *names], folder, Path(clean))
+                self._inner = AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
             plain, marked = self._encode("a"), self._inner.encode("a")
             start = marked.index(plain[0])
         except Exception as error:  # transformers has no one error for a bad tokenizer

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.filesize import decimal
 
-from weight_tools.terminal import first_few, plain
+from weight_tools.terminal import first_few, plain, shell_command
 
 if TYPE_CHECKING:
     from weight_tools.storage.job import Outcome
@@ -56,6 +56,21 @@ def outcome_rows(outcome: "Outcome") -> Iterator[str]:
         yield row("Resumed", f"{outcome.resumed_steps} steps were kept from an interrupted run")
     sizes = f"{decimal(outcome.bytes_before)} -> {decimal(outcome.bytes_after)}"
     yield row("Size", f"{sizes} ({outcome.bytes_after / outcome.bytes_before:.0%})")
+
+
+def serve_commands(output: str, format_name: str) -> dict[str, str]:
+    """With our kernels, and with vLLM's own if it reads the format. By their keys in a report."""
+    stock = shell_command("vllm", "serve", output)
+    if format_name == "bf16":
+        return {"serve_command": stock}
+    ours = {"serve_command": f"{stock} --quantization nvfp4_tl"}
+    return ours if format_name == "nvfp4_tl" else ours | {"stock_serve_command": stock}
+
+
+def serve_lines(commands: Mapping[str, str]) -> Iterator[str]:
+    headings = "Serve it with:", "Or, where nvfp4-tl is not installed, on vLLM's own kernels:"
+    for heading, command in zip(headings, commands.values(), strict=False):
+        yield from (heading, f"  {command}")
 
 
 def check_plot_path(path: Path) -> None:

@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from weight_tools.commands.common import AsJson, Checkpoint, DryRun, Overwrite, outcome_rows, show
+from weight_tools.commands.common import (
+    AsJson,
+    Checkpoint,
+    DryRun,
+    Overwrite,
+    outcome_rows,
+    serve_commands,
+    serve_lines,
+    show,
+)
 from weight_tools.commands.quantize import FormatName
 
 if TYPE_CHECKING:
@@ -34,12 +43,15 @@ def convert(
     from weight_tools.rewrite.from_nvfp4 import convert_checkpoint
 
     report = convert_checkpoint(source, output, target.value, overwrite=overwrite, dry_run=dry_run)
-    show(as_json, asdict(report), _summary(report))
+    commands = serve_commands(report.output, report.format)
+    show(as_json, asdict(report) | commands, _summary(report, commands))
 
 
-def _summary(report: "Report") -> Iterator[str]:
+def _summary(report: "Report", commands: dict[str, str]) -> Iterator[str]:
     yield (
         f"{'Would convert' if report.dry_run else 'Converted'} {report.converted_layers} layers "
         f"from {report.source_format} to {report.format} in {report.output}"
     )
     yield from outcome_rows(report)
+    if not report.dry_run:
+        yield from serve_lines(commands)

@@ -16,9 +16,10 @@ from weight_tools.commands.common import (
     left_alone_rows,
     outcome_rows,
     row,
+    serve_commands,
+    serve_lines,
     show,
 )
-from weight_tools.terminal import shell_command
 
 if TYPE_CHECKING:
     from weight_tools.rewrite.from_floats import Report
@@ -105,11 +106,11 @@ def quantize(
         overwrite=overwrite,
         dry_run=dry_run,
     )
-    command = shell_command("vllm", "serve", report.output, "--quantization", "nvfp4_tl")
-    show(as_json, asdict(report) | {"serve_command": command}, _summary(report, command))
+    commands = serve_commands(report.output, report.format)
+    show(as_json, asdict(report) | commands, _summary(report, commands))
 
 
-def _summary(report: "Report", serve_command: str) -> Iterator[str]:
+def _summary(report: "Report", commands: dict[str, str]) -> Iterator[str]:
     verb = "Would quantize" if report.dry_run else "Quantized"
     yield f"{verb} {report.quantized_layers} linear layers into {report.output}"
     yield row("Format", report.format)
@@ -123,5 +124,4 @@ def _summary(report: "Report", serve_command: str) -> Iterator[str]:
     yield from outcome_rows(report)
     if not report.dry_run:
         yield row("Weight error", f"{report.weight_error:.4f} ({report.method})")
-        yield "Serve it with:"
-        yield f"  {serve_command}"
+        yield from serve_lines(commands)

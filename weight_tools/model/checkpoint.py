@@ -30,7 +30,7 @@ class SingleExpertReader(Reader):
     def __init__(self, stored: Reader, index: Index) -> None:
         """Opens no file itself: `stored` has checked them, and does all the reading."""
         Listing.__init__(self, stored.folder, index.specs, stored.shards)
-        self._stored, self._index = stored, index
+        self._stored, self._index, self.stamps = stored, index, stored.stamps
 
     def read(self, name: str, index: int | None = None) -> Tensor:
         if name not in self._index.views:
@@ -42,6 +42,9 @@ class SingleExpertReader(Reader):
         if name in self._index.views:
             return iter([self.read(name).flatten()])
         return self._stored.read_pieces(name)
+
+    def sample(self) -> int:
+        return self._stored.sample()
 
 
 class Checkpoint:

@@ -58,13 +58,13 @@ def _check_tensors(checkpoint: Checkpoint, verdict: Verdict) -> Stored:
     index, reader = checkpoint.index, checkpoint.reader
     verdict.faults += [Fault(key, str(fault)) for key, fault in index.faults.items()]
     shapes: dict[str, tuple[int, ...] | None] = {}
-    with progress("Verifying", len(index.layers) + len(index.plain)) as advance:
+    with progress("Verifying", len(index.layers) + len(index.plain), "layer") as advance:
         for name in index.plain:
             shapes[name] = reader.specs[name].shape
             with verdict.checking(layer_name(name)):
                 for _ in checked_pieces(reader, name):
                     pass
-            advance(1)
+            advance(1, layer_name(name))
         for name, layer in index.layers.items():
             shapes[f"{name}.weight"] = None
             with verdict.checking(name):
@@ -73,7 +73,7 @@ def _check_tensors(checkpoint: Checkpoint, verdict: Verdict) -> Stored:
                 checkpoint.input_scale(name)
                 step = -1 if index.roles.get(name) == Role.CONV1D else 1
                 shapes[f"{name}.weight"] = layer.shape[::step]
-            advance(1)
+            advance(1, name)
     for name in dict.fromkeys(index.attention_scales.values()):
         if name not in index.faults:
             with verdict.checking(name):

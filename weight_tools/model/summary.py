@@ -78,13 +78,13 @@ def _squared_errors(checkpoint: Checkpoint, source: Source) -> dict[str, tuple[f
         layer: _counterpart(checkpoint, layer, original, source) for layer in checkpoint.layers
     }
     sums = {}
-    with progress("Comparing", len(names)) as advance:
+    with progress("Comparing", len(names), "layer") as advance:
         for layer, name in names.items():
             matrix = original.read(reader, name)
             absmax(matrix, f"{name} in {source.folder}")
             error = checkpoint.dequantize(layer).sub_(matrix)
             sums[layer] = _sum_of_squares(error), _sum_of_squares(matrix)
-            advance(1)
+            advance(1, layer)
     return sums
 
 

@@ -34,6 +34,7 @@ from weight_tools.rewrite.export import (
     obstacle,
 )
 from weight_tools.rewrite.plan import Budget, Plan, make_plan, most_sensitive
+from weight_tools.storage.files import TransientError
 from weight_tools.storage.job import Job, Outcome, Step, Write, run_job
 from weight_tools.storage.output import Output
 from weight_tools.storage.reader import Listing, Reader, check_values
@@ -104,7 +105,7 @@ def quantize_checkpoint(
     contents = _contents(original, plan, target, listing, scales)
     device, tied = best_device(), _tied_heads(original, listing)
     quantizer = Quantizer(original, scales, target, method, device)
-    label, tokens = f"Quantizing by {method} on {device}", 0
+    recipe, tokens = method, 0
     warnings: list[str] = []
     if budget or (method == GPTQ and not dry_run):
         from weight_tools.calibration.calibrator import Calibrator  # needs transformers
@@ -123,17 +124,18 @@ def quantize_checkpoint(
                 layers = [layer for layer in plan.layers if not original.is_mxfp4(layer)]
                 gptq = calibrator.gptq(layers, destination.draft, form)
                 quantizer = replace(quantizer, gptq=gptq)
-        label, tokens = f"{label}, text {calibrator.digest}", calibrator.windows.numel()
+        recipe, tokens = f"{method} on {calibrator.text_name}", calibrator.windows.numel()
         warnings += calibrator.warnings
     job = Job(
-        label=label,
+        recipe=recipe,
         config=new_config(target, config.json, contents),
         other_json=target.other_files(contents),
         steps=list(quantizer.steps(plan, tied)),
         warnings=warnings,
         workers=GPU_WORKERS if device == "cuda" and method != GPTQ else 1,
     )
-    outcome, figures = run_job(job, listing, destination, dry_run)
+    with explaining_gpu_failures("quantize"):  # outside the job, which then keeps its draft
+        outcome, figures = run_job(job, listing, destination, dry_run)
     if not dry_run:  # the last steps are those of the groups
         outcome.warnings.extend(_rounded_mxfp4(original, plan, figures[-len(plan.groups) :]))
     error, total = (sum(sums[at] for sums in figures if sums) for at in range(2))
@@ -217,7 +219,9 @@ class Quantizer:
             outputs: dict[str, Spec] = {}
             for layer in group:
                 outputs |= self.target.layer_specs(layer, W4A16, model.shape(f"{layer}.weight"))
-            yield Step(outputs, partial(self._quantize, group))
+            stage = f"Quantizing by {self.method} on {self.device}"
+            block = self.gptq.block_name(group[0]) if self.gptq else None
+            yield Step(outputs, partial(self._quantize, group), stage, block)
 
     def size(self, plan: Plan, dropped: set[str]) -> int:
         """The bytes of all that the steps write."""
@@ -247,26 +251,28 @@ class Quantizer:
     def _quantize(self, group: list[str], reader: Reader, write: Write) -> tuple[float, float]:
         """Returns the sums of `squared_error`."""
         error = total = 0.0
-        with explaining_gpu_failures("quantize"):
-            names = {layer: f"{layer}.weight" for layer in group}
-            matrices = {n: self.model.read(reader, n).to(self.device) for n in names.values()}
-            largest = torch.stack([absmax(m, self._described(n)) for n, m in matrices.items()])
-            is_mxfp4 = all(map(self.model.is_mxfp4, group))
-            scale = (exact_global_scale if is_mxfp4 else global_scale_for)(largest.max())
-            for layer, name in names.items():
-                matrix = matrices.pop(name).contiguous()
-                weight = recode(matrix, scale) if is_mxfp4 else self._round(layer, matrix, scale)
-                for leaf, tensor in self.target.stored_weight(weight).items():
-                    write(f"{layer}.{leaf}", tensor)
-                layer_error, layer_total = squared_error(matrix, weight)
-                error, total = error + layer_error, total + layer_total
+        names = {layer: f"{layer}.weight" for layer in group}
+        matrices = {n: self.model.read(reader, n).to(self.device) for n in names.values()}
+        largest = torch.stack([absmax(m, self._described(n)) for n, m in matrices.items()])
+        is_mxfp4 = all(map(self.model.is_mxfp4, group))
+        scale = (exact_global_scale if is_mxfp4 else global_scale_for)(largest.max())
+        for layer, name in names.items():
+            matrix = matrices.pop(name).contiguous()
+            weight = recode(matrix, scale) if is_mxfp4 else self._round(layer, matrix, scale)
+            for leaf, tensor in self.target.stored_weight(weight).items():
+                write(f"{layer}.{leaf}", tensor)
+            layer_error, layer_total = squared_error(matrix, weight)
+            error, total = error + layer_error, total + layer_total
         return error, total
 
     def _round(self, layer: str, matrix: Tensor, global_scale: Tensor) -> NVFP4Weight:
         if self.gptq is None:
             return quantize(matrix, self.method, global_scale)
         if layer in self.gptq and not self.model.is_mxfp4(layer):
-            return self.gptq.weight(layer).to(self.device)
+            try:
+                return self.gptq.weight(layer).to(self.device)
+            except NVFP4Error as error:  # every weight was checked before the job began
+                raise TransientError(str(error)) from None
         return quantize(matrix, "search", global_scale)
 
     def _described(self, name: str) -> str:

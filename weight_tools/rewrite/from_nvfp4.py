@@ -104,9 +104,7 @@ def _format_job(source: Checkpoint, target: type[Format]) -> Job:
     if unreached := [n for n, x in source.layers.items() if _borrows_input_scale(target, x)]:
         warnings.append(f"{first_few(unreached)} had no input scale, and got their peers' largest.")
     config = new_config(target, source.config, contents)
-    return Job(
-        f"Converting to {target.name}", steps, config, target.other_files(contents), warnings
-    )
+    return Job(target.name, steps, config, target.other_files(contents), warnings)
 
 
 def _refuse_losses(source: Checkpoint, target: type[Format]) -> None:
@@ -162,7 +160,7 @@ def _layer_step(source: Checkpoint, target: type[Format], layer: Layer) -> Step:
             scale = source.input_scale(layer.name) or source.input_scale_of_peers(layer.name)
             write(input_name, target.stored_scale(scale) if is_nvfp4 else scale)
 
-    return Step(outputs, run)
+    return Step(outputs, run, f"Converting to {target.name}")
 
 
 def _bf16_job(source: Checkpoint) -> Job:
@@ -193,9 +191,10 @@ def _bf16_job(source: Checkpoint) -> Job:
     steps = [copy_step(name, spec) for name, spec in singles.items() if name not in views]
     for tensor, its_views in parts.items():
         spec = outputs[tensor]
-        steps.append(Step({tensor: spec}, partial(_assemble, source, spec, its_views)))
+        run = partial(_assemble, source, spec, its_views)
+        steps.append(Step({tensor: spec}, run, "Converting to bf16"))
     config = in_bfloat16(unquantized(source.config)) | {"dtype": "bfloat16"}
-    return Job("Converting to bf16", steps, config)
+    return Job("bf16", steps, config)
 
 
 def _assemble(

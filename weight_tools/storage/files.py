@@ -18,9 +18,24 @@ _REMEDY = "No model needs that: fetch it again, from a source that you trust."
 _LFS_SIGNATURE = b"version https://git-lfs"
 
 
+class TransientError(NVFP4Error):
+    """A failure that proves nothing about the model, so that the same command may yet succeed."""
+
+
 def as_text(file: BufferedReader | GzipFile) -> TextIO:
     """In UTF-8, UTF-16 or UTF-32, as `json.loads` would decode it."""
     return TextIOWrapper(file, json.detect_encoding(file.peek(4)), "surrogatepass")
+
+
+def read_text(path: Path) -> str:
+    """With Unix line ends. A lone carriage return stays, since it may be a token."""
+    require_file(path)
+    refuse_oversized(str(path), path.stat().st_size)
+    data = path.read_bytes()
+    try:
+        return data.decode(json.detect_encoding(data), "surrogatepass").replace("\r\n", "\n")
+    except UnicodeError as error:
+        raise NVFP4Error(f"{path} is not Unicode text: {error}. Save it as UTF-8.") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -52,7 +67,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 def refuse_oversized(what: str, size: int) -> None:
     if size > MAX_JSON_BYTES:
         raise NVFP4Error(
-            f"{what} takes {decimal(size)}, above the limit of {decimal(MAX_JSON_BYTES)} on JSON. "
+            f"{what} takes {decimal(size)}, above the limit of {decimal(MAX_JSON_BYTES)} on text. "
             + _REMEDY
         )
 

@@ -1,7 +1,8 @@
 """Write a new model folder from an old one, in steps that can be resumed."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,13 +13,14 @@ from torch import Tensor
 from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools import package_version
-from weight_tools.storage.files import write_json
-from weight_tools.storage.output import Entry, Journal, Output
+from weight_tools.storage.files import TransientError, write_json
+from weight_tools.storage.journal import Entry, Journal
+from weight_tools.storage.output import Output
 from weight_tools.storage.reader import Listing, Reader
 from weight_tools.storage.shards import CONSOLIDATED, SAFETENSORS, config_file
 from weight_tools.storage.side_files import copy_files, find_side_files
 from weight_tools.storage.writer import Writer, files_size
-from weight_tools.terminal import progress
+from weight_tools.terminal import first_few, progress
 
 Write = Callable[[str, Tensor], None]
 
@@ -29,11 +31,17 @@ class Step:
 
     outputs: dict[str, Spec]
     run: Callable[[Reader, Write], Sequence[float] | None]
+    stage: str = "Copying"  # for showing progress, as is the next
+    part: str | None = None  # of the model, if its first step does the work of all the others
+
+    @property
+    def layers(self) -> list[str]:
+        return [*dict.fromkeys(name.rpartition(".")[0] or name for name in self.outputs)]
 
 
 @dataclass(frozen=True)
 class Job:
-    label: str  # for the progress bar; it names every option that the other fields do not show
+    recipe: str  # every option that bears on the values, and that the other fields do not show
     steps: list[Step]
     config: dict[str, Any]  # written under the name that the source's has
     other_json: dict[str, dict[str, Any]] = field(default_factory=dict)  # by file name
@@ -88,14 +96,26 @@ def run_job(
             output.draft, job.outputs, CONSOLIDATED if source.is_mistral else SAFETENSORS
         )
         done = {step for step, entry in journal.entries.items() if writer.adopt(entry.checksums)}
-        _run_steps(job, done, source, writer, journal)
+        try:
+            _run_steps(job, done, source, writer, journal)
+        except NVFP4Error as error:
+            if not isinstance(error, TransientError):
+                journal.clear()  # a value in the source is bad, and mending it makes a new job
+            raise
         writer.finish()
+        source.stamps.check()
         output.flush()
         for name, content in job.other_json.items():
             write_json(output.draft / name, content)
         write_json(config, job.config)
     figures = [entry.figures for _, entry in sorted(journal.entries.items())]
-    return replace(outcome, resumed_steps=len(done)), figures
+    warnings = [*job.warnings]
+    if output.set_aside:
+        warnings.append(
+            "Files that do not belong with the new model were moved, to "
+            f"{first_few([str(path) for path in output.set_aside])}."
+        )
+    return replace(outcome, resumed_steps=len(done), warnings=warnings), figures
 
 
 def _run_steps(job: Job, done: set[int], reader: Reader, writer: Writer, journal: Journal) -> None:
@@ -104,22 +124,35 @@ def _run_steps(job: Job, done: set[int], reader: Reader, writer: Writer, journal
         figures = step.run(reader, writer.write) or ()
         return Entry(number, {name: writer.checksums[name] for name in step.outputs}, [*figures])
 
-    waiting = [number for number in range(len(job.steps)) if number not in done]
+    def count(numbers: Iterable[int]) -> int:
+        return sum(len(job.steps[number].layers) for number in numbers)
+
+    def part(number: int) -> str:
+        return job.steps[number].part or job.steps[number].layers[0]
+
     pool = ThreadPoolExecutor(job.workers)
     try:
-        with progress(job.label, len(job.steps)) as advance:
-            advance(len(done))
-            for entry in (pool.map if job.workers > 1 else map)(run, waiting):
-                journal.add(entry)
-                advance(1)
+        for stage, group in itertools.groupby(range(len(job.steps)), lambda n: job.steps[n].stage):
+            numbers = list(group)
+            waiting = [number for number in numbers if number not in done]
+            entries = (pool.map if job.workers > 1 else map)(run, waiting)
+            with progress(stage, count(numbers), "layer", count(done & {*numbers})) as advance:
+                for name, its_numbers in itertools.groupby(waiting, part):
+                    advance(0, name)
+                    steps = list(its_numbers)
+                    for entry in itertools.islice(entries, len(steps)):
+                        journal.add(entry)
+                    advance(count(steps))
     finally:
         pool.shutdown(cancel_futures=True)
 
 
 def _fingerprint(job: Job, source: Reader, side_files: list[str]) -> str:
-    """Equal for two runs only if they would write the same bytes."""
-    paths = [config_file(source.folder), *source.shards]
-    files = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    plan = job.label, [step.outputs for step in job.steps], job.config, job.other_json
-    facts = files, side_files, plan, package_version("nvfp4-tl"), torch.__version__
+    """Equal for two runs only if one may keep the other's steps. The device may differ."""
+    stamps = {path: source.stamps.of[path] for path in (config_file(source.folder), *source.shards)}
+    # A ctime also changes with the permissions, or the machine. And container images give every
+    # file the same mtime, so some values are compared as well.
+    files = [(path.resolve(), x and (x.size, x.modified)) for path, x in stamps.items()]
+    plan = job.recipe, [step.outputs for step in job.steps], job.config, job.other_json
+    facts = files, source.sample(), side_files, plan, package_version("nvfp4-tl"), torch.__version__
     return hashlib.sha256(ascii(facts).encode()).hexdigest()

@@ -6,54 +6,24 @@ It is built in a hidden folder beside it, which outlives an interruption:
                        journal    the steps that are done
                        model/     becomes OUT
                        replaced/  the old OUT, for the moment in which the two change places
+                       discarded/ the same, once the user's files have been carried over
 """
 
-import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 from rich.filesize import decimal
 
 from nvfp4_linear.errors import NVFP4Error
+from weight_tools.storage.journal import Journal
+from weight_tools.storage.leftovers import carry_over
 from weight_tools.storage.shards import CONTAINERS, config_file
-
-
-class Entry(NamedTuple):
-    step: int
-    checksums: dict[str, int]
-    figures: list[float]  # what the step measured
-
-
-class Journal:
-    """The record of finished steps, from which an interrupted run resumes.
-
-    One JSON value a line: the job's fingerprint, then an entry for each step. Nothing is flushed to
-    disk on its account. An entry has its tensors' checksums, so a power cut only loses work.
-    """
-
-    def __init__(self, path: Path, fingerprint: str) -> None:
-        """Open the journal of this job. That of any other job is forgotten."""
-        self._path = path
-        self.entries: dict[int, Entry] = {}
-        first, *lines = (path.read_bytes() if path.exists() else b"").split(b"\n")
-        if first != (heading := json.dumps(fingerprint).encode()):
-            path.write_bytes(heading)
-            return
-        for line in lines:
-            with suppress(ValueError, TypeError):  # a line that was cut short
-                entry = Entry(*json.loads(line))
-                self.entries[entry.step] = entry
-
-    def add(self, entry: Entry) -> None:
-        with self._path.open("a", encoding="ascii") as file:
-            file.write("\n" + json.dumps(entry))
-        self.entries[entry.step] = entry
+from weight_tools.terminal import note
 
 
 @dataclass(frozen=True)
@@ -61,6 +31,7 @@ class Output:
     path: Path
     source: Path
     overwrite: bool = False
+    set_aside: list[Path] = field(default_factory=list)  # by `carry_over`, once `staged` has ended
 
     @property
     def draft(self) -> Path:
@@ -108,33 +79,36 @@ class Output:
     def staged(self, fingerprint: str) -> Iterator[Journal]:
         """Open the draft of this job, and put it in the output's place on success.
 
-        Write config.json last: nothing loads a folder without one.
+        After any failure, a draft stays if its journal has entries. Write config.json last: nothing
+        loads a folder without one.
         """
-        journal = None
+        journal = Journal(self._stage / "journal")
         try:
             with self._locked():
+                is_published = False
                 try:
                     self._settle_replaced()
                     self.check()
-                    journal = Journal(self._stage / "journal", fingerprint)
+                    journal.open(fingerprint)
                     if not journal.entries:
                         _remove(self.draft)
                     self.draft.mkdir(exist_ok=True)
                     yield journal
                     self._publish()
-                    journal = None
-                except NVFP4Error:  # the input is at fault, and mending it makes a new job
-                    journal = None
-                    raise
+                    is_published = True
                 finally:
                     self._settle_replaced()
-                    if not (journal and journal.entries):
+                    if is_published or not journal.records_work():
                         _remove(self.draft)
                         shutil.rmtree(self._stage, ignore_errors=True)
+                    elif journal.entries:
+                        note(f"The finished steps are kept in {self._stage}, to resume from.")
         except OSError as error:
             remedy = "Mend that, or name another place with -o."
-            if journal and journal.entries:
-                remedy = f"Mend that and run the same command to resume, or remove {self._stage}."
+            if (self._stage / "replaced").exists():
+                remedy = f"Mend that and run the same command: {self._stage} holds the old files."
+            elif journal.entries:
+                remedy = "Mend that and run the same command to resume."
             raise NVFP4Error(f"{self.path} was not written: {error}. {remedy}") from None
 
     def flush(self) -> None:
@@ -186,10 +160,13 @@ class Output:
 
     def _settle_replaced(self) -> None:
         """Put the old output back, unless the new one has taken its place."""
-        replaced = self._stage / "replaced"
-        if replaced.exists() and self.draft.exists():
+        replaced, discarded = self._stage / "replaced", self._stage / "discarded"
+        if replaced.exists() and (self.draft.exists() or not self._target.exists()):
             replaced.rename(self._target)
-        _remove(replaced)
+        elif replaced.exists():
+            self.set_aside.extend(carry_over(replaced, self._target))
+            replaced.rename(discarded)
+        _remove(discarded)
 
 
 def _remove(model: Path) -> None:

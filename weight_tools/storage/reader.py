@@ -2,6 +2,7 @@
 
 import math
 import os
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.errors import NVFP4Error
-from weight_tools.storage.files import CONFIG, PARAMS, read_json
+from weight_tools.storage.files import CONFIG, PARAMS, TransientError, read_json
 from weight_tools.storage.header import Place, read_header
 from weight_tools.storage.pickles import Pickles
 from weight_tools.storage.shards import (
@@ -21,8 +22,11 @@ from weight_tools.storage.shards import (
     find_shards,
     read_index,
 )
+from weight_tools.storage.side_files import is_loaded
+from weight_tools.storage.stamps import Stamps, changed
 
 PIECE_BYTES = 1 << 24
+_SAMPLE_ELEMENTS = 256
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -61,6 +65,8 @@ class Reader(Listing):
         container = find_container(folder)
         index = read_index(folder / container.index_file)
         super().__init__(folder, {}, find_shards(folder, container, index))
+        loaded = (path for path in folder.iterdir() if is_loaded(path.name))
+        self.stamps = Stamps({*loaded, *self.shards})
         self._pickles = Pickles() if container == PYTORCH else None
         self._places: dict[str, Place] = {}
         for shard in self.shards:
@@ -93,6 +99,15 @@ class Reader(Listing):
         for start in range(0, count, step):
             yield self._read(name, start, min(step, count - start))
 
+    def sample(self) -> int:
+        """A checksum of the start of every tensor."""
+        checksum = 0
+        for name, spec in self.specs.items():
+            if count := min(spec.numel, _SAMPLE_ELEMENTS):
+                values = self._read(name, 0, count)
+                checksum = zlib.crc32(values.view(torch.uint8).numpy().data, checksum)
+        return checksum
+
     def _list(self, shard: Path) -> dict[str, tuple[Spec, Place]]:
         if self._pickles is None:
             return read_header(shard)
@@ -101,18 +116,19 @@ class Reader(Listing):
 
     def _read(self, name: str, start: int, count: int) -> Tensor:
         """`count` elements of the flattened tensor."""
-        dtype, place = self.specs[name].dtype, self._places[name]
-        if self._pickles is not None:
-            return self._pickles.read(place.path, name, lambda t: t.reshape(-1)[start:][:count])
-        values = torch.empty(count, dtype=dtype, device="cpu")
-        with place.path.open("rb") as file:
-            file.seek(place.offset + start * dtype.itemsize)
-            if file.readinto(values.view(torch.uint8).numpy().data) != values.nbytes:
-                raise NVFP4Error(
-                    f"{place.path} now ends inside {name}: it changed while it was read. "
-                    "Run again once nothing is writing to it."
-                )
-        return values
+        dtype, (path, offset) = self.specs[name].dtype, self._places[name]
+        with self.stamps.reading(path):
+            if self._pickles is not None:
+                try:
+                    return self._pickles.read(path, name, lambda t: t.reshape(-1)[start:][:count])
+                except NVFP4Error as error:  # the file loaded before
+                    raise TransientError(str(error)) from None
+            values = torch.empty(count, dtype=dtype, device="cpu")
+            with path.open("rb") as file:
+                file.seek(offset + start * dtype.itemsize)
+                if file.readinto(values.view(torch.uint8).numpy().data) != values.nbytes:
+                    raise changed(path)
+            return values
 
 
 def _disagreement(fact: str) -> NVFP4Error:

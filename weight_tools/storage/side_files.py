@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nvfp4_linear.checkpoint.modelopt import SETTINGS_FILE
-from weight_tools.storage.files import CONFIG, PARAMS, as_text, read_json, require_file
+from weight_tools.storage.files import CONFIG, PARAMS, read_json, read_text, require_file
 from weight_tools.storage.shards import CONTAINERS, config_file
 
 _WEIGHT_SUFFIXES = (
@@ -32,11 +32,28 @@ EXTRA_WEIGHTS = "[0-9]_*/*"
 # What loaders parse, and so must be sound. They read only UTF-8 without a byte-order mark.
 _LOADED_JSON = (
     "*_config.json",
+    "[0-9]_*/config.json",
     "added_tokens.json",
     "chat_template.json",
+    CONFIG,
+    "config_sentence_transformers.json",
+    "modules.json",
     "special_tokens_map.json",
+    "tekken.json",
     "tokenizer.json",
     "vocab.json",
+)
+_LOADED_TEXT = "chat_template.jinja", "additional_chat_templates/*.jinja", "merges.txt", "vocab.txt"
+# All that loaders take for a part of the model, if they find it in its folder.
+_LOADED = (
+    *(name for name in _LOADED_JSON if "*" not in name),
+    *_LOADED_TEXT,
+    *(f"{kind}_config.json" for kind in ("adapter", "generation", "*processor", "tokenizer")),
+    *("additional_chat_templates", "tokenizer.model*", "*.model", "*.tiktoken", "*.spm"),
+    "*.safetensors",
+    *(name for container in CONTAINERS for name in container),
+    PARAMS,
+    SETTINGS_FILE,
 )
 # What a model may need. Anything else, such as a picture, may be a Git LFS pointer.
 _NEEDED = ("tokenizer*", "merges.txt", "vocab.*", "*.json", "*.model", "*.tiktoken", EXTRA_WEIGHTS)
@@ -60,8 +77,10 @@ def find_side_files(folder: Path, shards: Collection[Path]) -> SideFiles:
         if path.is_dir() or (is_copy and not fnmatchcase(name, EXTRA_WEIGHTS)):
             found.unwanted.append(name)
             continue
-        if _is_loaded_json(name):
+        if _is_among(name, _LOADED_JSON):
             read_json(path)
+        elif _is_among(name, _LOADED_TEXT):
+            read_text(path)
         elif _matches(name, _NEEDED) or not path.is_file():
             require_file(path)
         found.wanted.append(name)
@@ -72,19 +91,24 @@ def copy_files(names: Iterable[str], source: Path, target: Path) -> None:
     """Copy contents, not links or permissions: the hub's cache is read-only links."""
     for name in names:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
-        if _is_loaded_json(name):
-            with (source / name).open("rb") as file:
-                (target / name).write_text(as_text(file).read(), "utf-8", "surrogatepass")
+        if _is_among(name, _LOADED_JSON + _LOADED_TEXT):
+            (target / name).write_text(read_text(source / name), "utf-8", "surrogatepass")
         else:
             shutil.copyfile(source / name, target / name)
+
+
+def is_loaded(name: str) -> bool:
+    """Whether loaders would take this path within a model's folder for a part of the model."""
+    return _is_among(name, _LOADED)
 
 
 def _matches(name: str, globs: Iterable[str]) -> bool:
     return any(fnmatchcase(name, glob) for glob in globs)
 
 
-def _is_loaded_json(name: str) -> bool:
-    return "/" not in name and _matches(name, _LOADED_JSON)
+def _is_among(name: str, globs: Iterable[str]) -> bool:
+    """Here a * does not reach into folders."""
+    return _matches(name, (glob for glob in globs if glob.count("/") == name.count("/")))
 
 
 def _walk(folder: Path) -> Iterator[Path]:

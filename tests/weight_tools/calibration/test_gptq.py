@@ -1,6 +1,7 @@
 """`weight_tools quantize --method gptq`."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+from nvfp4_linear.errors import NVFP4Error
 from tests.weight_tools.support import contents, read_tensors
 from tests.weight_tools.tiny import FAMILIES, kl, write_prose, write_tiny
 from weight_tools.calibration import gptq
@@ -68,6 +70,32 @@ def test_a_resumed_run_writes_the_same_bytes(quantize, run, work, monkeypatch, f
     assert "Resumed" in quantize(*arguments, "-o", "resumed")
     assert blocks == ["0", "1", "2", "2"]
     assert contents(work / "resumed") == contents(work / "whole")
+
+
+def test_a_failure_in_a_late_block_keeps_the_earlier_ones(quantize, run, work, monkeypatch):
+    write_tiny(work / "tiny")
+    real = BlockQuantizer.run
+
+    def failing(self, *text):
+        if ".1." in self.layers[0]:
+            raise NVFP4Error("The Hessian is not finite.")
+        return real(self, *text)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(BlockQuantizer, "run", failing)
+        log = run("quantize", "tiny", *GPTQ).stderr
+    assert re.search(r"Quantizing by gptq on \w+: 50%, model.layers.0, [\d.]+ \S+, \S+ left", log)
+    assert "Resumed" in quantize("tiny", *GPTQ)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_as_windows_saves_them_give_the_same_output(quantize, work, encoding):
+    write_tiny(work / "tiny")
+    quantize("tiny", *GPTQ[:4], "--calibration-tokens", 32, "-o", "clean")
+    for path in [*work.glob("tiny/*.json"), work / "tiny/chat_template.jinja"]:
+        path.write_text(path.read_text(), encoding, newline="\r\n")
+    quantize("tiny", *GPTQ[:4], "--calibration-tokens", 32)
+    assert contents(work / "tiny-nvfp4") == contents(work / "clean")
 
 
 def test_experts_without_tokens_and_in_several_passes(quantize, work, monkeypatch):

@@ -115,6 +115,16 @@ def test_the_summary_ends_with_the_sizes_the_error_and_a_quoted_command(quantize
     assert shlex.split(command) == ["vllm", "serve", f"./{name}", "--quantization", "nvfp4_tl"]
 
 
+@pytest.mark.parametrize("form", ["modelopt", "compressed-tensors"])
+def test_an_export_also_says_how_to_serve_it_without_us(run, quantize, source, form):
+    said = quantize(source, "-o", "a b", "--format", form)
+    assert said.endswith("vLLM's own kernels:\n  vllm serve './a b'\n")
+    assert "  vllm serve './a b' --quantization nvfp4_tl\n" in said
+    for target, key in (form, "stock_serve_command"), ("bf16", "serve_command"):
+        report = run("convert", "a b", "-o", target, "--format", target, "--json").stdout
+        assert json.loads(report)[key] == f"vllm serve ./{target}"
+
+
 def test_tensor_names_print_as_plain_text(quantize, work):
     tensors = llama_tensors() | {"[/red]\x1b[2J.weight": torch.ones(2, 2)}
     summary = quantize(write_model(work / "tiny", tensors))

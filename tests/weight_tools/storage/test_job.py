@@ -10,9 +10,10 @@ import sys
 from dataclasses import replace
 
 import pytest
+import torch
 
 from tests.weight_tools.storage import killer
-from tests.weight_tools.support import contents, llama_tensors, write_model
+from tests.weight_tools.support import contents, llama_tensors, write_model, write_pickled
 from weight_tools.rewrite import from_floats
 from weight_tools.storage import writer
 from weight_tools.storage.job import run_job
@@ -72,6 +73,91 @@ def test_a_full_disk_says_how_to_resume(interrupt, quantize, work, unbroken):
     assert resume(quantize, work, unbroken) == 7
 
 
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory. Tried to"), "The GPU failed: CUDA out of"),
+        (torch.AcceleratorError("CUDA error: uncorrectable ECC error"), "The GPU failed"),
+        (MemoryError(), "ran out of memory"),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), "ran out of memory"),
+        (OSError(errno.ESTALE, "Stale file handle"), "Stale file handle"),
+    ],
+)
+def test_no_failure_of_the_machine_loses_work(interrupt, quantize, work, unbroken, error, expected):
+    *_, kept, message = interrupt(21, error, "quantize", "tiny").splitlines()
+    assert expected in message
+    assert f"are kept in {work / STAGE}" in kept
+    interrupt(1, error, "quantize", "tiny")  # nor does a second, before any new step
+    assert resume(quantize, work, unbroken) == 7
+
+
+def test_nor_does_a_bug(interrupt, quantize, work, unbroken):
+    with pytest.raises(KeyError):
+        interrupt(21, KeyError, "quantize", "tiny")
+    assert resume(quantize, work, unbroken) == 7
+
+
+def test_the_cpu_may_finish_what_a_gpu_began(interrupt, quantize, work, unbroken, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(from_floats, "best_device", lambda: "cpu:0")  # to the job, another device
+        interrupt(21, torch.OutOfMemoryError(), "quantize", "tiny")
+    assert resume(quantize, work, unbroken) == 7
+
+
+@pytest.fixture
+def meanwhile(run, monkeypatch):
+    """Run a command, calling `change` before its write of this number. Gives its error."""
+
+    def meanwhile(number, change, *arguments):
+        count, write = itertools.count(1), Writer.write
+
+        def changing(self, name, values):
+            if next(count) == number:
+                change()
+            write(self, name, values)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Writer, "write", changing)
+            result = run(*arguments)
+        assert result.status == 1
+        return result.stderr.splitlines()[-1]
+
+    return meanwhile
+
+
+@pytest.mark.parametrize("write", [write_model, write_pickled])
+@pytest.mark.parametrize("number", [2, 21, 47])
+def test_a_source_that_changes_is_never_mixed(meanwhile, quantize, work, write, number):
+    """Only one tensor changes, and every file keeps its size and its mtime."""
+    tensors, name = llama_tensors(), "lm_head.weight"
+    source = write(work / "tiny", tensors, shards=2)
+
+    def change():
+        times = {path: path.stat().st_mtime_ns for path in source.iterdir()}
+        write(source, tensors | {name: -tensors[name]}, shards=2)
+        for path, time in times.items():
+            os.utime(path, ns=(time, time))
+
+    assert "changed while it was read" in meanwhile(number, change, "quantize", "tiny")
+    assert not (work / "tiny-nvfp4").exists()
+    quantize(source), quantize(source, "-o", "fresh")
+    assert contents(work / "tiny-nvfp4") == contents(work / "fresh")
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json"])
+def test_its_other_files_count_too(meanwhile, sample, name):
+    (path := sample("ct_w4a16") / name).with_name("tokenizer.json").write_text("{}")
+    arguments = "convert", path.parent, "-o", "out", "--format", "bf16"
+    assert f"{name} changed" in meanwhile(5, lambda: path.write_text("{ }"), *arguments)
+
+
+def test_a_source_that_goes_away_and_comes_back_loses_no_work(meanwhile, quantize, work, unbroken):
+    weights = work / "tiny/model.safetensors"
+    meanwhile(21, lambda: weights.rename("away"), "quantize", "tiny")
+    (work / "away").rename(weights)
+    assert resume(quantize, work, unbroken) == 8
+
+
 def test_what_a_power_cut_lost_is_done_again(interrupt, quantize, work, unbroken):
     interrupt(47, KeyboardInterrupt, "quantize", "tiny")
     for file, lost in (("journal", 5), ("model/model.safetensors", 9000)):
@@ -115,7 +201,7 @@ def test_several_workers_write_the_same_bytes(quantize, source, work, monkeypatc
     ("number", "method", "status"),
     [
         (signal.SIGTERM, "writer.Writer.finish", 128 + signal.SIGTERM),
-        (signal.SIGKILL, "output.Journal.add", -signal.SIGKILL),
+        (signal.SIGKILL, "journal.Journal.add", -signal.SIGKILL),
         (signal.SIGKILL, "output.Output.flush", -signal.SIGKILL),
     ],
 )
@@ -123,7 +209,7 @@ def test_a_signal_leaves_nothing_that_looks_finished(
     quantize, source, work, unbroken, number, method, status
 ):
     code = (
-        "import signal, weight_tools.cli; from weight_tools.storage import output, writer;"
+        "import signal, weight_tools.cli; from weight_tools.storage import journal, output, writer;"
         f"{method} = lambda *_: signal.raise_signal({number});"
         "weight_tools.cli.main()"
     )
@@ -139,6 +225,9 @@ def test_a_signal_leaves_nothing_that_looks_finished(
 def test_a_kill_at_any_point_leaves_only_whole_models(quantize, source, work, unbroken):
     quantize(source, "-o", "old", "--method", "rtn")
     before, old, new = contents(source), contents(work / "old"), unbroken[1]
+    mine = {"a.txt": b"a", "b.txt": b"b"}
+    for name, data in mine.items():
+        (work / "old" / name).write_bytes(data)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
     command = [sys.executable, killer.__file__, "tiny", "old", "kills"]
     subprocess.run(command, env=environment, check=True)
@@ -148,7 +237,7 @@ def test_a_kill_at_any_point_leaves_only_whole_models(quantize, source, work, un
     for folder in kills:
         models = [contents(config.parent) for config in folder.rglob("config.json")]
         assert models
-        assert all(model in (old, new) for model in models)
+        assert all(model | mine in (old | mine, new | mine) for model in models)
         quantize(source, "-o", folder / "out", "--overwrite")
         assert list(folder.iterdir()) == [folder / "out"]
-        assert contents(folder / "out") == new
+        assert contents(folder / "out") == new | mine

@@ -10,6 +10,7 @@ import torch
 from filelock import FileLock
 
 from tests.weight_tools.support import contents, llama_tensors, write_model
+from weight_tools.storage import output, writer
 from weight_tools.storage.writer import Writer
 
 
@@ -35,10 +36,10 @@ def test_an_empty_folder_may_be_filled_unless_it_is_the_current_one(
     assert sorted(contents(work / "empty")) == ["config.json", "model.safetensors"]
 
 
-@pytest.mark.parametrize("output", ["tiny", "tiny/out", "link/out", "absent/../tiny/out"])
-def test_an_output_inside_the_source_is_refused(refusal, source, work, output):
+@pytest.mark.parametrize("place", ["tiny", "tiny/out", "link/out", "absent/../tiny/out"])
+def test_an_output_inside_the_source_is_refused(refusal, source, work, place):
     (work / "link").symlink_to(source)
-    assert "inside the source" in refusal(source, "-o", output)
+    assert "inside the source" in refusal(source, "-o", place)
 
 
 def test_an_output_that_appears_meanwhile_is_kept(run, source, work, monkeypatch):
@@ -107,3 +108,50 @@ def test_two_runs_do_not_share_an_output(refusal, source, work):
 def test_a_read_only_disk_is_refused(refusal, source, monkeypatch):
     monkeypatch.setattr(Path, "mkdir", Mock(side_effect=OSError(errno.EROFS, "Read-only")))
     assert "tiny-nvfp4 was not written: [Errno 30] Read-only. Mend" in refusal(source)
+
+
+MINE = ".git/HEAD", "evals/results.csv", "calibration.jsonl", "docs/mine.md", "notes.bin"
+
+
+def write_files(folder, names, text):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def test_replacing_removes_only_the_old_config_and_weights(quantize, source, work, monkeypatch):
+    write_files(source, ["docs/theirs.md"], "theirs")
+    quantize(source, "-o", "fresh")
+    with monkeypatch.context() as patch:
+        patch.setattr(writer, "SHARD_BYTES", 5000)
+        quantize(source, "-o", "out", "--format", "modelopt")
+    write_files(work / "out", MINE, "mine")
+    (work / "out/empty").mkdir()
+    (work / "out/link").symlink_to(work / "fresh/docs")
+    assert "Warning" not in quantize(source, "-o", "out", "--overwrite")
+    mine = dict.fromkeys(MINE, b"mine") | dict.fromkeys([".git", "evals", "empty", "link"])
+    assert contents(work / "out") == contents(work / "fresh") | mine
+    assert (work / "out/link").is_symlink()
+
+
+def test_a_file_that_would_change_the_new_model_is_set_aside_and_named(quantize, source, work):
+    write_files(source, ["README.md"], "theirs")
+    quantize(source, "-o", "out")
+    expected = contents(work / "out")
+    names = "README.md", "chat_template.jinja", "lora.safetensors"
+    for attic in ".replaced-1", ".replaced-2":
+        write_files(work / "out", names, attic)
+        assert f"{attic}/README.md" in quantize(source, "-o", "out", "--overwrite")
+        expected |= {attic: None} | {f"{attic}/{name}": attic.encode() for name in names}
+        assert contents(work / "out") == expected
+
+
+def test_a_failure_to_carry_files_over_loses_none(quantize, run, source, work, monkeypatch):
+    quantize(source, "-o", "out")
+    write_files(work / "out", MINE, "mine")
+    before = contents(work)
+    with monkeypatch.context() as patch:
+        patch.setattr(output, "carry_over", Mock(side_effect=OSError(errno.EIO, "I/O error")))
+        assert "holds the old files" in run("quantize", source, "-o", "out", "--overwrite").stderr
+    quantize(source, "-o", "out", "--overwrite")
+    assert contents(work) == before

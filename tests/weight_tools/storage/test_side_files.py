@@ -88,3 +88,13 @@ def test_the_models_own_code_is_never_run(quantize, source, work):
     (source / "config.json").write_text(json.dumps(config))
     quantize(source)
     assert not (work / "ran").exists()
+
+
+@pytest.mark.parametrize("name", ["merges.txt", "vocab.txt", "additional_chat_templates/a.jinja"])
+def test_text_that_loaders_read_is_checked_and_cleaned(quantize, refusal, source, work, name):
+    (source / name).parent.mkdir(exist_ok=True)
+    (source / name).write_text("é b\n", "latin-1")
+    assert f"{name} is not Unicode text" in refusal(source)
+    (source / name).write_text("é b\n", "utf-16", newline="\r\n")
+    quantize(source)
+    assert (work / "tiny-nvfp4" / name).read_bytes() == "é b\n".encode()
