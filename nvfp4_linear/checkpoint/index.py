@@ -21,8 +21,9 @@ from nvfp4_linear.checkpoint.experts import View, expert_of, find_layouts, split
 from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.checkpoint.layer import REMEDY, Layer, Parts, misfit, part_of, recognize
 from nvfp4_linear.checkpoint.names import attention_scale_names, in_block_order
+from nvfp4_linear.checkpoint.native import Native
 from nvfp4_linear.checkpoint.policy import Role, find_roles
-from nvfp4_linear.checkpoint.scheme import MXFP8, W4A4, Scheme, Storage
+from nvfp4_linear.checkpoint.scheme import MXFP8, W4A4, W4A16, Scheme, Storage
 from nvfp4_linear.errors import NVFP4Error
 
 _ONLY_IN_NVFP4 = ("weight_scale_2", "weight_global_scale")
@@ -80,6 +81,14 @@ class Index:
     @cached_property
     def roles(self) -> dict[str, Role]:
         return find_roles(self.config, self.as_floats)
+
+    @property
+    def activations(self) -> str | None:
+        """The default setting: it rounds no input of a layer that its maker left weight-only."""
+        if isinstance(self.description, Native):
+            return self.description.config.activations
+        weight_only = (name for name, layer in self.layers.items() if layer.scheme == W4A16)
+        return "a16" if any(self.roles.get(n) != Role.EMBEDDING for n in weight_only) else None
 
     def _split_stacks(self, stored: Mapping[str, Spec]) -> dict[str, Spec]:
         quantized = {parent: x for parent, x in self.layouts.items() if x.is_quantized}

@@ -97,6 +97,22 @@ def test_saving_keeps_input_and_kv_cache_scales(tmp_path):
     assert_same_checkpoint(tmp_path / "saved", tmp_path / "ours")
 
 
+def settings_of(model):
+    return {m.activations for m in model.modules() if isinstance(m, NVFP4Linear)}
+
+
+@pytest.mark.parametrize("sample, setting", [("w4a16", "a16"), ("w4a4_kv", "auto")])
+def test_a_weight_only_checkpoint_stays_so_unless_told_otherwise(sample, setting, tmp_path):
+    folder = OTHER_TOOLS / f"modelopt_{sample}"
+    model = load(folder)
+    model.save_pretrained(tmp_path)
+    assert settings_of(model) == settings_of(load(tmp_path)) == {setting}
+
+    config = AutoConfig.from_pretrained(folder)
+    config.quantization_config["activations"] = "fp4"
+    assert settings_of(load(folder, config=config)) == {"fp4"}
+
+
 @pytest.mark.parametrize("kind", ["weight", "weight_scale", "weight_scale_2", "bias"])
 def test_a_missing_tensor_is_refused_by_name(quantized, kind, tmp_path):
     with edited(quantized("llama"), tmp_path) as (tensors, _):

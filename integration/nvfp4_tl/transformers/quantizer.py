@@ -105,7 +105,8 @@ class NVFP4Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(
         self, model: PreTrainedModel, **_: Any
     ) -> PreTrainedModel:
-        activations = getattr(self.quantization_config, "activations", None) or "auto"
+        index, given = self._contents.index, getattr(self.quantization_config, "activations", None)
+        activations = given or index.activations or "auto"
         names = [n for n, m in model.named_modules() if isinstance(m, Loading | LoadingExperts)]
         for name in names:  # by name, so that each layer's stored tensors are freed in turn
             loading = model.get_submodule(name)
@@ -115,9 +116,9 @@ class NVFP4Quantizer(HfQuantizer):
                 model.set_submodule(name, loading.finish(activations))
         with self._contents.reading() as read, torch.no_grad():
             for name, layer in self._widened.items():
-                values = self._contents.index.layers[layer].dequantize(read)
+                values = index.layers[layer].dequantize(read)
                 model.get_parameter(f"{name}.weight").copy_(values)
-        model.config.quantization_config = NVFP4Config(**_as_saved(self._contents.index))
+        model.config.quantization_config = NVFP4Config(**_as_saved(index))
         del self._contents
         return model
 
@@ -138,6 +139,7 @@ def _as_saved(index: Index) -> dict[str, Any]:
             {name: role for name, role in index.roles.items() if name not in layers}
         ),
         has_kv_scales=index.description.kv_cache == "FP8",
+        activations=index.activations,
     )
     config = Native.quantization_config(contents)
     return (

@@ -177,3 +177,23 @@ def test_mxfp4_is_exact_while_its_scales_span_what_e4m3_holds(least, span, codes
     matrix = E2M1[torch.randint(codes, (6, 96)) + 8 * torch.randint(2, (6, 96))] * scales
     weight = recode(matrix, exact_global_scale(matrix.abs().max()))
     assert torch.equal(weight.dequantize(), matrix)
+
+
+@pytest.mark.parametrize(
+    "quantization, weight_only, expected",
+    [
+        (MODELOPT, None, None),
+        (MODELOPT, "embed_tokens", None),
+        (MODELOPT, f"{ATTENTION}.o_proj", "a16"),
+        (MODELOPT | {"quant_algo": "W4A16_NVFP4"}, None, "a16"),
+        (settings_of("ct_w4a16"), None, "a16"),
+    ],
+)
+def test_one_weight_only_linear_keeps_activations_in_16_bits(quantization, weight_only, expected):
+    tensors = nvfp4() | {f"{LAYER}.input_scale": ONE} | (nvfp4(weight_only) if weight_only else {})
+    assert index_of(tensors, quantization)[0].activations == expected
+
+
+@pytest.mark.parametrize("setting", [None, "a16", "fp8"])
+def test_our_own_config_states_the_default_activations(setting):
+    assert index_of(nvfp4(), OURS | {"activations": setting})[0].activations == setting
