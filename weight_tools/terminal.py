@@ -4,6 +4,7 @@ import logging
 import os
 import shlex
 import sys
+import textwrap
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
@@ -45,6 +46,11 @@ def first_few(names: Sequence[str], limit: int = 3) -> str:
     """Some of `names`, and how many more there are."""
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more
+
+
+def gist(error: Exception) -> str:
+    """Another library's error, short enough to quote in one of ours."""
+    return textwrap.shorten(str(error)[:1000], 300).rstrip(".") or type(error).__name__
 
 
 class _PlainRecord(logging.LogRecord):

@@ -12,7 +12,8 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from nvfp4_linear.checkpoint.base import Contents, Format, TensorNames, kv_cache_kind
-from nvfp4_linear.checkpoint.names import IgnoreRule, spellings
+from nvfp4_linear.checkpoint.expressions import PREFIX, Expressions
+from nvfp4_linear.checkpoint.names import spellings
 from nvfp4_linear.checkpoint.policy import is_head_or_router
 from nvfp4_linear.checkpoint.scheme import (
     MX_TILE,
@@ -25,8 +26,7 @@ from nvfp4_linear.checkpoint.scheme import (
     Scheme,
     Storage,
 )
-from nvfp4_linear.checkpoint.validation import IN_CONFIG, Section, unsupported, validated
-from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.checkpoint.validation import IN_CONFIG, Section, located, unsupported, validated
 from nvfp4_linear.format import BLOCK
 
 _MIXED = "mixed-precision"
@@ -171,16 +171,15 @@ class _Patterns:
     """Exact names, then `re:` patterns in the config's order, then the class of every linear."""
 
     def __init__(self, patterns: Collection[str], key: str) -> None:
-        self._all = frozenset(patterns)
-        try:
-            self._rules = [IgnoreRule(p) for p in patterns if p.startswith("re:")]
-        except NVFP4Error as error:
-            raise NVFP4Error(f"{IN_CONFIG}.{key}: {error}") from None
+        self._all, self._where = frozenset(patterns), f"{IN_CONFIG}.{key}"
+        with located(self._where):
+            self._expressions = Expressions([p for p in patterns if p.startswith(PREFIX)])
 
     def match(self, layer: str) -> str | None:
         names = spellings(layer)
-        by_rule = [rule.pattern for rule in self._rules if any(map(rule.matches, names))]
-        return next((p for p in (*names, *by_rule, "Linear") if p in self._all), None)
+        with located(self._where):
+            candidates = *names, self._expressions.match(*names), "Linear"
+        return next((p for p in candidates if p in self._all), None)
 
 
 def _renamed_head(contents: Contents) -> list[str]:

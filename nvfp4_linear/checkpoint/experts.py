@@ -11,14 +11,16 @@ A stack's bias and scales are stacked likewise, or are one number for all expert
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
 from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.checkpoint.settings import model_type, setting
+from nvfp4_linear.errors import NVFP4Error
 
+MOST_STACKED = 2_000_000  # tensors of single experts, in all of a model's stacks
 GATE, UP, DOWN = "gate_proj", "up_proj", "down_proj"
 NUMBERED = {GATE: "w1", UP: "w3", DOWN: "w2"}  # what some families call them
 _LEAVES = {  # of the single layers that each stack holds
@@ -118,6 +120,7 @@ def find_layouts(config: Mapping[str, Any], specs: Mapping[str, Spec]) -> dict[s
             usual = Layout.usual(model_type(config), mixture, count)
             is_quantized = any(specs[name].is_narrow for name in names.values())
             layouts[parent] = usual._replace(transposed=transposed, is_quantized=is_quantized)
+    _refuse_countless(layouts, specs)
     return layouts
 
 
@@ -167,6 +170,17 @@ def stacked_specs(config: Mapping[str, Any], singles: Mapping[str, Spec]) -> dic
                     shape = shape[::-1] if kind.startswith(_TRANSPOSED) else shape
                     stacked[f"{parent}.{stack}{ending}"] = Spec(spec.dtype, (count, *shape))
     return stacked
+
+
+def _refuse_countless(layouts: Mapping[str, Layout], names: Iterable[str]) -> None:
+    """A header of a few bytes can ask for any number of views."""
+    stacks = filter(None, map(_STACK.fullmatch, names if layouts else ()))
+    counts = {stack[0]: layouts[stack[1]].experts for stack in stacks if stack[1] in layouts}
+    if (total := sum(counts.values())) > MOST_STACKED:
+        raise NVFP4Error(
+            f"{max(counts, key=counts.__getitem__)} and the other stacks of experts hold {total:,} "
+            f"tensors, above the limit of {MOST_STACKED:,}. Fetch the model again."
+        )
 
 
 def _holds_experts(kind: str, parent: str, stack: str, spec: Spec) -> bool:

@@ -1,6 +1,7 @@
 """A checkpoint's tensors without their values: names, types and shapes."""
 
 import math
+import reprlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -10,7 +11,9 @@ from safetensors import SafetensorError, safe_open
 
 from nvfp4_linear.errors import NVFP4Error
 
-_LARGEST_EMPTY = 2**31  # the file's size bounds a tensor's sides, unless one of them is 0
+LONGEST_NAME = 512
+_MOST_AXES = 32
+_LARGEST_EMPTY = 2**24  # the file's size bounds a tensor's sides, unless one of them is 0
 DTYPES = {  # as safetensors spells them
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -49,6 +52,11 @@ class Spec(NamedTuple):
             raise NVFP4Error(
                 f"{name} has the type {dtype}, which this release cannot read. Use a bfloat16, "
                 "float16 or float32 copy of the model."
+            )
+        if len(shape) > _MOST_AXES or not all(type(side) is int and side >= 0 for side in shape):
+            raise NVFP4Error(
+                f"{name} is shaped {reprlib.repr(shape)}; expected up to {_MOST_AXES} sizes. Fetch "
+                "it again."
             )
         spec = cls(DTYPES[dtype], tuple(shape))
         if spec.numel == 0 and math.prod(filter(None, shape)) > _LARGEST_EMPTY:

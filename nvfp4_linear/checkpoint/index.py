@@ -18,7 +18,7 @@ from torch import Tensor
 
 from nvfp4_linear.checkpoint.base import Description
 from nvfp4_linear.checkpoint.experts import View, expert_of, find_layouts, split_stack
-from nvfp4_linear.checkpoint.headers import Spec
+from nvfp4_linear.checkpoint.headers import LONGEST_NAME, Spec
 from nvfp4_linear.checkpoint.layer import REMEDY, Layer, Parts, misfit, part_of, recognize
 from nvfp4_linear.checkpoint.names import attention_scale_names, in_block_order
 from nvfp4_linear.checkpoint.native import Native
@@ -48,6 +48,11 @@ class Index:
     def __init__(
         self, config: Mapping[str, Any], description: Description, stored: Mapping[str, Spec]
     ) -> None:
+        if len(longest := max(stored, key=len, default="")) > LONGEST_NAME:
+            raise NVFP4Error(
+                f"The name {longest[:60]}... has {len(longest):,} characters, above the limit of "
+                f"{LONGEST_NAME}. {REMEDY}"
+            )
         self.config, self.description = config, description
         self.is_nvfp4 = description.lists_nvfp4 or any(n.endswith(_ONLY_IN_NVFP4) for n in stored)
         self.layouts = find_layouts(config, stored)

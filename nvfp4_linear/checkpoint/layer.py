@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -22,12 +22,13 @@ from nvfp4_linear.checkpoint.scheme import (
 )
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.format import BLOCK, decode_e2m1, padded_columns
-from nvfp4_linear.weight import NVFP4Weight
+from nvfp4_linear.weight import NVFP4Weight, row_spans
 
 REMEDY = "Fetch or quantize the checkpoint again."
 FP8_DTYPES = torch.float8_e4m3fn, torch.float8_e5m2
 _E8M0 = torch.float8_e8m0fnu, torch.uint8  # a power of two, typed or as its exponent's byte
 _USUAL_BLOCK = 128, 128
+SLICE_ELEMENTS = 1 << 20
 
 # How the name of each part may end. Every scale multiplies, `_inv` or not, but `_global_scale`.
 _ENDINGS = {
@@ -78,18 +79,35 @@ class Layer:
 
     def dequantize(self, read: Read, expert: int | None = None) -> Tensor:
         """The matrix as float32, or one of a stack's."""
+        matrix = None
+        for rows, values in self.slices(read, expert):
+            matrix = values.new_empty(self.shape[-2:]) if matrix is None else matrix
+            matrix[rows] = values
+        return torch.empty(self.shape[-2:], dtype=torch.float32) if matrix is None else matrix
+
+    def slices(self, read: Read, expert: int | None = None) -> Iterator[tuple[slice, Tensor]]:
+        """The same, some rows at a time."""
+        spans = row_spans(self.shape[-2], self.shape[-1], SLICE_ELEMENTS)
         if self.scheme.storage == Storage.NVFP4:
-            return self.nvfp4(read).dequantize()
-        stored = read(self.parts.weight, expert)
-        is_packed = self.scheme.storage == Storage.MXFP4
-        values = decode_e2m1(stored.view(torch.uint8).flatten(1)) if is_packed else stored.float()
-        if self.parts.scales is None:
-            return values
-        scales = self.tile_scales(read(self.parts.scales, None if self.shares_scales else expert))
-        for axis, side in enumerate(self.scheme.tile):
-            if side > 1:
-                scales = scales.index_select(axis, torch.arange(values.shape[axis]) // side)
-        return values.mul_(scales)
+            weight = self.nvfp4(read)
+            yield from ((rows, weight.rows(rows).dequantize()) for rows in spans)
+            return
+        stored, scales = read(self.parts.weight, expert), None
+        if self.parts.scales is not None:
+            its_own = None if self.shares_scales else expert
+            scales = self.tile_scales(read(self.parts.scales, its_own))
+        for rows in spans:
+            if self.scheme.storage == Storage.MXFP4:
+                values = decode_e2m1(stored[rows].view(torch.uint8).flatten(1))
+            else:
+                values = stored[rows].float()
+            if scales is not None:
+                down, across = (
+                    torch.arange(size, device=scales.device) // min(side or size, size)
+                    for size, side in zip(self.shape[-2:], self.scheme.tile, strict=True)
+                )
+                values *= scales[down[rows]].index_select(1, across)
+            yield rows, values
 
     def tile_scales(self, stored: Tensor) -> Tensor:
         """An FP8 or MXFP4 matrix's stored scales, as one float32 for each tile."""

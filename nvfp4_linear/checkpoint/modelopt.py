@@ -13,6 +13,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from nvfp4_linear.checkpoint.base import FP8_KV_CACHE, Contents, Format, kv_cache_kind
+from nvfp4_linear.checkpoint.expressions import refuse_long_patterns
+from nvfp4_linear.checkpoint.headers import LONGEST_NAME
 from nvfp4_linear.checkpoint.names import spellings
 from nvfp4_linear.checkpoint.scheme import (
     MXFP4,
@@ -24,7 +26,7 @@ from nvfp4_linear.checkpoint.scheme import (
     Scheme,
     Storage,
 )
-from nvfp4_linear.checkpoint.validation import IN_CONFIG, Section, unsupported, validated
+from nvfp4_linear.checkpoint.validation import IN_CONFIG, Section, located, unsupported, validated
 from nvfp4_linear.format import BLOCK
 
 SETTINGS_FILE = "hf_quant_config.json"
@@ -96,7 +98,12 @@ class ModelOpt(Format):
 
         patterns = settings.ignore or settings.exclude_modules or []
         self._ignored = frozenset(patterns)
-        self._globs = [re.compile(fnmatch.translate(p)) for p in patterns if glob.escape(p) != p]
+        globs = [pattern for pattern in patterns if not set("*?[").isdisjoint(pattern)]
+        if len(longest := max(globs, key=len, default="")) > LONGEST_NAME:
+            raise unsupported(f"{where}'s glob", longest, f"at most {LONGEST_NAME} characters")
+        with located(where):
+            refuse_long_patterns(globs)
+        self._globs = [re.compile(fnmatch.translate(pattern)) for pattern in globs]
 
     def scheme(self, layer: str) -> Scheme:
         names = spellings(layer)

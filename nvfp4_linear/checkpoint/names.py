@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 from nvfp4_linear.checkpoint.experts import expert_of
-from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.checkpoint.expressions import PREFIX, Expressions
 
 # Sibling layers that engines run as one matrix, and that therefore share a global scale.
 FUSED_SIBLINGS = (
@@ -80,21 +80,13 @@ class IgnoreRule:
 
     def __init__(self, pattern: str) -> None:
         self.pattern = pattern
-        if pattern.startswith("re:"):
-            expression = pattern.removeprefix("re:")
-        else:
-            expression = r"(?:.*\.)?" + fnmatch.translate(pattern + ".*")
-        try:
-            self._expression = re.compile(expression)
-        except (re.error, ValueError, OverflowError, RecursionError) as error:
-            raise NVFP4Error(
-                f"The ignore pattern {pattern!r} is not a valid regular expression: {error}. "
-                "Correct it, or drop 're:' to use a name or glob."
-            ) from None
+        self._expression = Expressions([pattern]) if pattern.startswith(PREFIX) else None
 
     def matches(self, layer: str) -> bool:
-        subject = layer if self.pattern.startswith("re:") else layer + "."
-        return self._expression.match(subject) is not None
+        if self._expression:
+            return self._expression.match(layer) is not None
+        globs = f"{self.pattern}.*", f"*.{self.pattern}.*"
+        return any(fnmatch.fnmatchcase(f"{layer}.", glob) for glob in globs)
 
 
 def ignore_rules(patterns: str | Iterable[str]) -> list[IgnoreRule]:

@@ -1,6 +1,8 @@
 """Check a part of a config against its pydantic model, with errors that a user can act on."""
 
 import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -30,6 +32,14 @@ def validated(model: type[SectionType], content: object, where: str = IN_CONFIG)
             raise NVFP4Error(f"{key} is missing. {REMEDY}") from None
         found = reprlib.repr(fault["input"])
         raise NVFP4Error(f"{key} is {found}: {fault['msg']}. {REMEDY}") from None
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    try:
+        yield
+    except NVFP4Error as error:
+        raise NVFP4Error(f"{where}: {error}") from None
 
 
 def unsupported(where: str, found: object, expected: str) -> NVFP4Error:

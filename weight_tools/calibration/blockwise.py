@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from nvfp4_linear.checkpoint.settings import setting
-from weight_tools.calibration.skeleton import build_skeleton, cannot_run
+from weight_tools.calibration.skeleton import blaming_the_config, build_skeleton, cannot_run
 from weight_tools.model.weights import Weights
 from weight_tools.terminal import Advance, progress
 
@@ -136,7 +136,8 @@ class Streamer:
         self.model = model
         self._extras: list[tuple | None] = []  # what each block returns beside its hidden states
         tokens = torch.arange(PROBE_TOKENS).unsqueeze(0)
-        with progress("Checking the model", 2 * len(model.blocks), "block") as advance:
+        checking = progress("Checking the model", 2 * len(model.blocks), "block")
+        with blaming_the_config(model.weights), checking as advance:
             expected = model.logits(tokens, partial(self._probe, advance))
             if not expected.isfinite().all():
                 raise cannot_run(model.weights, "its logits are not finite")

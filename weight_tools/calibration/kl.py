@@ -65,10 +65,10 @@ def evaluate_checkpoint(
     _check_kinship(original_weights, quantized_weights)
     device = best_device()
     with explaining_gpu_failures("evaluate"):
-        model = Model(original_weights, device)
-        windows = text_windows(model, text, tokens, TEXT_SEED, "--text")
-        streamers = Streamer(model), Streamer(Model(quantized_weights, device))
-        perplexity, scores = _measure(*streamers, windows, settings, checkpoint)
+        first = Streamer(Model(original_weights, device))
+        windows = text_windows(first.model, text, tokens, TEXT_SEED, "--text")
+        second = Streamer(Model(quantized_weights, device))
+        perplexity, scores = _measure(first, second, windows, settings, checkpoint)
     return Report(
         original=original,
         quantized=quantized,
@@ -84,7 +84,7 @@ def evaluate_checkpoint(
 
 def _original_weights(source: Source) -> Weights:
     try:
-        config = OriginalConfig(source.folder)
+        config = OriginalConfig(source.folder, source.config_file)
     except NVFP4Error as error:
         cause = str(error).partition(". ")[0]
         raise NVFP4Error(

@@ -4,12 +4,15 @@ Only classes that ship with transformers are used, whatever the model's folder o
 that can be quantized becomes an nn.Linear.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from rich.filesize import decimal
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
@@ -18,9 +21,11 @@ from transformers.pytorch_utils import Conv1D
 from nvfp4_linear.checkpoint.experts import expert_of
 from nvfp4_linear.checkpoint.policy import is_tower
 from nvfp4_linear.errors import NVFP4Error
-from weight_tools.model.architecture import empty_model
+from weight_tools.model.architecture import OversizedError, empty_model
 from weight_tools.model.weights import Weights
+from weight_tools.terminal import gist
 
+MOST_BUFFER_BYTES = 10**9
 _DOWN = ("down_proj", "w2")
 _GATE = ("gate_proj", "w1")
 
@@ -39,16 +44,35 @@ def cannot_run(weights: Weights, reason: str) -> NVFP4Error:
     )
 
 
+@contextmanager
+def blaming_the_config(weights: Weights) -> Iterator[None]:
+    """For a model's first run. transformers checks few settings, and fails on the rest anyhow."""
+    try:
+        yield
+    except (NVFP4Error, OSError, MemoryError, torch.OutOfMemoryError, torch.AcceleratorError):
+        raise
+    except Exception as error:
+        reason = f"with its config.json, transformers fails ({gist(error)})"
+        raise cannot_run(weights, reason) from None
+
+
 def build_skeleton(weights: Weights, device: str) -> Skeleton:
     try:
-        model = empty_model(weights.config, sdpa=True)
+        model = empty_model(weights.config, len(weights.shapes), sdpa=True)
+    except OversizedError as reason:
+        raise cannot_run(weights, f"its config.json {reason}") from None
     except NVFP4Error as reason:
         raise cannot_run(weights, str(reason)) from None
     if not model.can_generate() or getattr(model.config, "is_encoder_decoder", False):
         raise cannot_run(weights, f"{type(model).__name__} is not a decoder-only language model")
-    _compute_buffers(model, device)
-    stored_names = _stored_names(model, weights)
-    _use_linears(model, weights, stored_names)
+    with blaming_the_config(weights):
+        stored_names = _stored_names(model, weights)
+        for name, tensor in model.state_dict().items():  # before wrong sizes cost any memory
+            shape = weights.shapes.get(stored_names.get(name, ""))
+            if shape is not None and math.prod(shape) != tensor.numel() and not is_tower(name):
+                raise _misfit(model, weights, stored_names[name], tensor)
+        _compute_buffers(model, weights, device)
+        _use_linears(model, weights, stored_names)
     model.eval().requires_grad_(False)
     for first, second in model.all_tied_weights_keys.items():
         if shared := stored_names.get(first) or stored_names.get(second):
@@ -56,11 +80,16 @@ def build_skeleton(weights: Weights, device: str) -> Skeleton:
 
     needed = {name: tensor for name, tensor in model.state_dict().items() if not is_tower(name)}
     for name, tensor in needed.items():
-        if (found := weights.shapes.get(stored_names.get(name, ""))) != tensor.shape:
-            state = "is missing" if found is None else f"is shaped {list(found)}"
-            expected = f"{type(model).__name__} needs {list(tensor.shape)}"
-            raise cannot_run(weights, f"{stored_names.get(name, name)} {state}, where {expected}")
+        if weights.shapes.get(stored_names.get(name, "")) != tensor.shape:
+            raise _misfit(model, weights, stored_names.get(name, name), tensor)
     return Skeleton(model, _blocks_path(model, weights), {n: stored_names[n] for n in needed})
+
+
+def _misfit(model: Any, weights: Weights, name: str, tensor: Tensor) -> NVFP4Error:
+    found = weights.shapes.get(name)
+    state = "is missing" if found is None else f"is shaped {list(found)}"
+    expected = f"{type(model).__name__} needs {list(tensor.shape)}"
+    return cannot_run(weights, f"{name} {state}, where {expected}")
 
 
 def _stored_names(model: Any, weights: Weights) -> dict[str, str]:
@@ -98,19 +127,25 @@ def _use_linears(model: Any, weights: Weights, stored_names: dict[str, str]) -> 
         fused, experts = modules[path], mixtures[path]
         if not SingleExperts.can_replace(fused):
             raise cannot_run(weights, f"{type(fused).__name__} does not run its experts one by one")
-        in_order = [experts[number] for number in range(len(fused.down_proj))]
+        if len(experts) != len(fused.down_proj):
+            counts = f"{len(experts)} experts, where config.json gives {len(fused.down_proj)}"
+            raise cannot_run(weights, f"{path} has {counts}")
+        in_order = [experts[number] for number in range(len(experts))]
         if any(len(expert) != 2 + fused.has_gate for expert in in_order):
             raise cannot_run(weights, f"some of the layers of {path} are missing")
         model.set_submodule(path, SingleExperts(fused, in_order))
 
 
-def _compute_buffers(model: Any, device: str) -> None:
+def _compute_buffers(model: Any, weights: Weights, device: str) -> None:
     """Fill the buffers that no file holds, such as rotary frequencies."""
     stored = model.state_dict()
-    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
-        if name not in stored:
-            path, _, leaf = name.rpartition(".")
-            setattr(model.get_submodule(path), leaf, torch.zeros_like(buffer, device=device))
+    buffers = {n: x for n, x in model.named_buffers(remove_duplicate=False) if n not in stored}
+    if (size := sum(buffer.nbytes for buffer in buffers.values())) > MOST_BUFFER_BYTES:
+        excess = f"{decimal(size)} of buffers, above the limit of {decimal(MOST_BUFFER_BYTES)}"
+        raise cannot_run(weights, f"its config.json asks for {excess}")
+    for name, buffer in buffers.items():
+        path, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(path), leaf, torch.zeros_like(buffer, device=device))
     model.initialize_weights()
 
 

@@ -7,6 +7,7 @@ has a chat template, the rest start where a user would speak, so that it writes 
 import math
 from pathlib import Path
 
+import psutil
 import torch
 from rich.filesize import decimal
 from torch import Tensor
@@ -15,6 +16,7 @@ from transformers import GenerationConfig
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools.calibration.blockwise import Model
 from weight_tools.calibration.documents import read_documents
+from weight_tools.calibration.skeleton import blaming_the_config, cannot_run
 from weight_tools.calibration.tokenizer import Tokenizer
 from weight_tools.gpu.device import free_bytes
 from weight_tools.terminal import Advance, progress
@@ -22,6 +24,7 @@ from weight_tools.terminal import Advance, progress
 WINDOW = 512
 FEWEST_TOKENS = 16
 CHARACTERS_PER_TOKEN = 64  # of a large file, about 16 times the text needed is read to choose from
+MOST_CHARACTERS = 2**25  # which is 8 for each of the most tokens that may be asked for
 PIECES_PER_WINDOW = 2  # short pieces take fewer steps, and cover more subjects
 CHAT_SHARE = 4  # one piece in so many
 BATCH_PIECES = 64
@@ -34,12 +37,14 @@ def text_windows(model: Model, path: Path | None, tokens: int, seed: int, option
     A file may give fewer than `tokens`. `option` is the one that names a file, for errors.
     """
     tokenizer = Tokenizer(model.weights.folder)
-    length = min(WINDOW, tokens, model.context or WINDOW)
+    length = min(WINDOW, tokens, _context(model))
     count, body = -(-tokens // length), length - len(tokenizer.opening)
     if path is None:
+        _check_room_for_states(model, count * length)
         windows = _write_text(model, tokenizer, count, body, seed, option)
     else:
         windows = _read_text(path, tokenizer, count, body)
+        _check_room_for_states(model, windows.numel())
     if (largest := int(windows.max())) >= model.vocabulary:
         raise NVFP4Error(
             f"The tokenizer in {model.weights.folder} gave token {largest}, but the model knows "
@@ -49,9 +54,27 @@ def text_windows(model: Model, path: Path | None, tokens: int, seed: int, option
     return torch.cat([opening.expand(len(windows), -1), windows], dim=1)
 
 
+def _context(model: Model) -> int:
+    context = model.context or WINDOW
+    if type(context) is not int or context < FEWEST_TOKENS:
+        reason = f"its config.json gives a context of {context!r:.40} tokens, below {FEWEST_TOKENS}"
+        raise cannot_run(model.weights, reason)
+    return context
+
+
+def _check_room_for_states(model: Model, tokens: int) -> None:
+    """Any run holds at least two hidden states for each token, on the CPU."""
+    needed = 2 * tokens * model.hidden_size * torch.float32.itemsize
+    if needed > (free := psutil.virtual_memory().available):
+        raise NVFP4Error(
+            f"The hidden states of {tokens:,} tokens need {decimal(needed)} of RAM, and "
+            f"{decimal(free)} is free. Ask for fewer tokens."
+        )
+
+
 def _read_text(path: Path, tokenizer: Tokenizer, count: int, length: int) -> Tensor:
     """Join the documents, cut them into windows, and take `count` of those at even steps."""
-    documents = read_documents(path, count * length * CHARACTERS_PER_TOKEN)
+    documents = read_documents(path, min(count * length * CHARACTERS_PER_TOKEN, MOST_CHARACTERS))
     tokens = torch.tensor([token for each in documents for token in tokenizer.encode(each)])
     if len(tokens) < FEWEST_TOKENS:
         raise NVFP4Error(
@@ -114,10 +137,11 @@ def _continue(model: Model, prompts: Tensor, length: int, advance: Advance) -> T
 
     prompts = prompts.to(model.device)
     model.module.generation_config = GenerationConfig(do_sample=True, top_k=0, use_cache=True)
-    written = model.module.generate(
-        input_ids=prompts,
-        attention_mask=torch.ones_like(prompts),
-        max_new_tokens=length - prompts.shape[1],
-        logits_processor=[report],
-    )
+    with blaming_the_config(model.weights):  # the KV cache depends on more of it
+        written = model.module.generate(
+            input_ids=prompts,
+            attention_mask=torch.ones_like(prompts),
+            max_new_tokens=length - prompts.shape[1],
+            logits_processor=[report],
+        )
     return written.cpu()

@@ -1,7 +1,9 @@
 """A model's tokenizer, loaded without any code from the model's folder."""
 
+import signal
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from transformers import AutoTokenizer
@@ -11,11 +13,13 @@ from weight_tools.calibration.documents import Chat, Document
 from weight_tools.storage.files import CONFIG
 from weight_tools.storage.side_files import copy_files, find_side_files, is_loaded
 
+TEMPLATE_SECONDS = 5.0  # a template is a program, and may loop
 _MARK = "MESSAGE"
 
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
+        self._folder = folder
         names = [name for name in find_side_files(folder, ()).wanted if is_loaded(name)]
         try:
             with tempfile.TemporaryDirectory() as clean:  # transformers reads only plain UTF-8
@@ -56,9 +60,17 @@ class Tokenizer:
         return [token for token in range(len(self)) if token not in added]
 
     def _format(self, chat: Chat) -> str | None:
-        with suppress(Exception):  # there is no template, or it refuses these roles
-            return self._inner.apply_chat_template(chat, tokenize=False)
-        return None
+        """None if there is no template, or it refuses these roles."""
+        try:
+            with _cpu_limit(TEMPLATE_SECONDS):
+                return self._inner.apply_chat_template(chat, tokenize=False)
+        except TimeoutError:
+            raise NVFP4Error(
+                f"The chat template in {self._folder} passed the limit of {TEMPLATE_SECONDS:g} s "
+                "on one chat. Correct or remove it."
+            ) from None
+        except Exception:
+            return None
 
     def _encode_formatted(self, text: str) -> list[int]:
         tokens, start = self._encode(text), len(self.opening)
@@ -67,3 +79,17 @@ class Tokenizer:
     def _encode(self, text: str) -> list[int]:
         text = text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
         return self._inner.encode(text, add_special_tokens=False, verbose=False)
+
+
+@contextmanager
+def _cpu_limit(seconds: float) -> Iterator[None]:
+    def stop(*_: object) -> None:
+        raise TimeoutError
+
+    previous = signal.signal(signal.SIGVTALRM, stop)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)

@@ -15,6 +15,7 @@ from weight_tools.terminal import first_few, plain, shell_command
 if TYPE_CHECKING:
     from weight_tools.storage.job import Outcome
 
+MOST_TOKENS = 2**22  # 64 times the most that calibration takes by default
 _PICTURES = ".png", ".svg", ".pdf"
 
 Checkpoint = Annotated[
@@ -71,6 +72,13 @@ def serve_lines(commands: Mapping[str, str]) -> Iterator[str]:
     headings = "Serve it with:", "Or, where nvfp4-tl is not installed, on vLLM's own kernels:"
     for heading, command in zip(headings, commands.values(), strict=False):
         yield from (heading, f"  {command}")
+
+
+def check_tokens(option: str, tokens: int | None) -> None:
+    from nvfp4_linear.errors import NVFP4Error
+
+    if tokens and tokens > MOST_TOKENS:
+        raise NVFP4Error(f"{option} is above the limit of {MOST_TOKENS:,}. Ask for fewer.")
 
 
 def check_plot_path(path: Path) -> None:

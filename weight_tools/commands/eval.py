@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from weight_tools.commands.common import AsJson, row, show
+from weight_tools.commands.common import AsJson, check_tokens, row, show
 
 if TYPE_CHECKING:
     from weight_tools.calibration.kl import Report
@@ -41,6 +41,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Measure KL, top-1 agreement and perplexity against the original model."""
+    check_tokens("--tokens", tokens)
     from weight_tools.calibration.kl import evaluate_checkpoint
 
     settings = [each.value for each in Activations if not activations or each in activations]

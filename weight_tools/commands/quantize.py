@@ -13,6 +13,7 @@ from weight_tools.commands.common import (
     AsJson,
     DryRun,
     Overwrite,
+    check_tokens,
     left_alone_rows,
     outcome_rows,
     row,
@@ -93,6 +94,7 @@ def quantize(
     as_json: AsJson = False,
 ) -> None:
     """Quantize a model's linear layers to NVFP4."""
+    check_tokens("--calibration-tokens", calibration_tokens)
     from weight_tools.rewrite.from_floats import Text, quantize_checkpoint
 
     report = quantize_checkpoint(

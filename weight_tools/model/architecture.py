@@ -3,14 +3,17 @@
 transformers builds that model, without weights and only from its own classes.
 """
 
+import itertools
 import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from nvfp4_linear.checkpoint.experts import released_name
 from nvfp4_linear.checkpoint.headers import Spec
@@ -19,11 +22,12 @@ from nvfp4_linear.checkpoint.settings import setting
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools.model.original import Original
 from weight_tools.model.settings import unquantized
-from weight_tools.terminal import first_few
+from weight_tools.terminal import first_few, gist
 
 Shapes = dict[str, tuple[int, ...]]
 Stored = Mapping[str, tuple[int, ...] | None]  # a quantized layer counts as its float weight
 
+SPARE_MODULES, MODULES_PER_TENSOR = 10_000, 10  # a usual model has one or two for each
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
@@ -33,11 +37,19 @@ class Comparison:
     warning: str | None = None
 
 
-def empty_model(config: Mapping[str, Any], *, sdpa: bool = False) -> Any:
-    """The unquantized float32 model on the meta device. An NVFP4Error holds only the reason."""
+class OversizedError(NVFP4Error):
+    """The config describes a far larger model than its files hold. Says what the config does."""
+
+
+def empty_model(config: Mapping[str, Any], tensors: int, *, sdpa: bool = False) -> Any:
+    """The unquantized float32 model on the meta device. An NVFP4Error holds only the reason.
+
+    `tensors` is how many its files hold.
+    """
     import transformers
 
-    name = str((config.get("architectures") or [None])[0])
+    names = config.get("architectures")
+    name = str(names[0] if names and isinstance(names, list) else names)
     model_class: Any = getattr(transformers, name, None)
     if not hasattr(model_class, "can_generate"):
         raise NVFP4Error(
@@ -45,7 +57,7 @@ def empty_model(config: Mapping[str, Any], *, sdpa: bool = False) -> Any:
             "own code is never used"
         )
     try:
-        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"), _bounded(tensors):
             return model_class._from_config(
                 model_class.config_class.from_dict(unquantized(config)),
                 dtype=torch.float32,
@@ -53,19 +65,37 @@ def empty_model(config: Mapping[str, Any], *, sdpa: bool = False) -> Any:
                 attn_implementation="sdpa" if sdpa and model_class._supports_sdpa else "eager",
                 experts_implementation="eager",
             )
+    except OversizedError:
+        raise
     except Exception as error:  # transformers has no one error for a bad config
-        raise NVFP4Error(f"its config.json does not make a {name} ({error})") from None
+        raise NVFP4Error(f"its config.json does not make a {name} ({gist(error)})") from None
+
+
+@contextmanager
+def _bounded(tensors: int) -> Iterator[None]:
+    """Counts multiply, so a model within the limits on each could still take hours to build."""
+    limit, built = SPARE_MODULES + MODULES_PER_TENSOR * tensors, itertools.count(1)
+
+    def count(*_: object) -> None:
+        if next(built) > limit:
+            raise OversizedError(f"makes over {limit:,} modules, the limit for {tensors} tensors")
+
+    with register_module_module_registration_hook(count):
+        yield
 
 
 def compare(config: Mapping[str, Any], stored: Stored) -> Comparison:
     """A tensor whose shape is None is taken to be present, and is not judged."""
     blocks = setting(config, "num_hidden_layers", "n_layer")
-    if isinstance(blocks, int) and blocks > len(stored):  # building so many could take hours
+    if isinstance(blocks, int) and blocks > len(stored):
         return Comparison({"config.json": f"gives {blocks} blocks to {len(stored)} tensors"})
     stored = {_spelled(config, name): shape for name, shape in stored.items()}
     try:
-        model = empty_model(config)
+        model = empty_model(config, len(stored))
+        _refuse_spare_experts(model, stored)
         namings = list(_namings(config, model, stored))
+    except OversizedError as reason:
+        return Comparison({"config.json": str(reason)})
     except ImportError:
         return _not_compared("transformers 5 is not installed")
     except Exception:  # any config may come here, and transformers has no one error for a bad one
@@ -88,6 +118,14 @@ def compare(config: Mapping[str, Any], stored: Stored) -> Comparison:
     ignored = re.compile("|".join([*buffers, *(model._keys_to_ignore_on_load_unexpected or ())]))
     spare = [name for name in stored if name not in known and not ignored.search(name)]
     return Comparison(faults, f"The model has no use for {first_few(spare)}." if spare else None)
+
+
+def _refuse_spare_experts(model: Any, stored: Stored) -> None:
+    """Each would be split off and compared."""
+    held = sum(shape[0] if shape and len(shape) == 3 else 1 for shape in stored.values())
+    stacks = (x for name, x in model.named_parameters() if x.ndim == 3 and "experts" in name)
+    if (count := sum(map(len, stacks))) > SPARE_MODULES + MODULES_PER_TENSOR * held:
+        raise OversizedError(f"makes {count:,} experts' matrices, for {held} tensors")
 
 
 def _not_compared(reason: str) -> Comparison:

@@ -29,7 +29,7 @@ class SingleExpertReader(Reader):
 
     def __init__(self, stored: Reader, index: Index) -> None:
         """Opens no file itself: `stored` has checked them, and does all the reading."""
-        Listing.__init__(self, stored.folder, index.specs, stored.shards)
+        Listing.__init__(self, stored.folder, index.specs, stored.shards, stored.container)
         self._stored, self._index, self.stamps = stored, index, stored.stamps
 
     def read(self, name: str, index: int | None = None) -> Tensor:
@@ -50,21 +50,31 @@ class SingleExpertReader(Reader):
 class Checkpoint:
     """Opening one reads no values. It may have faults, until `check` has passed."""
 
-    def __init__(self, index: Index, stored: Reader) -> None:
+    def __init__(self, index: Index, stored: Listing) -> None:
         self.index, self.config, self.layers = index, index.config, index.layers
-        self.reader = SingleExpertReader(stored, index)
+        self.listing = (
+            SingleExpertReader(stored, index)
+            if isinstance(stored, Reader)
+            else Listing(stored.folder, index.specs, stored.shards, stored.container)
+        )
 
     @classmethod
-    def open(cls, source: Source) -> Self:
-        config = read_config(source.folder)
-        description, reader = describe_folder(source.folder, config), source.reader()
-        if not (index := Index(config, description, reader.specs)).is_nvfp4:
+    def open(cls, source: Source, *, needs_values: bool = True) -> Self:
+        config = read_config(source.config_file)
+        description = describe_folder(source.folder, config)
+        stored = source.reader() if needs_values else source.listing()
+        if not (index := Index(config, description, stored.specs)).is_nvfp4:
             state = "holds no NVFP4" if index.layers or description.is_given else "is not quantized"
             raise NVFP4Error(
                 f"{source.folder} {state}. Give an NVFP4 checkpoint, or make one with "
                 "`weight_tools quantize`."
             )
-        return cls(index, reader)
+        return cls(index, stored)
+
+    @property
+    def reader(self) -> Reader:
+        assert isinstance(self.listing, Reader), "it was opened without its values"
+        return self.listing
 
     @property
     def format(self) -> type[Format]:
@@ -82,7 +92,7 @@ class Checkpoint:
         """Raise the first fault that names, shapes and types show."""
         self.index.check()
         if not self.layers:
-            raise NVFP4Error(f"{self.reader.folder} holds no quantized layer. {REMEDY}")
+            raise NVFP4Error(f"{self.listing.folder} holds no quantized layer. {REMEDY}")
 
     def nvfp4(self, layer: str) -> NVFP4Weight:
         return self.layers[layer].nvfp4(self.reader.read)
@@ -94,6 +104,12 @@ class Checkpoint:
             self.layers[layer].dequantize(self.reader.read),
         )
         return check_values(name, self.reader.specs[name], values)
+
+    def slices(self, layer: str) -> Iterator[tuple[slice, Tensor]]:
+        """The same, some rows at a time."""
+        name = self.layers[layer].parts.weight
+        for rows, values in self.layers[layer].slices(self.reader.read):
+            yield rows, check_values(name, self.reader.specs[name], values)
 
     def input_scale(self, layer: str) -> Tensor | None:
         """As a float32 scalar that multiplies. None for an expert that calibration missed."""

@@ -68,8 +68,11 @@ def _check_tensors(checkpoint: Checkpoint, verdict: Verdict) -> Stored:
         for name, layer in index.layers.items():
             shapes[f"{name}.weight"] = None
             with verdict.checking(name):
-                is_nvfp4 = layer.scheme.storage == Storage.NVFP4
-                (checkpoint.nvfp4 if is_nvfp4 else checkpoint.dequantize)(name)
+                if layer.scheme.storage == Storage.NVFP4:
+                    checkpoint.nvfp4(name)
+                else:
+                    for _ in checkpoint.slices(name):
+                        pass
                 checkpoint.input_scale(name)
                 step = -1 if index.roles.get(name) == Role.CONV1D else 1
                 shapes[f"{name}.weight"] = layer.shape[::step]

@@ -28,8 +28,8 @@ _USE_THE_ORIGINAL = "Give the original model: bfloat16, float16, float32, FP8 or
 class OriginalConfig:
     """Refuses what the small files give away, before any weights are downloaded."""
 
-    def __init__(self, folder: Path) -> None:
-        self.json = read_config(folder)
+    def __init__(self, folder: Path, file: Path | None = None) -> None:
+        self.json = read_config(file := file or config_file(folder))
         if (path := folder / "adapter_config.json").exists():
             raise NVFP4Error(
                 f"{path} describes an adapter, which would be lost. Merge it into the weights, or "
@@ -38,10 +38,10 @@ class OriginalConfig:
         try:
             self.description = describe_folder(folder, self.json)
         except NVFP4Error:
-            raise _already_quantized(folder, self.json, _USE_THE_ORIGINAL) from None
+            raise _already_quantized(file, self.json, _USE_THE_ORIGINAL) from None
         if self.description.lists_nvfp4:
             remedy = "Serve it as it is, or change its format with `weight_tools convert`."
-            raise _already_quantized(folder, self.json, remedy)
+            raise _already_quantized(file, self.json, remedy)
 
 
 class Original:
@@ -128,12 +128,12 @@ def _refuse_other_methods(index: Index) -> None:
                 )
 
 
-def _already_quantized(folder: Path, config: Mapping[str, Any], remedy: str) -> NVFP4Error:
-    settings = quantization_settings(folder, config)
+def _already_quantized(file: Path, config: Mapping[str, Any], remedy: str) -> NVFP4Error:
+    settings = quantization_settings(file.parent, config)
     settings = settings if isinstance(settings, dict) else {}
     form = format_of(settings)
     found = form.name if form else settings.get("quant_method") or "by an unknown method"
     if form and (detail := settings.get("format") or settings.get("quant_algo")):
         found = f"{found}, {detail}"
-    path = folder / SETTINGS_FILE if "quantization" in settings else config_file(folder)
+    path = file.with_name(SETTINGS_FILE) if "quantization" in settings else file
     return NVFP4Error(f"{path} says that the model is already quantized ({found}). {remedy}")

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-import torch
+from torch import Tensor
 
 from nvfp4_linear.checkpoint.experts import released_name
 from nvfp4_linear.checkpoint.names import spellings
@@ -41,9 +41,9 @@ class Summary:
 
 
 def summarize(path: str, original: str | None = None) -> Summary:
-    checkpoint = Checkpoint.open(Source.find(path))
+    checkpoint = Checkpoint.open(Source.find(path), needs_values=original is not None)
     checkpoint.check()
-    specs, layers = checkpoint.reader.specs, checkpoint.layers
+    specs, layers = checkpoint.listing.specs, checkpoint.layers
     quantized = sum(math.prod(layer.shape) for layer in layers.values())
     quantized_bytes = sum(specs[name].nbytes for x in layers.values() for name in x.parts if name)
     weights = quantized + sum(specs[name].numel for name in checkpoint.index.plain)
@@ -52,7 +52,7 @@ def summarize(path: str, original: str | None = None) -> Summary:
     return Summary(
         path=path,
         format=checkpoint.format.name,
-        bytes=checkpoint.reader.nbytes,
+        bytes=checkpoint.listing.nbytes,
         weights=weights,
         bits_per_weight=8 * sum(spec.nbytes for spec in specs.values()) / max(weights, 1),
         quantized_layers=len(layers),
@@ -72,7 +72,7 @@ def _relative(error: float, total: float) -> float:
 
 def _squared_errors(checkpoint: Checkpoint, source: Source) -> dict[str, tuple[float, float]]:
     """For each layer, the sums of squares of its error and of its original."""
-    config, reader = OriginalConfig(source.folder), source.reader()
+    config, reader = OriginalConfig(source.folder, source.config_file), source.reader()
     original = Original.from_stored(config, reader.specs)
     names = {
         layer: _counterpart(checkpoint, layer, original, source) for layer in checkpoint.layers
@@ -80,10 +80,8 @@ def _squared_errors(checkpoint: Checkpoint, source: Source) -> dict[str, tuple[f
     sums = {}
     with progress("Comparing", len(names), "layer") as advance:
         for layer, name in names.items():
-            matrix = original.read(reader, name)
-            absmax(matrix, f"{name} in {source.folder}")
-            error = checkpoint.dequantize(layer).sub_(matrix)
-            sums[layer] = _sum_of_squares(error), _sum_of_squares(matrix)
+            described = f"{name} in {source.folder}"
+            sums[layer] = _compare(checkpoint, layer, original.read(reader, name), described)
             advance(1, layer)
     return sums
 
@@ -101,5 +99,10 @@ def _counterpart(checkpoint: Checkpoint, layer: str, original: Original, source:
     )
 
 
-def _sum_of_squares(matrix: torch.Tensor) -> float:
-    return sum(float(rows.double().square_().sum()) for rows in matrix.split(256))
+def _compare(checkpoint: Checkpoint, layer: str, matrix: Tensor, name: str) -> tuple[float, float]:
+    absmax(matrix, name)
+    error = total = 0.0
+    for rows, values in checkpoint.slices(layer):
+        error += float(values.sub_(matrix[rows]).double().square().sum())
+        total += float(matrix[rows].double().square().sum())
+    return error, total

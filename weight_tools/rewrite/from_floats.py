@@ -96,7 +96,7 @@ def quantize_checkpoint(
     source = Source.find(model)
     destination = Output(output or Path(f"{source.name}-nvfp4"), source.folder, overwrite)
     destination.check()
-    config = OriginalConfig(source.folder)
+    config = OriginalConfig(source.folder, source.config_file)
 
     listing = source.listing() if dry_run and not budget else source.reader()
     original = Original.from_stored(config, listing.specs)

@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from nvfp4_linear.checkpoint.base import FP8_BY_HEAD, Contents, Format
 from nvfp4_linear.checkpoint.compressed_tensors import CompressedTensors
@@ -59,7 +58,7 @@ def convert_checkpoint(
     source = Source.find(model)
     destination = Output(output, source.folder, overwrite)
     destination.check()
-    checkpoint = Checkpoint.open(source)
+    checkpoint = Checkpoint.open(source, needs_values=not dry_run)
     checkpoint.check()
     target = FORMATS.get(format_name)
     for layer in checkpoint.layers.values():
@@ -67,13 +66,13 @@ def convert_checkpoint(
         if (
             is_reordered
             and layer.parts.global_scale
-            and has_rotary_pairs(checkpoint.reader, layer.name)
+            and has_rotary_pairs(checkpoint.listing, layer.name)
         ):
             raise NVFP4Error(
                 f"{layer.name} cannot be converted: {ROTARY_ORDER}. Serve it as it is."
             )
     job = _format_job(checkpoint, target) if target else _bf16_job(checkpoint)
-    outcome, _ = run_job(job, checkpoint.reader, destination, dry_run)
+    outcome, _ = run_job(job, checkpoint.listing, destination, dry_run)
     return Report(
         **vars(outcome),
         source_format=checkpoint.format.name,
@@ -84,7 +83,7 @@ def convert_checkpoint(
 
 def _format_job(source: Checkpoint, target: type[Format]) -> Job:
     _refuse_losses(source, target)
-    scales = AttentionScales(target, source.index.attention_scales, source.reader)
+    scales = AttentionScales(target, source.index.attention_scales, source.listing)
     contents = Contents(
         schemes={name: layer.scheme for name, layer in source.layers.items()},
         in_features={name: layer.shape[1] for name, layer in source.layers.items()},
@@ -93,10 +92,12 @@ def _format_job(source: Checkpoint, target: type[Format]) -> Job:
         kv_by_head=scales.is_by_head,
         activations=_activations(source),
     )
-    steps = [copy_step(name, source.reader.specs[name]) for name in source.index.plain]
+    steps = [copy_step(name, source.listing.specs[name]) for name in source.index.plain]
     steps += scales.steps()
     steps += [_layer_step(source, target, layer) for layer in source.layers.values()]
     warnings = []
+    if target is not Native and not isinstance(source.listing, Reader):
+        warnings.append(f"Headers do not show unequal global scales, which {target.name} refuses.")
     if source.index.description.kv_cache and not scales.has_kv:
         warnings.append("The source asks for an FP8 KV cache but has no scales; this one does not.")
     if contents.activations in ("fp8", "fp4") and target is not Native:
@@ -114,7 +115,8 @@ def _refuse_losses(source: Checkpoint, target: type[Format]) -> None:
             obstacles[name] = reason
         elif target is CompressedTensors and layer.scheme == W4A16 and layer.parts.input_scale:
             obstacles[name] = "it has an input scale, yet its activations are not quantized"
-    for group in source.unequal_global_scales() if target is not Native else []:
+    has_values = isinstance(source.listing, Reader)
+    for group in source.unequal_global_scales() if target is not Native and has_values else []:
         obstacles[group[0]] = (
             f"its global scale is not that of {first_few(group[1:])}, and that format's kernels "
             "use one for all of them"
@@ -123,7 +125,7 @@ def _refuse_losses(source: Checkpoint, target: type[Format]) -> None:
         raise cannot_hold(target, obstacles, _OTHER_FORMAT)
     if (cache := source.index.description.kv_cache) not in (None, "FP8", FP8_BY_HEAD):
         raise NVFP4Error(
-            f"{source.reader.folder} has a KV cache in {cache}; only one in FP8 can be converted. "
+            f"{source.listing.folder} has a KV cache in {cache}; only one in FP8 can be converted. "
             + _OTHER_FORMAT
         )
 
@@ -168,7 +170,7 @@ def _bf16_job(source: Checkpoint) -> Job:
     own_dtype = model_dtype(source.config) or torch.float32
     singles = {
         name: Spec(torch.bfloat16, spec.shape) if spec.dtype == own_dtype else spec
-        for name, spec in ((name, source.reader.specs[name]) for name in source.index.plain)
+        for name, spec in ((name, source.listing.specs[name]) for name in source.index.plain)
     }
     singles |= {f"{n}.weight": Spec(torch.bfloat16, x.shape) for n, x in source.layers.items()}
 
@@ -205,10 +207,9 @@ def _assemble(
     for expert, parts in itertools.groupby(in_order, lambda item: item[1].expert):
         values = torch.empty(spec.shape if expert is None else spec.shape[1:], dtype=spec.dtype)
         for name, view in parts:
-            view.cut(values).copy_(_read(source, name))
+            if (layer := layer_name(name)) in source.layers:
+                for rows, part in source.slices(layer):
+                    view.cut(values)[rows] = part
+            else:
+                view.cut(values).copy_(reader.read(name))
         write(view.tensor, check_values(view.tensor, spec, values))
-
-
-def _read(source: Checkpoint, name: str) -> Tensor:
-    layer = layer_name(name)
-    return source.dequantize(layer) if layer in source.layers else source.reader.read(name)

@@ -70,7 +70,7 @@ def run_job(
     job: Job, source: Listing, output: Output, dry_run: bool
 ) -> tuple[Outcome, list[list[float]]]:
     """Write the folder, or only foretell it. Also gives each step's figures."""
-    side_files = find_side_files(source.folder, source.shards)
+    side_files = find_side_files(source.folder, source.shards, source.container)
     size = files_size(job.outputs)
     side_size = sum((source.folder / name).stat().st_size for name in side_files.wanted)
     shortage = output.shortage(size + side_size)

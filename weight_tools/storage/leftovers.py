@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nvfp4_linear.checkpoint.modelopt import SETTINGS_FILE
 from nvfp4_linear.errors import NVFP4Error
-from weight_tools.storage.shards import CONTAINERS, config_file, read_index
+from weight_tools.storage.shards import config_file, container_in, read_index
 from weight_tools.storage.side_files import is_loaded
 
 
@@ -34,7 +34,7 @@ def carry_over(old: Path, new: Path) -> list[Path]:
 
 def _model_files(folder: Path) -> set[Path]:
     names = {config_file(folder).name, SETTINGS_FILE}
-    if container := next((each for each in CONTAINERS if each.is_in(folder)), None):
+    if container := container_in(folder):
         names.update(container)
         with suppress(NVFP4Error):  # the shards of a damaged index are kept
             names.update((read_index(folder / container.index_file) or {}).values())

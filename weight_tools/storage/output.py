@@ -22,7 +22,7 @@ from rich.filesize import decimal
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools.storage.journal import Journal
 from weight_tools.storage.leftovers import carry_over
-from weight_tools.storage.shards import CONTAINERS, config_file
+from weight_tools.storage.shards import config_file, container_in
 from weight_tools.terminal import note
 
 
@@ -121,7 +121,7 @@ class Output:
                 os.close(descriptor)
 
     def _check_replacing(self, target: Path) -> None:
-        is_model = config_file(target).is_file() and any(c.is_in(target) for c in CONTAINERS)
+        is_model = config_file(target).is_file() and container_in(target)
         if not is_model:
             raise NVFP4Error(
                 f"{self.path} already exists, and is not a model, so it is never replaced. "

@@ -3,7 +3,7 @@
 import math
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,11 @@ from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools.storage.files import CONFIG, PARAMS, TransientError, read_json
 from weight_tools.storage.header import Place, read_header
+from weight_tools.storage.limits import refuse_absurd_counts
 from weight_tools.storage.pickles import Pickles
 from weight_tools.storage.shards import (
     PYTORCH,
+    Container,
     config_file,
     find_container,
     find_shards,
@@ -29,33 +31,36 @@ PIECE_BYTES = 1 << 24
 _SAMPLE_ELEMENTS = 256
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    if not os.path.lexists(path := config_file(folder)):
-        gguf = min(folder.glob("*.gguf"), default=None)
+def read_config(path: Path) -> dict[str, Any]:
+    """`path` is a folder's `config_file`."""
+    if not os.path.lexists(path):
+        gguf = min(path.parent.glob("*.gguf"), default=None)
         found = f"holds {gguf.name}, but GGUF cannot be read, and" if gguf else "has"
         raise NVFP4Error(
-            f"{folder} {found} no {CONFIG}. Give a model in the Hugging Face layout: {CONFIG} "
+            f"{path.parent} {found} no {CONFIG}. Give a model in the Hugging Face layout: {CONFIG} "
             "beside safetensors or .bin weights; or in Mistral's."
         )
-    return read_json(path)
+    refuse_absurd_counts(path, config := read_json(path))
+    return config
 
 
 class Listing:
     """A model's tensors, without their values."""
 
-    def __init__(self, folder: Path, specs: dict[str, Spec], shards: list[Path]) -> None:
-        self.folder = folder
-        self.specs = specs
-        self.shards = shards  # which need not be on this machine
+    def __init__(
+        self, folder: Path, specs: dict[str, Spec], shards: dict[Path, int], container: Container
+    ) -> None:
+        self.folder, self.specs, self.container = folder, specs, container
+        self.shards = shards  # with their sizes; they need not be on this machine
         self.tied: set[str] = set()  # second names of a tensor, which only a .bin file has
 
     @property
     def is_mistral(self) -> bool:
-        return config_file(self.folder).name == PARAMS
+        return config_file(self.folder, self.container).name == PARAMS
 
     @property
     def nbytes(self) -> int:
-        return sum(spec.nbytes for spec in self.specs.values())
+        return sum(self.shards.values())
 
 
 class Reader(Listing):
@@ -64,27 +69,17 @@ class Reader(Listing):
     def __init__(self, folder: Path) -> None:
         container = find_container(folder)
         index = read_index(folder / container.index_file)
-        super().__init__(folder, {}, find_shards(folder, container, index))
+        shards = find_shards(folder, container, index)
+        super().__init__(folder, {}, {path: path.stat().st_size for path in shards}, container)
         loaded = (path for path in folder.iterdir() if is_loaded(path.name))
-        self.stamps = Stamps({*loaded, *self.shards})
+        self.stamps = Stamps({*loaded, *shards})
         self._pickles = Pickles() if container == PYTORCH else None
         self._places: dict[str, Place] = {}
-        for shard in self.shards:
-            for name, (spec, place) in self._list(shard).items():
-                if index and index.get(name) != shard.name:
-                    raise _disagreement(
-                        f"{shard} holds {name}, but {container.index_file} does not put it there"
-                    )
+        headers = {shard.name: self._list(shard) for shard in shards}
+        check_index(folder / container.index_file, index, headers)
+        for header in headers.values():
+            for name, (spec, place) in header.items():
                 self.specs[name], self._places[name] = spec, place
-        if index and (absent := index.keys() - self.specs.keys()):
-            name = min(absent)
-            raise _disagreement(
-                f"{folder / index[name]} lacks {name}, which {container.index_file} puts there"
-            )
-
-    @property
-    def nbytes(self) -> int:
-        return sum(shard.stat().st_size for shard in self.shards)
 
     def read(self, name: str, index: int | None = None) -> Tensor:
         """The tensor `name`, or only `tensor[index]`."""
@@ -129,6 +124,24 @@ class Reader(Listing):
                 if file.readinto(values.view(torch.uint8).numpy().data) != values.nbytes:
                     raise changed(path)
             return values
+
+
+def check_index(
+    path: Path, index: Mapping[str, str] | None, headers: Mapping[str, Collection[str]]
+) -> None:
+    """That the `index` at `path`, if there is one, agrees with each shard's tensors."""
+    if index is None:
+        return
+    for shard, names in headers.items():
+        if stray := [name for name in names if index.get(name) != shard]:
+            raise _disagreement(
+                f"{path.parent / shard} holds {stray[0]}, but {path.name} does not put it there"
+            )
+    if absent := [name for name, shard in index.items() if name not in headers[shard]]:
+        name = min(absent)
+        raise _disagreement(
+            f"{path.parent / index[name]} lacks {name}, which {path.name} puts there"
+        )
 
 
 def _disagreement(fact: str) -> NVFP4Error:

@@ -31,17 +31,23 @@ _OTHER_WEIGHTS = {
 }
 
 
-def config_file(folder: Path) -> Path:
-    """In Mistral's own layout, params.json describes the consolidated weights."""
-    container = next((each for each in CONTAINERS if each.is_in(folder)), None)
+def container_in(folder: Path) -> Container | None:
+    return next((each for each in CONTAINERS if each.is_in(folder)), None)
+
+
+def config_file(folder: Path, container: Container | None = None) -> Path:
+    """In Mistral's own layout, params.json describes the consolidated weights.
+
+    `container` is that of weights which are not in the folder yet.
+    """
+    container = container or container_in(folder)
     is_mistral = container == CONSOLIDATED or not (container or os.path.lexists(folder / CONFIG))
     return folder / (PARAMS if is_mistral and os.path.lexists(folder / PARAMS) else CONFIG)
 
 
 def find_container(folder: Path) -> Container:
-    for container in CONTAINERS:
-        if container.is_in(folder):
-            return container
+    if container := container_in(folder):
+        return container
     for pattern, remedy in _OTHER_WEIGHTS.items():
         if found := min(folder.glob(pattern), default=None):
             raise NVFP4Error(
@@ -67,6 +73,14 @@ def read_index(path: Path) -> dict[str, str] | None:
                 "folder. Fetch the model again, from a source that you trust."
             )
     return weight_map
+
+
+def has_weights(folder: Path) -> bool:
+    """All of them."""
+    if (container := container_in(folder)) is None:
+        return False
+    index = read_index(folder / container.index_file) or {}
+    return all(os.path.lexists(folder / name) for name in set(index.values()))
 
 
 def find_shards(folder: Path, container: Container, index: dict[str, str] | None) -> list[Path]:

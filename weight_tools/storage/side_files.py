@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nvfp4_linear.checkpoint.modelopt import SETTINGS_FILE
 from weight_tools.storage.files import CONFIG, PARAMS, read_json, read_text, require_file
-from weight_tools.storage.shards import CONTAINERS, config_file
+from weight_tools.storage.shards import CONTAINERS, Container, config_file, container_in
 
 _WEIGHT_SUFFIXES = (
     "bin ckpt distcp gguf h5 keras llamafile mlmodel msgpack nemo npz onnx onnx.data onnx_data* ot "
@@ -66,12 +66,15 @@ class SideFiles(NamedTuple):
     unwanted: list[str]
 
 
-def find_side_files(folder: Path, shards: Collection[Path]) -> SideFiles:
+def find_side_files(
+    folder: Path, shards: Collection[Path], container: Container | None = None
+) -> SideFiles:
     found = SideFiles([], [])
-    index = next((c.index_file for c in CONTAINERS if c.is_in(folder)), None)
+    container = container or container_in(folder)
+    own = CONFIG, config_file(folder, container).name, SETTINGS_FILE, *(container or ())
     for path in _walk(folder):
         name = path.relative_to(folder).as_posix()
-        if name in (CONFIG, config_file(folder).name, SETTINGS_FILE, index) or path in shards:
+        if name in own or path in shards:
             continue
         is_copy = _matches(name, OTHER_WEIGHTS)
         if path.is_dir() or (is_copy and not fnmatchcase(name, EXTRA_WEIGHTS)):

@@ -2,21 +2,15 @@
 
 import os
 import re
-from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-from huggingface_hub import get_safetensors_metadata, hf_hub_download, snapshot_download
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
-
-from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.errors import NVFP4Error
-from weight_tools.storage.files import CONFIG, PARAMS
+from weight_tools.storage.hub import Repository, cached_folder
 from weight_tools.storage.reader import Listing, Reader
-from weight_tools.storage.shards import CONTAINERS, GGUF_REMEDY, SAFETENSORS, read_index
-from weight_tools.storage.side_files import EXTRA_WEIGHTS, OTHER_WEIGHTS
+from weight_tools.storage.shards import GGUF_REMEDY, config_file, has_weights
+from weight_tools.terminal import note
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
@@ -27,7 +21,8 @@ class Source:
 
     name: str  # the last part of MODEL
     folder: Path
-    hub_name: str | None = None
+    repository: Repository | None = None
+    hub_failure: NVFP4Error | None = None  # if so, `folder` is what the hub's cache holds
 
     @classmethod
     def find(cls, model: str) -> Self:
@@ -47,70 +42,29 @@ class Source:
                 f"There is no folder {model!r}, and it is not a hub name such as Qwen/Qwen3-8B. "
                 "Check the spelling."
             )
-        large = [pattern for pattern in OTHER_WEIGHTS if pattern != PARAMS]
-        folder = _download(model, revision=_revision(model), ignore_patterns=large)
-        source = cls(path.name, folder, model)
-        has_both = (folder / CONFIG).exists() and (folder / PARAMS).exists()
-        if has_both and not SAFETENSORS.is_in(folder):
-            source.reader()  # only the weights tell which of the two describes them
-        return source
+        try:
+            repository = Repository(model)
+        except NVFP4Error as failure:
+            if (folder := cached_folder(model)) is None:
+                raise
+            return cls(path.name, folder, hub_failure=failure)
+        return cls(path.name, repository.folder, repository)
+
+    @property
+    def config_file(self) -> Path:
+        return config_file(self.folder, self.repository.container if self.repository else None)
 
     def reader(self) -> Reader:
-        """Open the weights, fetching one copy of them if they are on the hub."""
-        for container in CONTAINERS if self.hub_name else ():
-            if not (self.folder / container.index_file).exists():
-                self._fetch(container)
-            if index := read_index(self.folder / container.index_file):
-                self._fetch(sorted(set(index.values())))
-            if container.is_in(self.folder):
-                break
+        """Open the weights, fetching them if they are on the hub."""
+        if self.repository:
+            self.repository.fetch_weights()
+        elif self.hub_failure:
+            if not has_weights(self.folder):
+                raise self.hub_failure
+            cause = str(self.hub_failure).rpartition(". ")[0]  # without its remedy
+            note(f"{cause}. Going on with the cached files in {self.folder}.")
         return Reader(self.folder)
 
     def listing(self) -> Listing:
-        """The tensors' names and shapes, without a download if the hub will give them alone."""
-        if self.hub_name:
-            with suppress(Exception):  # `reader` then fetches the files, or explains why it cannot
-                files = get_safetensors_metadata(
-                    self.hub_name, revision=self._commit
-                ).files_metadata
-                tensors = {name: t for file in files.values() for name, t in file.tensors.items()}
-                specs = {n: Spec.parse(n, t.dtype, t.shape) for n, t in tensors.items()}
-                return Listing(self.folder, specs, [self.folder / name for name in files])
-        return self.reader()
-
-    @property
-    def _commit(self) -> str:
-        return self.folder.name  # the cache names a snapshot after its commit
-
-    def _fetch(self, files: Iterable[str]) -> None:
-        _download(str(self.hub_name), revision=self._commit, allow_patterns=[*files, EXTRA_WEIGHTS])
-
-
-def _revision(hub_name: str) -> str:
-    """The commit that serves config.json, which is the one that transformers would load.
-
-    A mirror may give `main` as a newer commit, whose files it does not hold.
-    """
-    with suppress(Exception):  # the download then fails alike, and explains why
-        return Path(hf_hub_download(hub_name, "config.json")).parent.name
-    return "main"
-
-
-def _download(hub_name: str, **selection: Any) -> Path:
-    try:
-        return Path(snapshot_download(hub_name, **selection))
-    except GatedRepoError:
-        raise NVFP4Error(
-            f"{hub_name} is gated. Accept its terms on the hub, then run `hf auth login`."
-        ) from None
-    except RepositoryNotFoundError:
-        raise NVFP4Error(
-            f"{hub_name} is neither a folder here nor a model on the hub. Check the spelling; "
-            "for a private model, run `hf auth login`."
-        ) from None
-    except Exception as error:  # the hub's client has changed its HTTP library, and its errors
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
-        raise NVFP4Error(
-            f"{hub_name} is not a folder here, and downloading it failed: {cause}. Check the "
-            "name, the network and the space in the hub's cache."
-        ) from None
+        """The tensors' names and shapes, without a download if the hub can give them alone."""
+        return (self.repository.headers() if self.repository else None) or self.reader()

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -38,6 +40,33 @@ def test_an_invalid_expression_is_refused(pattern):
 @given(st.text("ab.()+^$\\|{}", min_size=1))
 def test_a_plain_name_matches_itself(name):
     assert IgnoreRule(name).matches(name)
+
+
+ATOMS = ["model", "layers", r"\.", ".", r"\d", r"\w", "[a-m]", "[^.]", "_proj", "$", r"\b"]
+EXPRESSIONS = st.recursive(
+    st.sampled_from(ATOMS),
+    lambda inner: st.builds(
+        str.format,
+        st.sampled_from(["{}{}", "{}|{}", "({})*{}", "(?:{})+?{}", "({}){{1,2}}{}", "(?!{}){}"]),
+        inner,
+        inner,
+    ),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=200)
+@given(EXPRESSIONS, st.sampled_from(["model.1", "layers.12", "up_proj"]))
+def test_an_expression_means_what_it_does_to_re(expression, layer):
+    assert IgnoreRule(f"re:{expression}").matches(layer) == bool(re.match(expression, layer))
+
+
+@pytest.mark.parametrize(
+    "pattern", ["a" * 250_000, "(a{999}){999}", "(" * 30 + "a" + "b)+" * 30], ids=len
+)
+def test_an_expression_too_large_to_compile_is_refused(pattern):
+    with pytest.raises(NVFP4Error, match="the limit of 250,000 characters"):
+        IgnoreRule(f"re:{pattern}")
 
 
 def test_only_fused_siblings_share_a_group():
