@@ -30,15 +30,15 @@ class Chip(NamedTuple):
 class Rates(NamedTuple):
     """Nanoseconds, as fitted on an H100 by benchmarks/tilings.py."""
 
-    launch: float = 1280
-    work_tile: float = 1100  # to begin one and drain its last multiplies
-    output: float = 0.045  # to round and stage one
-    signal: float = 1500  # from one worker to another; the fit's 900 splits tiny layers too soon
-    send: float = 0.045  # one partial sum
-    collect: float = 0.05  # one partial sum
-    read: float = 0.87  # times what the bytes take at the chip's bandwidth
-    throttle: float = 1.08  # times an SM's mean load: the clock drops when all are busy
-    reread: float = 7e-5  # a byte that missed L2: memory's power comes out of the SMs' budget
+    launch: float = 2000
+    work_tile: float = 720  # to begin one and drain its last multiplies
+    output: float = 0.048  # to round and stage one
+    signal: float = 950  # from one worker to another
+    send: float = 0.035  # one partial sum
+    collect: float = 0.066  # one partial sum
+    read: float = 1.07  # times what the bytes take at the chip's bandwidth
+    throttle: float = 1.01  # times an SM's mean load: the clock drops when all are busy
+    reread: float = 6.4e-5  # a byte that missed L2: memory's power comes out of the SMs' budget
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +87,8 @@ class CostModel:
             splits = share // span + (1 if in_step else 2)
             busiest += share * k_tile + lead + splits * overhead
             signal = rates.signal / 2 if tiling.flags_each_pair else rates.signal
-            on_the_way = signal + rates.send * outputs
+            # With a share of a tile or more, a peer sends first and the owner collects last.
+            on_the_way = (signal + rates.send * outputs) * (share < span)
             reduction = (
                 max(on_the_way - lead, 0) + (ceildiv(span, share) - 1) * rates.collect * outputs
             )

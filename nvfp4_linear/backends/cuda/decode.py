@@ -38,7 +38,8 @@ def decode_to_fp8(
         small, large = _table_word(row_scales, r, 0), _table_word(row_scales, r, 1)
         word, signs = codes[atom, 2 * s + r], T.uint32(0x80808080)
         first = word & 0x77777777
-        second = pick_bytes(first, 0, 0x4432)  # a shift would make the compiler mask it again
+        # `first >> 16`, but on the multiplier, since the rest keeps the integer unit busy.
+        second = T.call_pure_extern("uint32", "__dp2a_lo", first, T.uint32(0x100), T.uint32(0))
         operands[at + r] = pick_bytes(small, large, first) | word & signs
         operands[at + r + 2] = pick_bytes(small, large, second) | word << 4 & signs
 

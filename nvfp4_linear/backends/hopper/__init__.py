@@ -1,18 +1,28 @@
 """The backend for H100 and H200: weights decoded in registers and fed to WGMMA."""
 
 from nvfp4_linear.backends.cuda.backend import CudaBackend
-from nvfp4_linear.backends.cuda.cost import CostModel
+from nvfp4_linear.backends.cuda.cost import CostModel, Rates
 from nvfp4_linear.backends.cuda.family import Family
 from nvfp4_linear.backends.hopper.launch import QUANTIZERS, FP8Kernels, HopperKernels
 from nvfp4_linear.backends.hopper.layout import A16_LAYOUT, FP8_LAYOUT
 from nvfp4_linear.backends.hopper.tiling import A16_TILINGS, FP8_TILINGS
 
+_FP8_RATES = Rates(
+    launch=3500,
+    work_tile=890,
+    output=0.09,
+    signal=1350,
+    send=0.023,
+    collect=0.073,
+    throttle=1.12,
+    reread=1.2e-4,
+)
 A16 = Family("hopper.kernel", "a16", A16_LAYOUT, CostModel(A16_TILINGS), HopperKernels)
 FP8 = Family(
     "hopper.kernel",
     "fp8",
     FP8_LAYOUT,
-    CostModel(FP8_TILINGS, token_bytes=1),
+    CostModel(FP8_TILINGS, _FP8_RATES, token_bytes=1),
     FP8Kernels,
     helpers=tuple(("hopper.quantizer", *form) for form in QUANTIZERS),
 )

@@ -74,4 +74,21 @@ __device__ __forceinline__ void prefetch(const void *address, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
+// A warp prefetches `count` runs of `kBytes`, one every `kClocks`, until `barrier` ends its first
+// phase. If its lanes could part ways here, ptxas would use no uniform registers afterwards.
+template <int kBytes, int kClocks>
+__device__ __forceinline__ void prefetch_paced(const void *first, int count, unsigned barrier) {
+  unsigned due = clock(), has_ended = 0;
+  for (int i = 0; i < count && !__any_sync(~0u, has_ended);) {
+    if (__any_sync(~0u, static_cast<int>(static_cast<unsigned>(clock()) - due) >= 0)) {
+      asm volatile("{ .reg .pred p;  elect.sync _|p, -1;"
+                   "@p cp.async.bulk.prefetch.L2.global [%0], %1; }"
+                   ::"l"(static_cast<const char *>(first) + i++ * kBytes), "n"(kBytes));
+      due += kClocks;
+    }
+    asm volatile("{ .reg .pred p;  mbarrier.test_wait.parity.shared.b64 p, [%1], 0;"
+                 "selp.u32 %0, 1, 0, p; }" : "=r"(has_ended) : "r"(barrier));
+  }
+}
+
 }  // namespace nvfp4

@@ -53,6 +53,7 @@ from nvfp4_linear.backends.hopper.tiling import (
 )
 
 PRELUDE = prelude(E4M3_HEADER, Path(__file__).with_suffix(".cuh"))
+_ATOM_CLOCKS = 130  # a little less than an H100's memory takes to bring each SM an atom
 _PREFETCH_ATOMS = 4  # that one thread asks for at a time
 _RUNS = 3  # a TMA box is at most 256 elements wide, so an atom is moved as three runs
 _PROMOTION = 4096  # columns that FP8 WGMMA adds up by itself
@@ -99,7 +100,6 @@ def program(tiling: HopperTiling, dtype: str, arch: str) -> PrimFunc:
         eps: T.float32,
         Upcoming: T.Tensor((next_down, next_across, ATOM_WORDS), T.int32),
         upcoming_atoms: T.int32,
-        early_atoms: T.int32,
     ) -> None:
         with T.Kernel(workers, threads=tiling.threads, prelude=PRELUDE) as block:
             gate = epilogue.Gate(gate_limit, up_limit, linear, cubic, offset)
@@ -119,7 +119,7 @@ def program(tiling: HopperTiling, dtype: str, arch: str) -> PrimFunc:
                 if tiling.lends_registers:
                     T.dec_max_nreg(tiling.producer_registers)
                 if warp == tiling.consumers // WARP:
-                    produce(tiling, stages, scheduler, X, W, early_atoms, thread % WARP)
+                    produce(tiling, stages, scheduler, X, W)
                     first = thread % WARP * workers + block
                     prefetch_strips(Upcoming, upcoming_atoms, first, WARP * workers)
                 else:
@@ -130,6 +130,8 @@ def program(tiling: HopperTiling, dtype: str, arch: str) -> PrimFunc:
                 if tiling.lends_registers:
                     T.inc_max_nreg(tiling.consumer_registers)
                 coord = HopperCoord.of(tiling, warp, thread)
+                if warp % 4 == 0 and coord.k_group == 0 and scheduler.work_count > 0:
+                    prefetch_first_tile(tiling, stages.pipeline, scheduler, coord, W)
                 consume(tiling, stages, scheduler, coord, out, Partials)
 
     return nvfp4_linear
@@ -162,15 +164,12 @@ def produce(
     scheduler: TileScheduler,
     X: Buffer,
     W: Buffer,
-    early_atoms: PrimExpr,
-    lane: PrimExpr,
 ) -> None:
     state = start_state(is_producer=True)
     for index in T.serial(scheduler.work_count):
         work = get_work(tiling, scheduler, index)
         strip, token = once(scheduler.first_strip(work, ATOM)), once(scheduler.x_token(work))
         if index == 0:
-            prefetch_tile(tiling, work, W, early_atoms, strip, lane)
             T.pdl_sync()
         for k_tile in T.unroll(work.k_begin, work.k_end, unroll_factor=1):
             producer_acquire(stages.pipeline, state)
@@ -209,20 +208,28 @@ def load_stage(
 
 
 @T.macro
-def prefetch_tile(
+def prefetch_first_tile(
     tiling: HopperTiling,
-    work: WorkTile,
+    pipeline: Pipeline,
+    scheduler: TileScheduler,
+    coord: HopperCoord,
     W: Buffer,
-    atoms: PrimExpr,
-    strip: PrimExpr,
-    lane: PrimExpr,
 ) -> None:
-    """Only into L2, which stays right even if the kernel before is writing these weights."""
-    first = work.k_begin * tiling.stage_atoms
+    """Keep memory busy until the first stage lands, which waits for the kernel before.
+
+    Only into L2, which stays right even if that kernel is writing these weights. The requests go
+    at memory's own pace, since that kernel's would queue behind a burst.
+    """
+    work = get_work(tiling, scheduler, 0)
+    strip, first = (
+        scheduler.first_strip(work, ATOM) + coord.row_group,
+        work.k_begin * tiling.stage_atoms,
+    )
     end = T.min(work.k_end * tiling.stage_atoms, W.shape[1])
-    size = T.min(end - first, atoms // tiling.row_groups) * ATOM_BYTES
-    if lane < tiling.row_groups and strip + lane < W.shape[0] and size > 0:
-        call("prefetch", T.access_ptr(W[strip + lane, first, 0], "r"), size)
+    count = T.min(end - first, tiling.early_atoms // tiling.row_groups)
+    if strip < W.shape[0]:
+        paced = f"prefetch_paced<{ATOM_BYTES}, {_ATOM_CLOCKS * tiling.row_groups}>"
+        call(paced, T.access_ptr(W[strip, first, 0], "r"), count, pipeline.full(0))
 
 
 @T.macro
@@ -248,14 +255,15 @@ def consume(
 ) -> None:
     acc = T.alloc_local((tiling.acc_size,), T.float32)
     reader = start_reader(tiling, stages, coord)
+    T.pdl_sync()
     for index in T.serial(scheduler.work_count):
         work = get_work(tiling, scheduler, index)
-        if index == 0:
-            T.pdl_sync()
+        for i in T.unroll(tiling.acc_size):  # so the epilogue before can have their registers
+            acc[i] = 0
         if isinstance(tiling, FP8Tiling):
             promoting_mainloop(tiling, reader, work, coord, acc)
         else:
-            mainloop(tiling, reader, work.k_end - work.k_begin, acc, accumulates=False)
+            mainloop(tiling, reader, work.k_end - work.k_begin, acc)
         stage, placed = epilogue.await_terms(out, index, work)
         store = partial(epilogue.store_tile, tiling, out, stage, scheduler, placed, coord, acc)
         reduce_and_store(tiling, stages.pipeline, scheduler, placed, coord, acc, Partials, store)
@@ -303,9 +311,7 @@ def _load_shared(target: BufferLoad, address: PrimExpr, size: int) -> PrimExpr:
 
 
 @T.macro
-def mainloop(
-    tiling: HopperTiling, reader: Reader, k_tiles: PrimExpr, acc: Buffer, accumulates: PrimExpr
-) -> None:
+def mainloop(tiling: HopperTiling, reader: Reader, k_tiles: PrimExpr, acc: Buffer) -> None:
     """Multiply the next `k_tiles`. One batch of WGMMAs is decoded while the one before runs."""
     pipeline, state, decoder = reader.pipeline, reader.state, reader.decoder
     batches = tiling.k_panels * PANEL_MMAS // tiling.batch
@@ -327,8 +333,7 @@ def mainloop(
             T.warpgroup_arrive()
             for i in T.unroll(tiling.batch):
                 mma, at = batch * tiling.batch + i, (batch % 2 * tiling.batch + i) * OPERAND_WORDS
-                adds = mma > 0 or k_tile > 0 or accumulates
-                wgmma(tiling, decoder, operands, at, x, mma, acc, adds)
+                wgmma(tiling, decoder, operands, at, x, mma, acc)
             T.warpgroup_commit_batch()
             if batch == batches - 1:
                 last_stage = state.stage
@@ -361,7 +366,7 @@ def promoting_mainloop(
     is_odd = (work.row // ATOM + coord.row_group) % 2
     begin, end = once(0), once(_PROMOTION // columns + is_odd * (_STAGGER // columns))
     while begin < k_tiles:
-        mainloop(tiling, reader, T.min(end, k_tiles) - begin, acc, accumulates=begin > 0)
+        mainloop(tiling, reader, T.min(end, k_tiles) - begin, acc)
         if begin > 0:
             add_promoted(acc, promoted, 1)
         if end < k_tiles:
@@ -398,7 +403,6 @@ def wgmma(
     x: PrimExpr,
     index: PrimExpr,
     acc: Buffer,
-    accumulates: PrimExpr,
 ) -> PrimExpr:
     """The `index`th WGMMA along the panels `x`, with its weights at `operands[at]`."""
     kind, k = decoder.mma_type, decoder.mma_k
@@ -408,5 +412,5 @@ def wgmma(
         operands.data, at,
         x, byte // 16,  # descriptors count in 16 bytes
         acc.data, 0,
-        accumulates, 1, 1,  # negate neither operand
+        True, 1, 1,  # accumulate, and negate neither operand
     )  # fmt: skip

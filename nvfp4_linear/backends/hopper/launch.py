@@ -24,15 +24,13 @@ UPCOMING_BYTES = 10 << 20  # of the next linear's weights, asked for at the end 
 
 class HopperKernels(Kernels):
     takes_unsorted_routes = True
-    early_bytes = 32 << 10  # of its weights, that a block asks L2 for before its inputs are ready
 
     def options(self) -> dict[str, Any]:
         experts = super().options() | {"top": 0, "groups_are_ready": 0}
         no_floats = self.absent(torch.float32, 0)
         epilogue = {"TokenScale": no_floats, "Squares": no_floats, "steps": 0} | _gate(Activation())
         upcoming = {"Upcoming": self.absent(torch.int32, 0, ATOM_WORDS), "upcoming_atoms": 0}
-        early = {"early_atoms": self.early_bytes // ATOM_BYTES}
-        return experts | epilogue | self.norm_options() | upcoming | early
+        return experts | epilogue | self.norm_options() | upcoming
 
     def norm_options(self) -> dict[str, Any]:
         no_matrix = self.absent(self.dtype, 0)
@@ -70,7 +68,6 @@ class FP8Kernels(HopperKernels):
     """The quantizer runs first, and takes on the norm, or the scatter of experts' inputs."""
 
     scatters = True
-    early_bytes = 96 << 10  # enough to keep memory busy while the quantizer runs
 
     @functools.cached_property
     def quantizer_options(self) -> dict[str, Any]:

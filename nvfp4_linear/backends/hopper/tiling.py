@@ -14,7 +14,7 @@ QUANTIZER_VECTORS = {False: 8, True: 4}  # that a thread holds, without and with
 SPREAD_BLOCKS = 2  # of a spread quantizer, that an SM has room for
 
 _LANE_REGISTERS = 512  # what the warps on one of an SM's four schedulers share
-_WORKING_REGISTERS = 72  # what a consumer can use beside its accumulators
+_WORKING_REGISTERS = 80  # what a consumer can use beside its accumulators
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,11 @@ class HopperTiling(Tiling):
     def batch(self) -> int:
         """WGMMAs issued together. A K tile has an even number of batches, which alternate."""
         return PANEL_MMAS if self.k_panels % 2 == 0 else PANEL_MMAS // 2
+
+    @property
+    def early_atoms(self) -> int:
+        """The most that a block asks L2 for before it can start. Wide tiles could not catch up."""
+        return 64 if self.block_m <= 64 else 14
 
     @property
     def acc_registers(self) -> int:
@@ -125,34 +130,34 @@ class HopperCoord(ThreadCoord):
 
 # With the nanoseconds that each takes for an atom.
 A16_TILINGS: dict[Tiling, float] = {
-    HopperTiling(block_m=8, row_groups=1, k_groups=2, k_panels=4, stages=7): 78,
-    HopperTiling(block_m=16, row_groups=1, k_groups=2, k_panels=4, stages=6): 80,
-    HopperTiling(block_m=16, row_groups=3, k_groups=1, k_panels=2, stages=10): 76,
-    HopperTiling(block_m=32, row_groups=1, k_groups=3, k_panels=2, stages=5): 87,
-    HopperTiling(block_m=32, row_groups=2, k_groups=1, k_panels=4, stages=6): 87,
-    HopperTiling(block_m=64, row_groups=1, k_groups=2, k_panels=2, stages=4): 111,
-    HopperTiling(block_m=64, row_groups=2, k_groups=1, k_panels=2, stages=8): 105,
-    HopperTiling(block_m=64, row_groups=4, k_groups=1, k_panels=2, stages=5): 92,
-    HopperTiling(block_m=96, row_groups=1, k_groups=2, k_panels=1, stages=6): 149,
-    HopperTiling(block_m=96, row_groups=2, k_groups=1, k_panels=2, stages=6): 121,
-    HopperTiling(block_m=96, row_groups=3, k_groups=1, k_panels=2, stages=4): 113,
-    HopperTiling(block_m=128, row_groups=1, k_groups=2, k_panels=1, stages=4): 188,
-    HopperTiling(block_m=128, row_groups=2, k_groups=1, k_panels=2, stages=4): 143,
-    HopperTiling(block_m=128, row_groups=3, k_groups=1, k_panels=2, stages=3): 140,
-    HopperTiling(block_m=192, row_groups=2, k_groups=1, k_panels=1, stages=6): 207,
-    HopperTiling(block_m=256, row_groups=2, k_groups=1, k_panels=1, stages=4): 275,
+    HopperTiling(block_m=8, row_groups=1, k_groups=2, k_panels=4, stages=7): 62,
+    HopperTiling(block_m=16, row_groups=1, k_groups=2, k_panels=4, stages=6): 64,
+    HopperTiling(block_m=16, row_groups=3, k_groups=1, k_panels=2, stages=10): 87,
+    HopperTiling(block_m=32, row_groups=1, k_groups=3, k_panels=2, stages=5): 85,
+    HopperTiling(block_m=32, row_groups=2, k_groups=1, k_panels=4, stages=6): 86,
+    HopperTiling(block_m=64, row_groups=1, k_groups=2, k_panels=2, stages=4): 119,
+    HopperTiling(block_m=64, row_groups=2, k_groups=1, k_panels=2, stages=8): 111,
+    HopperTiling(block_m=64, row_groups=4, k_groups=1, k_panels=2, stages=5): 93,
+    HopperTiling(block_m=96, row_groups=1, k_groups=2, k_panels=1, stages=6): 147,
+    HopperTiling(block_m=96, row_groups=2, k_groups=1, k_panels=2, stages=6): 136,
+    HopperTiling(block_m=96, row_groups=3, k_groups=1, k_panels=2, stages=4): 121,
+    HopperTiling(block_m=128, row_groups=1, k_groups=2, k_panels=1, stages=4): 198,
+    HopperTiling(block_m=128, row_groups=2, k_groups=1, k_panels=2, stages=4): 150,
+    HopperTiling(block_m=128, row_groups=3, k_groups=1, k_panels=2, stages=3): 150,
+    HopperTiling(block_m=192, row_groups=2, k_groups=1, k_panels=1, stages=6): 218,
+    HopperTiling(block_m=256, row_groups=2, k_groups=1, k_panels=1, stages=4): 292,
 }
 FP8_TILINGS: dict[Tiling, float] = {
-    FP8Tiling(block_m=16, row_groups=1, k_groups=2, k_panels=2, stages=7): 55,
-    FP8Tiling(block_m=16, row_groups=2, k_groups=1, k_panels=2, stages=8): 55,
-    FP8Tiling(block_m=32, row_groups=1, k_groups=2, k_panels=2, stages=6): 58,
-    FP8Tiling(block_m=32, row_groups=2, k_groups=1, k_panels=2, stages=7): 58,
-    FP8Tiling(block_m=64, row_groups=1, k_groups=2, k_panels=1, stages=7): 68,
-    FP8Tiling(block_m=64, row_groups=2, k_groups=1, k_panels=2, stages=6): 64,
-    FP8Tiling(block_m=64, row_groups=4, k_groups=1, k_panels=1, stages=7): 58,
-    FP8Tiling(block_m=128, row_groups=1, k_groups=2, k_panels=1, stages=4): 105,
-    FP8Tiling(block_m=128, row_groups=2, k_groups=1, k_panels=1, stages=7): 80,
-    FP8Tiling(block_m=128, row_groups=3, k_groups=1, k_panels=1, stages=5): 75,
-    FP8Tiling(block_m=192, row_groups=2, k_groups=1, k_panels=1, stages=5): 110,
-    FP8Tiling(block_m=256, row_groups=2, k_groups=1, k_panels=1, stages=3): 145,
+    FP8Tiling(block_m=16, row_groups=1, k_groups=2, k_panels=2, stages=7): 65,
+    FP8Tiling(block_m=16, row_groups=2, k_groups=2, k_panels=1, stages=8): 69,
+    FP8Tiling(block_m=32, row_groups=1, k_groups=2, k_panels=2, stages=6): 71,
+    FP8Tiling(block_m=32, row_groups=2, k_groups=1, k_panels=2, stages=7): 83,
+    FP8Tiling(block_m=32, row_groups=2, k_groups=2, k_panels=1, stages=7): 76,
+    FP8Tiling(block_m=64, row_groups=1, k_groups=2, k_panels=1, stages=7): 76,
+    FP8Tiling(block_m=64, row_groups=2, k_groups=2, k_panels=1, stages=5): 76,
+    FP8Tiling(block_m=128, row_groups=1, k_groups=2, k_panels=1, stages=4): 122,
+    FP8Tiling(block_m=128, row_groups=2, k_groups=1, k_panels=1, stages=7): 108,
+    FP8Tiling(block_m=128, row_groups=3, k_groups=1, k_panels=1, stages=5): 97,
+    FP8Tiling(block_m=192, row_groups=2, k_groups=1, k_panels=1, stages=5): 130,
+    FP8Tiling(block_m=256, row_groups=2, k_groups=1, k_panels=1, stages=3): 170,
 }

@@ -44,18 +44,25 @@ class Tiles(NamedTuple):
     tilings: list[Tiling]  # of each projection
 
 
+def likely_work(
+    model: CostModel, chip: Chip, load: Load, tokens: int, shape: tuple[int, int], tiling: Tiling
+) -> tuple[Problem, Plan, Chip, float]:
+    """What `model.nanoseconds` takes, for a projection whose tiles have `tokens` rows."""
+    (rows, columns), tiles = shape, load.likely_tiles(tokens)
+    problem = Problem(tiles * tiling.block_m, rows, columns)
+    other_matrices = (load.likely_busy - 1) * rows * columns * model.weight_bytes
+    padded_rows = tiles * tokens * (columns * model.token_bytes + rows * 2)
+    plan = Plan(tiling, whole_tiles(problem, tiling, chip.sms))
+    return problem, plan, chip, other_matrices + padded_rows
+
+
 def choose_tiles(
     model: CostModel, chip: Chip, load: Load, shapes: list[tuple[int, int]], batch_invariant: bool
 ) -> Tiles:
     """For projections whose matrices are the [N, K] of `shapes`."""
 
     def nanoseconds(tokens: int, shape: tuple[int, int], tiling: Tiling) -> float:
-        (rows, columns), tiles = shape, load.likely_tiles(tokens)
-        problem = Problem(tiles * tiling.block_m, rows, columns)
-        other_matrices = (load.likely_busy - 1) * rows * columns * model.weight_bytes
-        padded_rows = tiles * tokens * (columns * model.token_bytes + rows * 2)
-        plan = Plan(tiling, whole_tiles(problem, tiling, chip.sms))
-        return model.nanoseconds(problem, plan, chip, other_matrices + padded_rows)
+        return model.nanoseconds(*likely_work(model, chip, load, tokens, shape, tiling))
 
     usable = [tiling for tiling in model.tilings if tiling.k_groups == 1 or not batch_invariant]
     options = []
