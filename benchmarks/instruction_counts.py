@@ -20,10 +20,12 @@ from typing import NamedTuple
 import torch
 from triton import knobs
 
+from nvfp4_linear.backends import mma
 from nvfp4_linear.backends.cuda.cost import Chip
 from nvfp4_linear.backends.cuda.schedule import Problem
 from nvfp4_linear.backends.kernel_cache import KernelSpec, build_kernels
 from nvfp4_linear.backends.mi300 import compiler, tiling
+from nvfp4_linear.backends.mma.tiling import WarpTiling
 from nvfp4_linear.backends.sm120 import FP4
 
 DTYPE = torch.bfloat16
@@ -115,6 +117,20 @@ def sm120_rows(others: list[Path]) -> Iterator[tuple[str, float]]:
         yield f"{other.name}: instructions for each MMA", for_each_mma(other)
 
 
+def mma_rows() -> Iterator[tuple[str, float]]:
+    """Loading counts too, spread over the MMAs of a stage."""
+    for family, instruction in (mma.A16, "HMMA"), (mma.FP8, "QMMA"):
+        for shape, spec in zip(family.costs.tilings, family.specs("sm_89", DTYPE), strict=False):
+            if shape.block_m < 64:
+                continue
+            assert isinstance(shape, WarpTiling)
+            code = list(read_sass(built(spec)))
+            loop, loads = inner_loop(code, instruction), inner_loop(code, "LDGSTS")
+            steps = loop.total() + loads.total() * shape.loaders / shape.consumers
+            name = f"mma's {shape.block_m} x {shape.block_n} in {family.activations} on Ada"
+            yield f"{name}: instructions for each MMA", steps / count(loop, instruction)
+
+
 def mi300_rows() -> Iterator[tuple[str, float]]:
     chosen = {
         tiling.choose_tiling(precision, tokens, rows, MI300X_COMPUTE_UNITS, False)
@@ -132,7 +148,7 @@ def mi300_rows() -> Iterator[tuple[str, float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("others", nargs="*", type=Path, metavar="OTHER.cubin")
-    for rows in sm120_rows(parser.parse_args().others), mi300_rows():
+    for rows in sm120_rows(parser.parse_args().others), mma_rows(), mi300_rows():
         for what, figure in rows:
             print(f"{figure:6.2f}  {what}")
 

@@ -4,7 +4,7 @@
     python benchmarks/tilings.py fit mma times.jsonl         # anywhere; needs scipy
 
 `fit` prints the model's numbers, and how much slower its choices are than the best plan.
-The families are hopper, fp8, mma and sm120.
+The families are hopper, fp8, mma, mma_fp8 and sm120.
 """
 
 import dataclasses
@@ -36,7 +36,13 @@ from nvfp4_linear.quantize import quantize
 from weight_tools.gpu.shapes import Shape, parse_shapes, parse_tokens
 from weight_tools.gpu.timing import Replay, check, copies_needed
 
-FAMILIES = {"hopper": hopper.A16, "fp8": hopper.FP8, "mma": mma.A16, "sm120": sm120.FP4}
+FAMILIES = {
+    "hopper": hopper.A16,
+    "fp8": hopper.FP8,
+    "mma": mma.A16,
+    "mma_fp8": mma.FP8,
+    "sm120": sm120.FP4,
+}
 SHAPES = (
     "6144x4096,4096x4096,28672x4096,4096x14336,10240x8192,8192x8192,57344x8192,8192x28672,"
     "1344x5376,2048x2048,3072x1024,768x8192,14336x3072"

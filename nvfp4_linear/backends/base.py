@@ -34,6 +34,10 @@ class Backend(ABC):
     def runs_on(self, arch: str) -> bool:
         """Whether this backend has kernels for `arch`, as `architecture` names it."""
 
+    def precisions_on(self, arch: str) -> tuple[str, ...]:
+        """Those of `precisions` that this architecture has the instructions for."""
+        return self.precisions
+
     @abstractmethod
     def prepare(self, weight: NVFP4Weight) -> Prepared:
         """Put `weight` in this backend's layout. The result may share its memory."""

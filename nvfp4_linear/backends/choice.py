@@ -49,6 +49,8 @@ def objection(backend: Backend, arch: str, activations: str = "auto") -> str | N
         return f"{backend.name} needs {backend.needs}, and the device is {arch}"
     if activations not in ("auto", *backend.precisions):
         return f"{backend.name} has no {activations} activations"
+    if activations not in ("auto", *backend.precisions_on(arch)):
+        return f"{backend.name} has no {activations} activations on {arch}"
     return None
 
 

@@ -11,6 +11,7 @@ from torch.nn.functional import linear
 
 from nvfp4_linear import NVFP4Linear
 from nvfp4_linear.backends import choose_backend
+from nvfp4_linear.backends.chips import architecture
 from nvfp4_linear.format import BLOCK, E4M3_MAX
 from nvfp4_linear.weight import NVFP4Weight
 from weight_tools.gpu.shapes import Shape
@@ -29,10 +30,11 @@ class Contender(NamedTuple):
 
 
 def contenders(shape: Shape, backend: str, activations: str) -> dict[str, Contender]:
-    own = choose_backend(torch.device("cuda"), backend, activations, torch.bfloat16).backend
+    device = torch.device("cuda")
+    own = choose_backend(device, backend, activations, torch.bfloat16).backend
     precisions = own.precisions if activations == "auto" else ("a16", activations)
     chosen = {OURS: Contender(partial(_ours, backend, activations), precisions)}
-    if activations == "auto" and "fp8" in own.precisions:
+    if activations == "auto" and "fp8" in own.precisions_on(architecture(device)):
         chosen[OURS_FP8] = Contender(partial(_ours, own.name, "fp8"), ("fp8",))
     chosen[CUBLAS] = Contender(_cublas, ("a16",))
     if shape.columns % BLOCK == 0:

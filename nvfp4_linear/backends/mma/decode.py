@@ -1,60 +1,68 @@
-"""An atom's words as operands of 16-bit MMAs, in registers. layout.py draws the words.
+"""An atom's words as MMA operands, in registers. layout.py draws the words.
 
-Every operand is exactly code x block scale / 2^7, in bfloat16 and in float16:
+An atom is multiplied in steps. In each, a lane reads a chunk of 16 bytes of every token, which
+lasts for two MMAs. In 16 bits, every operand is exactly code x block scale / 2^7:
 
                  the code's bits are worth     the scale's bits are worth     and are raised to
     bfloat16     code x 2^-126                 scale x 2^-120                 scale x 2^119
     float16      code x 2^-14                  scale x 2^-8                   scale x 2^7
+
+FP8 is decoded by cuda/decode.py.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr
 
-from nvfp4_linear.backends.cuda.intrinsics import MMA_TYPES, both_halves, pick_bytes, scale_pair
+from nvfp4_linear.backends.cuda.decode import code_pair, decode_to_fp8
+from nvfp4_linear.backends.cuda.intrinsics import pick_bytes, scale_pair
+from nvfp4_linear.format import E2M1_MAX
 
-OPERAND_SCALE = 2.0**7  # what the accumulator is still to be multiplied by
-
-
-class _Format(NamedTuple):
-    mantissa_bits: int
-    scale_factors: tuple[int, ...]  # as the bits of such floats
-
-
-_FORMATS = {
-    "bfloat16": _Format(7, (127 + 120 << 7, 127 + 119 << 7)),
-    "float16": _Format(10, (15 + 15 << 10,)),
-}
+STEP_WORDS = 8  # a lane's share of one strip's weights in a step
+MANTISSA_BITS = {"bf16": 7, "fp16": 10}
+_SCALE_FACTORS = {"bf16": (127 + 120 << 7, 127 + 119 << 7), "fp16": (15 + 15 << 10,)}  # as bits
 
 
-def row_scales(first: PrimExpr, second: PrimExpr, block: PrimExpr, dtype: str) -> PrimExpr:
-    """The scales of `block` in two rows, from their scale words."""
-    form = _FORMATS[str(dtype)]
-    selector = block * 0x1111 + 0xC480  # each byte under zeros, since no scale is negative
-    scales = pick_bytes(first, second, selector)
-    scales <<= form.mantissa_bits - 3
-    for factor in form.scale_factors:
-        scales = scale_pair(scales, T.uint32(factor), False, MMA_TYPES[str(dtype)])
+class Decoder(NamedTuple):
+    """What the main loop needs to know of a layout."""
+
+    gain: float  # what the accumulator is still to be multiplied by
+    chunk: Callable[[int, PrimExpr], PrimExpr]  # of X, that lane t of a quad reads in a step
+    decode: Callable[..., None]  # (codes, scales, strip, step, operands, mma_type)
+    scale_bytes: int = 2  # that a lane reads of each atom ...
+    scale_sharers: int = 1  # ... as do this many of its neighbours
+
+
+def raise_scales(scale_bytes: PrimExpr, mma_type: str) -> PrimExpr:
+    """The floats that codes are multiplied by, from a scale byte in each half of a word."""
+    scales = scale_bytes << MANTISSA_BITS[mma_type] - 3
+    for factor in _SCALE_FACTORS[mma_type]:
+        scales = scale_pair(scales, T.uint32(factor), False, mma_type)
     return scales
 
 
-def _operand(word: PrimExpr, pair: int, scales: PrimExpr, r: PrimExpr, dtype: str) -> PrimExpr:
-    """Put two codes under the sign and the lowest exponent bits of two floats, and scale them."""
-    lowest_bit = _FORMATS[str(dtype)].mantissa_bits - 1
-    shift = lowest_bit - 4 * pair
-    magnitudes = (word << shift if shift > 0 else word >> -shift) & both_halves(7 << lowest_bit)
-    signs = word << 12 - 4 * pair & both_halves(0x8000)
-    return scale_pair(signs | magnitudes, scales, r, MMA_TYPES[str(dtype)])
+@T.macro
+def _decode_to_16_bits(
+    codes: Buffer, scales: Buffer, s: PrimExpr, half: PrimExpr, operands: Buffer, mma_type: str
+) -> None:
+    row_scales = raise_scales(pick_bytes(scales[s, 0], 0, 0x4140), mma_type)
+    for r in T.unroll(2):
+        word, at = codes[s, 2 * half + r], s * STEP_WORDS + r
+        operands[at] = scale_pair(code_pair(word, 0, mma_type), row_scales, r, mma_type)
+        operands[at + 2] = scale_pair(code_pair(word, 1, mma_type), row_scales, r, mma_type)
+        operands[at + 4] = scale_pair(code_pair(word, 2, mma_type), row_scales, r, mma_type)
+        operands[at + 6] = scale_pair(code_pair(word, 3, mma_type), row_scales, r, mma_type)
 
 
 @T.macro
-def decode_word(
-    codes: PrimExpr, scales: PrimExpr, r: PrimExpr, operands: Buffer, at: PrimExpr, dtype: str
+def _decode_to_fp8(
+    codes: Buffer, scales: Buffer, s: PrimExpr, step: PrimExpr, operands: Buffer, mma_type: str
 ) -> None:
-    """Fill row `r`'s half of `operands[at : at + 8]`, which two MMAs take."""
-    word = T.reinterpret(codes, T.uint32)
-    operands[at + r] = _operand(word, 0, scales, r, dtype)
-    operands[at + r + 2] = _operand(word, 1, scales, r, dtype)
-    operands[at + r + 4] = _operand(word, 2, scales, r, dtype)
-    operands[at + r + 6] = _operand(word, 3, scales, r, dtype)
+    for half in T.unroll(2):
+        decode_to_fp8(codes, scales, s, half, operands, s * STEP_WORDS + 4 * half, mma_type)
+
+
+TO_16_BITS = Decoder(2.0**7, lambda half, t: 2 * t + half, _decode_to_16_bits)
+TO_FP8 = Decoder(E2M1_MAX, lambda _, t: t, _decode_to_fp8)

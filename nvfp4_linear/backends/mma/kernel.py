@@ -1,21 +1,25 @@
-"""The `mma` kernel: Y = X W^T x global scale + bias with 16-bit activations, from Ampere on.
+"""The `mma` kernel: Y = X W^T x scales + bias, in 16 bits from Ampere on and in FP8 from Ada on.
 
 It computes Y^T = W X^T, so that a batch of 8 fills an MMA. Blocks are persistent. For each K tile
 of each work tile, in the loops of mainloop.py:
 
     producer warpgroup    load_stage        cp.async of X and W into a stage
     consumer warps        multiply_stage    read, decode (decode.py), mma.sync
+
+The largest tiles have no producers: each consumer loads a share of a later stage as it multiplies.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Self
 
 import tilelang.language as T
-from tvm.tirx import Buffer, PrimExpr, PrimFunc
+from tvm.tirx import Buffer, BufferLoad, PrimExpr, PrimFunc
 
-from nvfp4_linear.backends.cuda.compiler import call, prelude
-from nvfp4_linear.backends.cuda.intrinsics import MMA_TYPES
+from nvfp4_linear.backends.cuda.compiler import E4M3_HEADER, call, prelude
+from nvfp4_linear.backends.cuda.intrinsics import MMA_TYPES, once
 from nvfp4_linear.backends.cuda.pipeline import Pipeline, alloc_pipeline
 from nvfp4_linear.backends.cuda.schedule import Problem, Schedule
 from nvfp4_linear.backends.cuda.scheduler import (
@@ -24,24 +28,45 @@ from nvfp4_linear.backends.cuda.scheduler import (
     WorkTile,
     make_scheduler,
 )
-from nvfp4_linear.backends.cuda.tiling import WARP, WARPGROUP
-from nvfp4_linear.backends.mma.decode import OPERAND_SCALE, decode_word, row_scales
-from nvfp4_linear.backends.mma.layout import ATOM, ATOM_WORDS, STRIP, code_word
-from nvfp4_linear.backends.mma.mainloop import Output, consume, produce, read_atoms
-from nvfp4_linear.backends.mma.tiling import MMA_TOKENS, WarpCoord, WarpTiling, acc_offset
+from nvfp4_linear.backends.cuda.tiling import WARPGROUP
+from nvfp4_linear.backends.mma.decode import STEP_WORDS, TO_16_BITS, TO_FP8, Decoder
+from nvfp4_linear.backends.mma.epilogue import Output
+from nvfp4_linear.backends.mma.layout import ATOM, ATOM_BYTES, ATOM_WORDS, CODE_WORDS, STRIP
+from nvfp4_linear.backends.mma.mainloop import (
+    ACCESS_HEADER,
+    LoadStage,
+    consume,
+    lane_address,
+    load_shared,
+    produce,
+    thread_anew,
+)
+from nvfp4_linear.backends.mma.tiling import (
+    MMA_TOKENS,
+    FP8Tiling,
+    WarpCoord,
+    WarpTiling,
+    acc_offset,
+)
 
-PRELUDE = prelude(Path(__file__).with_suffix(".cuh"))
+PRELUDE = prelude(E4M3_HEADER, ACCESS_HEADER, Path(__file__).with_suffix(".cuh"))
+CHUNK = 16  # the bytes that one copy or load moves
+LINE = 128  # the bytes of a cache line
 
 
-def program(tiling: WarpTiling, dtype: str, arch: str) -> PrimFunc:
+def program(tiling: WarpTiling, dtype: str, arch: str, decoder: Decoder | None = None) -> PrimFunc:
+    is_fp8 = isinstance(tiling, FP8Tiling)
+    x_dtype, mma_type = ("uint8", "e4m3") if is_fp8 else (dtype, MMA_TYPES[dtype])
+    decoder = decoder or (TO_FP8 if is_fp8 else TO_16_BITS)
     tokens, columns, rows, down, across = T.dynamic("tokens, columns, rows, down, across")
     scales, biases, groups, slots, watched = T.dynamic("scales, biases, groups, slots, watched")
+    exponents, scaled = T.dynamic("exponents, scaled")
 
     @T.prim_func
     def nvfp4_mma(
-        X: T.Tensor((tokens, columns), dtype),
+        X: T.Tensor((tokens, columns), x_dtype),
         W: T.Tensor((down, across, ATOM_WORDS), T.int32),
-        Unused: T.Tensor((0, 1), T.uint8),
+        Exponents: T.Tensor((exponents, 1), T.uint8),
         Scale: T.Tensor((scales,), T.float32),
         Bias: T.Tensor((biases,), dtype),
         Y: T.Tensor((tokens, rows), dtype),
@@ -53,119 +78,233 @@ def program(tiling: WarpTiling, dtype: str, arch: str) -> PrimFunc:
         span: T.int32,
         share: T.int32,
         Groups: T.Tensor((groups,), T.int32),
+        TokenScale: T.Tensor((scaled,), T.float32),
     ) -> None:
         with T.Kernel(workers, threads=tiling.threads, prelude=PRELUDE) as block:
-            pipeline = alloc_pipeline(tiling, tiling.stages, WARPGROUP, Stalled)
-            stages = alloc_stages(tiling, pipeline, dtype)
+            pipeline = alloc_pipeline(tiling, tiling.stages, tiling.loaders, Stalled)
+            stages = alloc_stages(tiling, pipeline)
             schedule = Schedule(workers, split_tiles, span, share)
             problem, experts = Problem(tokens, rows, columns), ExpertMap(Groups)
             scheduler = make_scheduler(tiling, arch, problem, schedule, block, tile_tokens, experts)
+            loader = partial(start_loader, tiling, stages, scheduler, X, W)
             T.sync_threads()
-            if T.get_thread_binding() >= tiling.consumers:
-                load = partial(load_stage, tiling, stages, scheduler, X, W)
-                produce(tiling, arch, pipeline, scheduler, load, WARPGROUP)
-                call("await_copies")  # a thread must outlive its last arrival
+            if tiling.has_producers and T.get_thread_binding() >= tiling.consumers:
+                produce(tiling, arch, pipeline, scheduler, loader(), WARPGROUP)
             else:
-                output = Output(lambda _: OPERAND_SCALE, Scale, Bias, Y)
-                multiply = partial(multiply_stage, tiling, stages)
-                consume(tiling, arch, pipeline, scheduler, multiply, output, Partials)
+                fp8_terms = (TokenScale, Exponents) if is_fp8 else ()
+                output = Output(Y, Scale, Bias, decoder.gain, *fp8_terms)
+                multiply = partial(multiply_stage, tiling, decoder, mma_type)
+                find = partial(start_reader, tiling, decoder, stages)
+                consume(tiling, arch, pipeline, scheduler, find, multiply, output, Partials, loader)
+            call("await_copies")  # a thread must outlive its last arrival
 
     return nvfp4_mma
-
-
-_CHUNK_WORDS, _CHUNK_COLUMNS = 4, 8  # what one copy or load of 16 bytes moves
 
 
 @dataclass(frozen=True)
 class Stages:
     pipeline: Pipeline
-    x: Buffer  # a stage is one [tokens, 64] panel for each atom across
-    atoms: Buffer
+    memory: Buffer  # a stage is X as [atom, token, chunk], then W as [strip, atom]; in bytes
 
 
 @T.macro
-def alloc_stages(tiling: WarpTiling, pipeline: Pipeline, dtype: str) -> Stages:
-    x = T.alloc_shared((tiling.stages, tiling.stage_atoms, tiling.block_m, ATOM), dtype)
-    stage_shape = (tiling.block_n // STRIP, tiling.stage_atoms * ATOM_WORDS)
-    atoms = T.alloc_shared((tiling.stages, *stage_shape), T.int32)
-    return Stages(pipeline, x, atoms)
+def alloc_stages(tiling: WarpTiling, pipeline: Pipeline) -> Stages:
+    memory = T.alloc_shared((tiling.stages * tiling.stage_bytes(tiling.block_m),), T.uint8)
+    return Stages(pipeline, memory)
 
 
-def _panel_column(token: PrimExpr, chunk: PrimExpr) -> PrimExpr:
-    """Odd tokens swap their halves, so that two tokens' same half lie in different banks."""
-    return (chunk + token % 2 * 4) % 8 * _CHUNK_COLUMNS
+def x_offset(tiling: WarpTiling, atom: PrimExpr, token: PrimExpr, chunk: PrimExpr) -> PrimExpr:
+    """In 16 bits, odd tokens move their chunks, so that two quads read different banks."""
+    if tiling.x_bytes == 2:
+        chunk = chunk ^ token % 2 * 5
+    return (atom * tiling.block_m + token) * ATOM * tiling.x_bytes + chunk * CHUNK
+
+
+def w_offset(tiling: WarpTiling, strip: PrimExpr, atom: PrimExpr) -> PrimExpr:
+    first = x_offset(tiling, tiling.stage_atoms, 0, 0)
+    return first + (strip * tiling.stage_atoms + atom) * ATOM_BYTES
+
+
+@dataclass(frozen=True)
+class Share:
+    """A thread copies every `lanes`th chunk of a row, and likewise of every `rows`th row after it.
+
+    A row is a token or a strip. All of a thread's addresses are then constant steps apart.
+    """
+
+    lanes: int
+    rows: int
+    row: PrimExpr
+    chunk: PrimExpr
+
+    @classmethod
+    def of(cls, tiling: WarpTiling, thread: PrimExpr, height: int, least_lanes: int) -> Self:
+        lanes = max(tiling.loaders // height, least_lanes)
+        return cls(lanes, tiling.loaders // lanes, thread % tiling.loaders // lanes, thread % lanes)
+
+
+@dataclass(frozen=True)
+class Loader:
+    """A thread's shares, with the addresses of their first chunks in stage 0."""
+
+    pipeline: Pipeline
+    x: Share
+    w: Share
+    x_target: PrimExpr
+    w_target: PrimExpr
+
+
+@T.macro
+def start_loader(
+    tiling: WarpTiling, stages: Stages, scheduler: TileScheduler, X: Buffer, W: Buffer
+) -> LoadStage:
+    thread, atom_chunks = thread_anew(), ATOM * tiling.x_bytes // CHUNK
+    x = Share.of(tiling, thread, tiling.block_m, atom_chunks)
+    w = Share.of(tiling, thread, tiling.block_n // STRIP, LINE // CHUNK)
+    first = x_offset(tiling, x.chunk // atom_chunks, x.row, x.chunk % atom_chunks)
+    x_target = once(lane_address(stages.memory[first]))
+    w_target = once(lane_address(stages.memory[w_offset(tiling, w.row, 0) + w.chunk * CHUNK]))
+    loader = Loader(stages.pipeline, x, w, x_target, w_target)
+    return partial(load_stage, tiling, scheduler, loader, X, W)
 
 
 @T.macro
 def load_stage(
     tiling: WarpTiling,
-    stages: Stages,
     scheduler: TileScheduler,
+    loader: Loader,
     X: Buffer,
     W: Buffer,
     stage: PrimExpr,
     work: WorkTile,
     k_tile: PrimExpr,
 ) -> None:
-    """Atoms beyond W, and columns beyond X, arrive as zeros. Other tokens' rows are left stale."""
-    thread = T.get_thread_binding() % WARPGROUP
-    run = tiling.stage_atoms * ATOM_WORDS  # a warp takes a strip's words at a time
-    for i in T.unroll(tiling.block_n // STRIP * WARP // WARPGROUP):
-        strip = i * (WARPGROUP // WARP) + thread // WARP
-        down = scheduler.first_strip(work, STRIP) + strip
-        words_left = T.Select(down < W.shape[0], W.shape[1] * ATOM_WORDS - k_tile * run, 0)
-        for j in T.unroll(T.ceildiv(run, WARP * _CHUNK_WORDS)):
-            word = (j * WARP + thread % WARP) * _CHUNK_WORDS
-            if word < run:
-                target, source = stages.atoms[stage, strip, word], W[down, 0, k_tile * run + word]
-                _copy(target, source, _CHUNK_WORDS, word < words_left)
-
-    token_chunks = tiling.block_k // _CHUNK_COLUMNS
-    chunk = thread % token_chunks
-    column = k_tile * tiling.block_k + chunk * _CHUNK_COLUMNS
-    for i in T.unroll(tiling.block_m * token_chunks // WARPGROUP):
-        token = i * (WARPGROUP // token_chunks) + thread // token_chunks
-        if token < T.min(scheduler.tile_tokens, X.shape[0] - work.token):
-            panel_chunk = stages.x[stage, chunk // 8, token, _panel_column(token, chunk)]
-            _copy(panel_chunk, X[work.token + token, column], _CHUNK_COLUMNS, column < X.shape[1])
-    call("arrive_after_copies", stages.pipeline.full(stage))
+    """What lies beyond W, or beyond the tile's tokens in X, arrives as zeros."""
+    offset, strip = stage * tiling.stage_bytes(tiling.block_m), scheduler.first_strip(work, STRIP)
+    copy_weights(tiling, loader.w, loader.w_target + offset, W, strip, k_tile)
+    count = scheduler.token_count(work)
+    copy_tokens(tiling, loader.x, loader.x_target + offset, X, work.token, count, k_tile)
+    call("arrive_after_copies", loader.pipeline.full(stage))
 
 
-def _copy(target: PrimExpr, source: PrimExpr, elements: int, is_there: PrimExpr) -> PrimExpr:
-    pointers = T.access_ptr(target, "w", elements), T.access_ptr(source, "r", elements)
-    return T.ptx_cp_async(*pointers, elements, is_there)
+@T.macro
+def copy_weights(
+    tiling: WarpTiling, share: Share, target: PrimExpr, W: Buffer, first: PrimExpr, k_tile: PrimExpr
+) -> None:
+    run, own = tiling.stage_atoms * ATOM_BYTES, share.chunk * CHUNK
+    for i in T.unroll(tiling.block_n // STRIP // share.rows):
+        strip, moved = first + share.row + i * share.rows, k_tile * run
+        left = once(T.Select(strip < W.shape[0], W.shape[1] * ATOM_BYTES - own, 0) - moved)
+        for j in T.unroll(T.ceildiv(run, share.lanes * CHUNK)):
+            byte = j * share.lanes * CHUNK
+            if share.chunk < T.min(share.lanes, (run - byte) // CHUNK):
+                at = target + i * share.rows * run + byte
+                _copy(at, W[strip, 0, own // 4], moved, byte, byte < left)
+
+
+@T.macro
+def copy_tokens(
+    tiling: WarpTiling,
+    share: Share,
+    target: PrimExpr,
+    X: Buffer,
+    first: PrimExpr,
+    count: PrimExpr,
+    k_tile: PrimExpr,
+) -> None:
+    size, start = tiling.x_bytes, k_tile * tiling.block_k
+    width, own = share.lanes * CHUNK // size, share.chunk * (CHUNK // size)
+    for j in T.unroll(tiling.block_k // width):
+        left = once(T.Select(start + j * width + own < X.shape[1], count - share.row, 0))
+        for i in T.unroll(tiling.block_m // share.rows):
+            ahead = i * share.rows
+            at = target + (j * width * tiling.block_m + ahead * ATOM) * size
+            moved = T.int64(ahead) * (X.shape[1] * size) + start * size
+            _copy(at, X[first + share.row, own], moved, j * width * size, ahead < left)
+
+
+def _copy(
+    target: PrimExpr, base: BufferLoad, moved: PrimExpr, fixed: PrimExpr, is_there: PrimExpr
+) -> PrimExpr:
+    return call("copy_chunk", target, T.access_ptr(base, "r"), moved, fixed, is_there)
+
+
+@dataclass(frozen=True)
+class Reader:
+    """The addresses of a lane's first words in stage 0."""
+
+    codes: PrimExpr
+    scales: PrimExpr
+    x: Buffer  # for each step of an atom
+
+
+@T.macro
+def start_reader(tiling: WarpTiling, decoder: Decoder, stages: Stages, coord: WarpCoord) -> Reader:
+    atom, g, t = w_offset(tiling, coord.strip, coord.atom), coord.lane // 4, coord.lane % 4
+    scale = CODE_WORDS * 4 + coord.lane // decoder.scale_sharers * decoder.scale_bytes
+    codes = once(lane_address(stages.memory[atom + coord.lane * CHUNK]))
+    scales = once(lane_address(stages.memory[atom + scale]))
+    x = T.alloc_local((tiling.atom_steps,), T.int32)
+    for step in T.unroll(tiling.atom_steps):
+        chunk = x_offset(tiling, coord.atom, coord.frag * MMA_TOKENS + g, decoder.chunk(step, t))
+        x[step] = lane_address(stages.memory[chunk])
+    return Reader(codes, scales, x)
 
 
 @T.macro
 def multiply_stage(
-    tiling: WarpTiling, stages: Stages, stage: PrimExpr, coord: WarpCoord, acc: Buffer
+    tiling: WarpTiling,
+    decoder: Decoder,
+    mma_type: str,
+    stage: PrimExpr,
+    reader: Reader,
+    acc: Buffer,
+    load_ahead: Callable[[], None],
 ) -> None:
-    """A lane's word holds eight columns, so it multiplies them by 16 bytes of a token."""
-    dtype, g, t = stages.x.dtype, coord.lane // 4, coord.lane % 4
-    operands = T.alloc_local((tiling.strips * 8,), T.uint32)
-    x = T.alloc_local((_CHUNK_COLUMNS,), dtype)
-    for across in T.unroll(tiling.k_atoms):
-        atom = coord.atom + across
-        w = read_atoms(stages.atoms, stage, coord.strip, tiling.strips, atom, coord.lane)
-        for half in T.unroll(2):
+    codes, scales = (T.alloc_local((tiling.strips, words), T.uint32) for words in (4, 2))
+    operands = T.alloc_local((tiling.strips * STEP_WORDS,), T.uint32)
+    x, offset = T.alloc_local((4,), T.uint32), stage * tiling.stage_bytes(tiling.block_m)
+    for atom in T.unroll(tiling.k_atoms):
+        for s in T.unroll(tiling.strips):
+            at = offset + (s * tiling.stage_atoms + atom) * ATOM_BYTES
+            load_shared(scales[s, 0], reader.scales + at, decoder.scale_bytes)
+            load_shared(codes[s, 0], reader.codes + at, CHUNK)
+        for step in T.unroll(tiling.atom_steps):
+            if atom * tiling.atom_steps + step == tiling.loading_step:
+                load_ahead()  # before the operands take up registers
             for s in T.unroll(tiling.strips):
-                pair = row_scales(w.scales[s, 0], w.scales[s, 1], 2 * half + t // 2, dtype)
-                for r in T.unroll(2):
-                    decode_word(w.codes[s, code_word(0, half, r)], pair, r, operands, 8 * s, dtype)
+                decoder.decode(codes, scales, s, step, operands, mma_type)
             for frag in T.unroll(tiling.token_frags):
-                token, column = (coord.frag + frag) * MMA_TOKENS + g, _panel_column(g, 4 * half + t)
-                for i in T.vectorized(_CHUNK_COLUMNS):
-                    x[i] = stages.x[stage, atom, token, column + i]
-                for k in T.unroll(2):
-                    for s in T.unroll(tiling.strips):
-                        _mma(operands, 8 * s + 4 * k, x, 4 * k, acc, acc_offset(tiling, s, frag))
+                at = offset + x_offset(tiling, atom, frag * MMA_TOKENS, 0)
+                load_shared(x[0], reader.x[step] + at, CHUNK)
+                if mma_type == "e4m3":
+                    multiply_and_promote(tiling, operands, x, acc, frag)
+                else:
+                    for k in T.unroll(2):
+                        for s in T.unroll(tiling.strips):
+                            _mma(mma_type, operands, s, x, k, acc, acc_offset(tiling, s, frag))
+
+
+@T.macro
+def multiply_and_promote(
+    tiling: WarpTiling, operands: Buffer, x: Buffer, acc: Buffer, frag: PrimExpr
+) -> None:
+    """Ada's FP8 MMA keeps only about 14 bits of its running sum, so that starts anew each atom."""
+    short = T.alloc_local((4,), T.float32)
+    for s in T.unroll(tiling.strips):
+        for i in T.unroll(4):
+            short[i] = 0
+        for k in T.unroll(2):
+            _mma("e4m3", operands, s, x, k, short, 0)
+        for i in T.unroll(4):
+            acc[acc_offset(tiling, s, frag) + i] += short[i]
 
 
 def _mma(
-    weights: Buffer, at: PrimExpr, x: Buffer, column: PrimExpr, acc: Buffer, first: PrimExpr
+    kind: str, operands: Buffer, s: PrimExpr, x: Buffer, k: PrimExpr, acc: Buffer, first: PrimExpr
 ) -> PrimExpr:
-    kind = MMA_TYPES[str(x.dtype)]
+    """The `k`th of a step, for strip `s`."""
     return T.ptx_mma(
-        "float32", "m16n8k16", "row", "col", kind, kind, "fp32",
-        weights.data, at, x.data, column, acc.data, first, False,
+        "float32", f"m16n8k{32 if kind == 'e4m3' else 16}", "row", "col", kind, kind, "fp32",
+        operands.data, s * STEP_WORDS + 4 * k, x.data, 2 * k, acc.data, first, False,
     )  # fmt: skip

@@ -1,45 +1,30 @@
-"""The weight layout of `mma` and `sm120`: 16 x 64 atoms, each one operand of a block-scaled MMA.
+"""The weight layouts of `mma`: 16 x 64 atoms, in the order that a warp's lanes want them.
 
-A matrix is int32 [N/16, K/64, 144]. An atom is 128 words of codes, then 16 of scales. With
-lane = 4 g + t:
+A matrix is int32 [N/16, K/64, 144]. An atom is 128 words of codes, then 16 of scales. Lane 4g + t
+has the whole of block t in two rows, so it needs only two scales:
 
-    word 4 lane + 2 half + r       row 2g + r, the eight columns from 32 half + 8t on
-        nibble     7  6  5  4  3  2  1  0
-        column     7  5  3  1  6  4  2  0          so neighbours lie 16 bits apart
+    word 4 lane + 2 half + r              row 2g + r, the eight columns from 16t + 8 half on
+    16-bit half `lane` of the scales      | row 2g + 1 | row 2g |        E4M3
 
-    word 128 + row                 the row's four scale bytes, as stored
+A word's bits lie as hopper/layout.py draws them. For 16 bits, pair p is columns 2p and 2p + 1.
 
 An MMA gives a lane rows g and g + 8. Here they stand for neighbours, so their results are too.
-Moving columns within a block of 16 changes no sum, as long as the activations move alike.
+It also takes them for other columns, which changes no sum, since a lane reads the same ones of X.
 """
 
-from typing import Any
+import dataclasses
 
-from nvfp4_linear.backends.cuda.layout import Layout
+from nvfp4_linear.backends.cuda.layout import FP8_BITS, PAIR_BITS, Layout
 
 STRIP = 16  # an atom's rows
 ATOM = 64  # its columns
 
-
-def nibble_of(column: int) -> int:
-    """Where one of eight columns lies in their word."""
-    return column // 2 + 4 * (column % 2)
-
-
-ATOMS = Layout(
+A16_LAYOUT = Layout(
     height=STRIP,
-    code_axes=("down g r across half t byte", "down across g t half r byte"),
-    scale_axes=("down row across byte", "down across row byte"),
-    axis_sizes={"g": 8, "r": 2, "half": 2, "t": 4, "byte": 4, "row": STRIP},
-    code_bits=tuple(4 * nibble_of(column) + bit for column in range(8) for bit in range(4)),
+    code_axes=("down g r across t half byte", "down across g t half r byte"),
+    scale_axes=("down g r across t", "down across g t r"),
+    axis_sizes={"g": 8, "r": 2, "t": 4, "half": 2, "byte": 4},
+    code_bits=PAIR_BITS,
 )
-ATOM_WORDS, ATOM_BYTES = ATOMS.words, ATOMS.words * 4
-
-
-def code_word(lane: Any, half: Any = 0, r: Any = 0) -> Any:
-    return 4 * lane + 2 * half + r
-
-
-def scale_word(lane: Any, r: Any) -> Any:
-    """The scales of the row that `lane` holds as its `r`th."""
-    return ATOMS.code_words + lane // 4 * 2 + r
+FP8_LAYOUT = dataclasses.replace(A16_LAYOUT, code_bits=FP8_BITS, normalizes_rows=True)
+CODE_WORDS, ATOM_WORDS, ATOM_BYTES = A16_LAYOUT.code_words, A16_LAYOUT.words, A16_LAYOUT.words * 4

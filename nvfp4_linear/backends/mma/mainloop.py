@@ -1,17 +1,18 @@
-"""What the `mma` and `sm120` kernels share: the producer's loop, the consumers', and the epilogue.
+"""What the `mma` and `sm120` kernels share: the producers' loop and the consumers'.
 
 Each kernel supplies its own `load_stage` and `multiply_stage`.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import tilelang.language as T
-from tvm.tirx import Buffer, PrimExpr
+from tvm.tirx import Buffer, BufferLoad, PrimExpr
 
-from nvfp4_linear.backends.cuda.compiler import admit_next_kernel, await_inputs
+from nvfp4_linear.backends.cuda.compiler import admit_next_kernel, await_inputs, call
 from nvfp4_linear.backends.cuda.intrinsics import once
 from nvfp4_linear.backends.cuda.pipeline import (
     Pipeline,
@@ -22,42 +23,26 @@ from nvfp4_linear.backends.cuda.pipeline import (
     consumer_wait,
     producer_acquire,
     start_state,
+    watchdog,
 )
-from nvfp4_linear.backends.cuda.scheduler import TileScheduler, WorkTile, get_work, row_terms
-from nvfp4_linear.backends.cuda.split_k import reduce_and_store
-from nvfp4_linear.backends.cuda.tiling import WARPGROUP
-from nvfp4_linear.backends.mma.layout import ATOM_WORDS, STRIP, code_word, scale_word
-from nvfp4_linear.backends.mma.tiling import MMA_TOKENS, WarpCoord, WarpTiling, acc_offset
+from nvfp4_linear.backends.cuda.scheduler import TileScheduler, WorkTile, get_work
+from nvfp4_linear.backends.cuda.split_k import reduce_and_store, reduce_k_groups, store_partials
+from nvfp4_linear.backends.cuda.tiling import WARP, WARPGROUP
+from nvfp4_linear.backends.mma.epilogue import Output, alloc_row_terms, load_row_terms, store_tile
+from nvfp4_linear.backends.mma.tiling import WarpCoord, WarpTiling
+
+ACCESS_HEADER = Path(__file__).with_name("access.cuh")
+
+LoadStage = Callable[[PrimExpr, WorkTile, PrimExpr], None]  # (stage, work, K tile)
 
 
-@dataclass(frozen=True)
-class Words:
-    codes: Buffer  # [strip, the lane's four words]
-    scales: Buffer  # [strip, r]
+def lane_address(first: BufferLoad) -> PrimExpr:
+    """In shared memory, for a register to keep. The whole warp must call it."""
+    return T.call_extern("int32", "nvfp4::lane_address", T.access_ptr(first, "r"))
 
 
-@T.macro
-def read_atoms(
-    stages: Buffer, stage: PrimExpr, first: PrimExpr, strips: int, atom: PrimExpr, lane: PrimExpr
-) -> Words:
-    """Of one `atom` in each of `strips` strips, from the `first` on."""
-    codes, scales = T.alloc_local((strips, 4), T.int32), T.alloc_local((strips, 2), T.int32)
-    for s in T.unroll(strips):
-        for i in T.vectorized(4):
-            codes[s, i] = stages[stage, first + s, atom * ATOM_WORDS + code_word(lane) + i]
-        for r in T.vectorized(2):
-            scales[s, r] = stages[stage, first + s, atom * ATOM_WORDS + scale_word(lane, r)]
-    return Words(codes, scales)
-
-
-@dataclass(frozen=True)
-class Output:
-    """Y = accumulator x `token_scale(token)` x Scale + Bias."""
-
-    token_scale: Callable[[PrimExpr], PrimExpr]
-    Scale: Buffer
-    Bias: Buffer
-    Y: Buffer
+def load_shared(target: BufferLoad, address: PrimExpr, size: int) -> PrimExpr:
+    return call(f"load_shared<{size}>", T.access_ptr(target, "w", max(size // 4, 1)), address)
 
 
 @T.macro
@@ -66,7 +51,7 @@ def produce(
     arch: str,
     pipeline: Pipeline,
     scheduler: TileScheduler,
-    load_stage: Callable[[PrimExpr, WorkTile, PrimExpr], None],  # (stage, work, K tile)
+    load_stage: LoadStage,
     threads: int,  # of the producers' warpgroup that have work
 ) -> None:
     if tiling.lends_registers(arch):
@@ -78,9 +63,16 @@ def produce(
         for index in T.serial(scheduler.work_count):
             work = get_work(tiling, scheduler, index)
             for k_tile in T.unroll(work.k_begin, work.k_end, unroll_factor=1):
-                producer_acquire(pipeline, state)
-                load_stage(state.stage, work, k_tile)
-                advance(pipeline, state)
+                fill(pipeline, state, load_stage, work, k_tile)
+
+
+@T.macro
+def fill(
+    pipeline: Pipeline, state: PipelineState, load: LoadStage, work: WorkTile, k_tile: PrimExpr
+) -> None:
+    producer_acquire(pipeline, state)
+    load(state.stage, work, k_tile)
+    advance(pipeline, state)
 
 
 @T.macro
@@ -89,10 +81,11 @@ def consume(
     arch: str,
     pipeline: Pipeline,
     scheduler: TileScheduler,
-    multiply_stage: Callable[[PrimExpr, Any, Buffer], None],  # (stage, coord, accumulator)
+    locate: Callable[[WarpCoord], Any],  # a lane's operands in shared memory
+    multiply_stage: Callable[..., None],  # (stage, operands, accumulator, what loads ahead)
     output: Output,
     Partials: Buffer,
-    locate: Callable[[WarpCoord], Any] | None = None,  # what `multiply_stage` gets for `coord`
+    start_loader: Callable[[], LoadStage] | None = None,  # for a tiling with no producers
     turns: Pipeline | None = None,
 ) -> None:
     """With `turns`, two groups of consumers play ping-pong: they take every other work tile.
@@ -104,34 +97,113 @@ def consume(
         T.inc_max_nreg(tiling.consumer_registers)
     coord = coord_of(tiling, T.get_thread_binding())
     acc = T.alloc_local((tiling.acc_size,), T.float32)
-    scales = T.alloc_local((tiling.strips, 2), T.float32)
-    biases = T.alloc_local((tiling.strips, 2), output.Bias.dtype)
+    terms = alloc_row_terms(tiling, output)
     state = start_state(is_producer=False)
     await_inputs(arch)
+    if not tiling.has_producers:
+        admit_next_kernel(arch)
     for index in T.serial(scheduler.work_count):
         work = get_work(tiling, scheduler, index)
         if turns is not None and index % 2 != T.get_thread_binding() // tiling.consumers:
             skip(pipeline, state, work.k_end - work.k_begin)
         else:
+            load = start_loading(tiling, pipeline, state, start_loader, work)
             if not tiling.is_large:
-                load_row_terms(tiling, scheduler, work, coord, output, scales, biases)
+                load_row_terms(tiling, scheduler, work, coord, output, terms)
             for i in T.unroll(tiling.acc_size):
                 acc[i] = 0
             # Anew for each tile, or it would take registers from the epilogue.
-            located = coord if locate is None else locate(coord_anew(tiling))
+            operands = locate(coord_of(tiling, thread_anew()))
             if turns is not None:  # a new barrier counts as having ended phase 1
                 await_phase(turns, turns.empty(index % 2), (index + 3) // 2 % 2)
-            for _ in T.unroll(work.k_begin, work.k_end, unroll_factor=1):
+            for k_tile in T.unroll(work.k_begin, work.k_end, unroll_factor=1):
                 consumer_wait(pipeline, state)
-                multiply_stage(state.stage, located, acc)
+                multiply_stage(
+                    state.stage, operands, acc, partial(load, k_tile + tiling.stages - 1)
+                )
                 T.sync_warp()
                 consumer_release(pipeline, state.stage, coord.lane)
                 advance(pipeline, state)
             if turns is not None:
                 consumer_release(turns, (index + 1) % 2, coord.lane)
-            late = coord_anew(tiling) if tiling.is_large else coord
-            store = partial(store_tile, tiling, scheduler, work, late, acc, scales, biases, output)
-            reduce_and_store(tiling, pipeline, scheduler, work, late, acc, Partials, store)
+            late = coord_of(tiling, thread_anew()) if tiling.is_large else coord
+            store = partial(store_tile, tiling, scheduler, work, late, acc, output, terms)
+            if tiling.k_groups > 1:
+                reduce_in_rounds(tiling, late, acc)
+            reduced = replace(tiling, k_groups=1)
+            reduce = reduce_and_store if tiling.has_producers else reduce_by_strips
+            reduce(reduced, pipeline, scheduler, work, late, acc, Partials, store)
+
+
+@T.macro
+def start_loading(
+    tiling: WarpTiling,
+    pipeline: Pipeline,
+    state: PipelineState,
+    start_loader: Callable[[], LoadStage],
+    work: WorkTile,
+) -> Callable[[PrimExpr], None]:
+    """With no producers, fill all stages but one. Gives what loads a later K tile."""
+    if tiling.has_producers:
+        return lambda k_tile: None
+    filling = start_state(is_producer=True)  # between work tiles, every stage is empty
+    filling.registers[0] = state.stage
+    filling.registers[1] ^= state.phase
+    load = partial(fill_within, pipeline, filling, start_loader(), work)
+    for ahead in T.unroll(tiling.stages - 1, unroll_factor=1):
+        load(work.k_begin + ahead)
+    return load
+
+
+@T.macro
+def fill_within(
+    pipeline: Pipeline, state: PipelineState, load: LoadStage, work: WorkTile, k_tile: PrimExpr
+) -> None:
+    if k_tile < work.k_end:
+        fill(pipeline, state, load, work, k_tile)
+
+
+@T.macro
+def reduce_in_rounds(tiling: WarpTiling, coord: WarpCoord, acc: Buffer) -> None:
+    """Add up the K groups a part of the tile at a time, which leaves more room for stages."""
+    narrow = replace(tiling, block_m=tiling.block_m // tiling.reduction_rounds)
+    part = T.alloc_local((narrow.acc_size,), T.float32)
+    for turn in T.unroll(tiling.reduction_rounds):
+        for i in T.unroll(narrow.acc_size):
+            part[i] = acc[turn * narrow.acc_size + i]
+        reduce_k_groups(narrow, coord, part)
+        for i in T.unroll(narrow.acc_size):
+            acc[turn * narrow.acc_size + i] = part[i]
+
+
+@T.macro
+def reduce_by_strips(
+    tiling: WarpTiling,
+    pipeline: Pipeline,
+    scheduler: TileScheduler,
+    work: WorkTile,
+    coord: WarpCoord,
+    acc: Buffer,
+    Partials: Buffer,
+    store: Callable[[], None],
+) -> None:
+    """As `reduce_and_store`, which would load more of a peer's sums at once than registers hold."""
+    if work.k_begin > 0:
+        store_partials(tiling, coord, acc, Partials, scheduler.worker)
+    else:
+        first, size = scheduler.worker + 1, tiling.acc_size
+        if coord.lane < work.peers:
+            flag = T.access_ptr(Partials[first + coord.lane, coord.warp, size * WARP], "rw")
+            call("take_flag", flag, *watchdog(pipeline))
+        for peer in T.unroll(work.peers, unroll_factor=1):
+            for i in T.unroll(size // 4):
+                if i * 4 % (size // tiling.strips) == 0:
+                    T.sync_warp()
+                for j in T.vectorized(4):
+                    acc[i * 4 + j] += Partials[
+                        first + peer, coord.warp, (i * WARP + coord.lane) * 4 + j
+                    ]
+        store()
 
 
 @T.macro
@@ -148,59 +220,7 @@ def coord_of(tiling: WarpTiling, thread: PrimExpr) -> WarpCoord:
 
 
 @T.macro
-def coord_anew(tiling: WarpTiling) -> WarpCoord:
-    """For after the main loop, which has no registers to hold the epilogue's addresses."""
+def thread_anew() -> PrimExpr:
+    """What is worked out from this is not held from before, in registers that a loop needs."""
     thread = once(T.call_extern("int32", "nvfp4::thread_anew"))
-    return coord_of(tiling, thread)
-
-
-def _first_row(coord: WarpCoord, strip: PrimExpr) -> PrimExpr:
-    """Of the two that a lane holds of one of its warp's strips."""
-    return (coord.strip + strip) * STRIP + coord.lane // 4 * 2
-
-
-@T.macro
-def load_row_terms(
-    tiling: WarpTiling,
-    scheduler: TileScheduler,
-    work: WorkTile,
-    coord: WarpCoord,
-    output: Output,
-    scales: Buffer,
-    biases: Buffer,
-) -> None:
-    """Best before the main loop, which hides the wait; a large tile has no registers for that."""
-    for s in T.unroll(tiling.strips):
-        for r in T.unroll(2):
-            row = work.expert * scheduler.rows + work.row + _first_row(coord, s) + r
-            scales[s, r], biases[s, r] = row_terms(row, output.Scale, output.Bias)
-
-
-@T.macro
-def store_tile(
-    tiling: WarpTiling,
-    scheduler: TileScheduler,
-    work: WorkTile,
-    coord: WarpCoord,
-    acc: Buffer,
-    scales: Buffer,
-    biases: Buffer,
-    output: Output,
-) -> None:
-    """Straight from registers: eight lanes fill a whole sector of 32 bytes."""
-    if tiling.is_large:
-        load_row_terms(tiling, scheduler, work, coord, output, scales, biases)
-    pair = T.alloc_local((2,), output.Y.dtype)
-    token_scale = T.alloc_var(T.float32)
-    end = T.min(work.token + scheduler.tile_tokens, output.Y.shape[0])
-    for frag in T.unroll(tiling.token_frags):
-        for j in T.unroll(2):
-            token = work.token + (coord.frag + frag) * MMA_TOKENS + coord.lane % 4 * 2 + j
-            token_scale = output.token_scale(T.min(token, end - 1))
-            for s in T.unroll(tiling.strips):
-                for r in T.unroll(2):
-                    product = acc[acc_offset(tiling, s, frag) + 2 * r + j] * scales[s, r]
-                    pair[r] = product * token_scale + T.cast(biases[s, r], T.float32)
-                row = work.row + _first_row(coord, s)
-                if token < end and row < scheduler.rows:
-                    T.stg32(output.Y[token, row], T.view(pair, (1,), T.uint32)[0])
+    return thread  # noqa: RET504 (naming it makes an expression of the register)

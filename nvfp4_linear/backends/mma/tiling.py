@@ -1,31 +1,54 @@
 """How a thread block divides a tile between warps that each issue their own MMAs."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from nvfp4_linear.backends.chips import capability
 from nvfp4_linear.backends.cuda.tiling import WARP, WARPGROUP, ThreadCoord, Tiling
 from nvfp4_linear.backends.mma.layout import ATOM, ATOM_BYTES, STRIP
 
 MMA_TOKENS = 8  # an MMA's tokens
+_REDUCTION_BYTES = 16 << 10  # the most shared memory that adding up K groups may take
 
 
 @dataclass(frozen=True)
 class WarpTiling(Tiling):
-    """The consumer warps are followed by a warpgroup of producers."""
+    """The consumer warps are followed by a warpgroup of producers, if there is room for one."""
 
     token_warps: int
     row_warps: int
     strips: int  # that one warp takes
     k_atoms: int  # atoms of each strip that one warp takes of a K tile
 
+    x_bytes: ClassVar[int] = 2  # of an activation
+
     @property
     def consumers(self) -> int:
         return self.token_warps * self.row_warps * self.k_groups * WARP
 
     @property
+    def has_producers(self) -> bool:
+        """With them a thread has 168 registers, and before Hopper it cannot borrow more."""
+        return self.acc_size <= 64
+
+    @property
     def threads(self) -> int:
-        return self.consumers + WARPGROUP
+        return self.consumers + self.has_producers * WARPGROUP
+
+    @property
+    def loaders(self) -> int:
+        """The threads that fill a stage."""
+        return WARPGROUP if self.has_producers else self.consumers
+
+    @property
+    def atom_steps(self) -> int:
+        """In a step, a quad's four lanes read 16 bytes each of a token."""
+        return ATOM * self.x_bytes // 64
+
+    @property
+    def loading_step(self) -> int:
+        """When consumers refill the stage before: halfway, few have to wait for a slower warp."""
+        return self.k_atoms * self.atom_steps // 2
 
     @property
     def token_frags(self) -> int:
@@ -38,7 +61,7 @@ class WarpTiling(Tiling):
 
     def lends_registers(self, arch: str) -> bool:
         """Whether producers give consumers some of the 168 that each thread starts with."""
-        return self.is_large and capability(arch) >= (9, 0)
+        return self.is_large and self.has_producers and capability(arch) >= (9, 0)
 
     @property
     def consumer_registers(self) -> int:
@@ -61,11 +84,29 @@ class WarpTiling(Tiling):
         return self.stage_atoms * ATOM
 
     def stage_bytes(self, tokens: Any) -> Any:
-        return self.stage_atoms * (tokens * ATOM * 2 + self.block_n // STRIP * ATOM_BYTES)
+        return self.stage_atoms * (
+            tokens * ATOM * self.x_bytes + self.block_n // STRIP * ATOM_BYTES
+        )
+
+    @property
+    def reduction_rounds(self) -> int:
+        return max(1, super().reduction_bytes // _REDUCTION_BYTES)
+
+    @property
+    def reduction_bytes(self) -> int:
+        return super().reduction_bytes // self.reduction_rounds
 
     @property
     def shared_bytes(self) -> int:
         return self.stages * self.stage_bytes(self.block_m) + self.reduction_bytes
+
+
+@dataclass(frozen=True)
+class FP8Tiling(WarpTiling):
+    x_bytes = 1
+
+    def __str__(self) -> str:
+        return f"fp8_{super().__str__()}"
 
 
 @dataclass(frozen=True)
@@ -91,15 +132,24 @@ def acc_offset(tiling: WarpTiling, strip: Any, frag: Any) -> Any:
     return (strip * tiling.token_frags + frag) * 4
 
 
-# With the nanoseconds that each takes for 64 x 64 weights on an H200. All fit in the 99 KB of
-# shared memory that the smallest of these GPUs has.
-TILINGS: dict[Tiling, float] = {
+# With the nanoseconds that each should take for 64 x 64 weights on Hopper, as estimated from
+# instruction counts. All fit in the 99 KB of shared memory that the smallest of these GPUs has.
+A16_TILINGS: dict[Tiling, float] = {
     # block_m, k_groups, stages, token_warps, row_warps, strips, k_atoms
-    WarpTiling(8, 4, 3, 1, 2, 2, 2): 84,
-    WarpTiling(16, 4, 4, 1, 2, 2, 1): 111,
-    WarpTiling(16, 2, 3, 1, 4, 2, 2): 105,
-    WarpTiling(32, 2, 4, 1, 4, 2, 1): 138,
-    WarpTiling(32, 1, 3, 1, 8, 2, 2): 126,
-    WarpTiling(64, 1, 5, 1, 8, 2, 1): 193,
-    WarpTiling(128, 1, 4, 2, 4, 2, 1): 388,
+    WarpTiling(8, 4, 3, 1, 2, 2, 2): 64,
+    WarpTiling(16, 4, 4, 1, 2, 2, 1): 86,
+    WarpTiling(16, 2, 3, 1, 4, 2, 2): 82,
+    WarpTiling(32, 2, 4, 1, 4, 2, 1): 110,
+    WarpTiling(32, 1, 3, 1, 8, 2, 2): 102,
+    WarpTiling(64, 2, 3, 1, 4, 2, 1): 164,
+    WarpTiling(64, 1, 5, 1, 8, 2, 1): 158,
+    WarpTiling(128, 1, 3, 1, 8, 2, 1): 278,
+}
+# These follow from instruction counts, and from Ada's 16 clocks for an MMA at 2.5 GHz. Hopper only
+# emulates the instruction, so its timings would mislead.
+FP8_TILINGS: dict[Tiling, float] = {
+    FP8Tiling(16, 4, 3, 1, 2, 2, 2): 45,
+    FP8Tiling(32, 2, 3, 1, 4, 2, 2): 64,
+    FP8Tiling(64, 2, 4, 1, 4, 2, 1): 112,
+    FP8Tiling(64, 1, 7, 1, 8, 2, 1): 110,
 }

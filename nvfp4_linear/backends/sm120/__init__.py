@@ -11,9 +11,9 @@ from nvfp4_linear.backends.chips import capability
 from nvfp4_linear.backends.cuda.backend import CudaBackend
 from nvfp4_linear.backends.cuda.cost import CostModel
 from nvfp4_linear.backends.cuda.family import Family
-from nvfp4_linear.backends.cuda.launch import Kernels, empty
-from nvfp4_linear.backends.mma.layout import ATOMS
-from nvfp4_linear.backends.sm120.layout import TOKEN_ATOMS
+from nvfp4_linear.backends.cuda.launch import empty
+from nvfp4_linear.backends.mma.launch import MMAKernels
+from nvfp4_linear.backends.sm120.layout import ATOMS, TOKEN_ATOMS
 from nvfp4_linear.backends.sm120.tiling import TILINGS
 
 # Up to this many tokens, 16-bit MMAs keep up with an RTX 5090's memory, by its published rates:
@@ -22,10 +22,7 @@ FEW_TOKENS = 32
 _RATES = mma.RATES._replace(read=1)
 
 
-class FP4Kernels(Kernels):
-    def options(self) -> dict[str, Any]:
-        return super().options() | {"TokenScale": None}
-
+class FP4Kernels(MMAKernels):
     def operand(self, x: Tensor) -> tuple[Tensor, dict[str, Any]]:
         atoms = empty(TOKEN_ATOMS.packed_shape(*x.shape), torch.int32)
         token_scales = empty((len(x),), torch.float32)
@@ -41,21 +38,24 @@ FP4 = Family(
     FP4Kernels,
     helpers=(("sm120.quantizer",),),
 )
-_NARROW = {t: cost for t, cost in mma.A16.costs.tilings.items() if t.block_m <= FEW_TOKENS}
-A16_FOR_FEW = dataclasses.replace(mma.A16, costs=CostModel(_NARROW, _RATES))
+A16 = dataclasses.replace(mma.A16, module="sm120.a16", layout=ATOMS)
+_NARROW = {t: cost for t, cost in A16.costs.tilings.items() if t.block_m <= FEW_TOKENS}
+A16_FOR_FEW = dataclasses.replace(A16, costs=CostModel(_NARROW, _RATES))
 
 
 class SM120Backend(CudaBackend):
     name = "sm120"
-    summary = "TileLang block-scaled FP4 kernels, and mma.sync for 16-bit activations"
-    precisions = ("a16", "fp4")
+    summary = "TileLang block-scaled FP4 kernels, and mma.sync for 16-bit or FP8 activations"
+    precisions = ("a16", "fp8", "fp4")
     needs = "an NVIDIA GPU of compute capability 12.x"
 
     def runs_on(self, arch: str) -> bool:
         return capability(arch)[0] == 12
 
     def families(self, activations: str) -> tuple[Family, ...]:
-        return {"auto": (FP4, A16_FOR_FEW), "fp4": (FP4,), "a16": (mma.A16,)}[activations]
+        if activations == "auto":
+            return FP4, A16_FOR_FEW
+        return ({"a16": A16, "fp8": mma.FP8, "fp4": FP4}[activations],)
 
     def choose_family(self, tokens: int, batch_invariant: bool, activations: str) -> Family:
         if activations == "auto" and tokens <= FEW_TOKENS and not batch_invariant:

@@ -12,6 +12,7 @@ tiling two groups of consumers play ping-pong, so that one multiplies while the 
 For Hopper, which lacks the instruction, it is built with the software twin in twin.cuh.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -31,17 +32,17 @@ from nvfp4_linear.backends.cuda.scheduler import (
     make_scheduler,
 )
 from nvfp4_linear.backends.cuda.tiling import WARP, WARPGROUP
-from nvfp4_linear.backends.mma.layout import (
-    ATOM,
-    ATOM_BYTES,
-    ATOM_WORDS,
-    STRIP,
-    code_word,
-    scale_word,
+from nvfp4_linear.backends.mma.epilogue import Output
+from nvfp4_linear.backends.mma.layout import ATOM, ATOM_BYTES, ATOM_WORDS, STRIP
+from nvfp4_linear.backends.mma.mainloop import (
+    ACCESS_HEADER,
+    consume,
+    lane_address,
+    load_shared,
+    produce,
 )
-from nvfp4_linear.backends.mma.mainloop import Output, consume, produce
 from nvfp4_linear.backends.mma.tiling import WarpCoord, acc_offset
-from nvfp4_linear.backends.sm120.layout import token_word
+from nvfp4_linear.backends.sm120.layout import code_word, scale_word, token_word
 from nvfp4_linear.backends.sm120.tiling import FP4Tiling, PingPongTiling
 
 
@@ -53,7 +54,7 @@ def instructions(arch: str) -> Path:
 def program(tiling: FP4Tiling, dtype: str, arch: str) -> PrimFunc:
     tokens, strips, rows, down, across = T.dynamic("tokens, strips, rows, down, across")
     scales, biases, groups, slots, watched = T.dynamic("scales, biases, groups, slots, watched")
-    header = prelude(Path(__file__).with_name("loads.cuh"), instructions(arch))
+    header = prelude(ACCESS_HEADER, instructions(arch))
     *consumer_groups, producer_group = list(range(tiling.threads // WARPGROUP))
     is_ping_pong = isinstance(tiling, PingPongTiling)
 
@@ -87,10 +88,12 @@ def program(tiling: FP4Tiling, dtype: str, arch: str) -> PrimFunc:
                 load = partial(load_stage, tiling, stages, scheduler, X, W)
                 produce(tiling, arch, pipeline, scheduler, load, WARP)
             with T.ws(*consumer_groups):
-                output = Output(lambda token: TokenScale[token], Scale, Bias, Y)
+                output = Output(Y, Scale, Bias, TokenScale=TokenScale)
                 multiply = partial(multiply_stage, tiling)
                 find = partial(locate_operands, tiling, stages)
-                consume(tiling, arch, pipeline, scheduler, multiply, output, Partials, find, turns)
+                consume(
+                    tiling, arch, pipeline, scheduler, find, multiply, output, Partials, turns=turns
+                )
 
     return nvfp4_sm120
 
@@ -159,13 +162,9 @@ def locate(stages: Buffer, first: PrimExpr, strips: int, coord: WarpCoord) -> Op
     """The four lanes of a quad share the scales of two strips: an MMA says whose it wants."""
     atom, lane = coord.atom * ATOM_WORDS, coord.lane
     strip = first + lane // 2 % min(strips, 2)
-    codes = once(_address(stages[0, first, atom + code_word(lane)]))
-    scales = once(_address(stages[0, strip, atom + scale_word(lane, lane % 2)]))
+    codes = once(lane_address(stages[0, first, atom + code_word(lane)]))
+    scales = once(lane_address(stages[0, strip, atom + scale_word(lane, lane % 2)]))
     return Operand(strips, stages, codes, scales)
-
-
-def _address(word: PrimExpr) -> PrimExpr:
-    return T.call_extern("int32", "nvfp4::lane_address", T.access_ptr(word, "r"))
 
 
 @T.macro
@@ -177,15 +176,19 @@ def read_operand(operand: Operand, stage: PrimExpr, atom: PrimExpr) -> tuple[Buf
     scales = T.alloc_local(((operand.strips + 1) // 2,), T.int32)
     for s in T.unroll(operand.strips):
         at = offset + s * strip_bytes
-        call("load_shared<4>", T.access_ptr(codes[s, 0], "w", 4), operand.codes + at)
+        load_shared(codes[s, 0], operand.codes + at, 16)
         if s % 2 == 0:
-            call("load_shared<1>", T.access_ptr(scales[s // 2], "w", 1), operand.scales + at)
+            load_shared(scales[s // 2], operand.scales + at, 4)
     return codes, scales
 
 
 @T.macro
 def multiply_stage(
-    tiling: FP4Tiling, stage: PrimExpr, operands: tuple[Operand, Operand], acc: Buffer
+    tiling: FP4Tiling,
+    stage: PrimExpr,
+    operands: tuple[Operand, Operand],
+    acc: Buffer,
+    _: Callable[[], None],
 ) -> None:
     for atom in T.unroll(tiling.k_atoms):
         w_codes, w_scales = read_operand(operands[0], stage, atom)

@@ -18,9 +18,9 @@ from nvfp4_linear.backends.cuda.compiler import (
     prelude,
 )
 from nvfp4_linear.backends.cuda.intrinsics import VECTOR, block_max, once, widen
-from nvfp4_linear.backends.mma.layout import ATOM, ATOM_WORDS, STRIP, nibble_of, scale_word
+from nvfp4_linear.backends.mma.layout import ATOM, ATOM_WORDS, STRIP
 from nvfp4_linear.backends.sm120.kernel import instructions
-from nvfp4_linear.backends.sm120.layout import token_word
+from nvfp4_linear.backends.sm120.layout import nibble_of, scale_word, token_word
 from nvfp4_linear.format import BLOCK, E2M1_MAX, E4M3_MAX
 
 THREADS = 256

@@ -13,6 +13,10 @@ class FP4Tiling(WarpTiling):
     """Activations come in atoms as the weights do, a strip to two MMAs' tokens."""
 
     @property
+    def has_producers(self) -> bool:
+        return True
+
+    @property
     def token_unit(self) -> int:
         return STRIP
 

@@ -26,7 +26,8 @@ def warnings(caplog):
     [
         ("sm_75", "auto", "reference"),
         ("sm_80", "auto", "mma"),
-        ("sm_89", "fp8", "reference"),
+        ("sm_86", "fp8", "reference"),
+        ("sm_89", "fp8", "mma"),
         ("sm_90a", "auto", "hopper"),
         ("sm_90a", "fp8", "hopper"),
         ("sm_100a", "auto", "sm100"),
@@ -34,6 +35,7 @@ def warnings(caplog):
         ("sm_103a", "fp4", "sm100"),
         ("sm_110a", "auto", "sm100"),
         ("sm_120a", "auto", "sm120"),
+        ("sm_120a", "fp8", "sm120"),
         ("sm_121a", "fp4", "sm120"),
         ("gfx90a", "auto", "reference"),
         ("gfx942", "auto", "mi300"),

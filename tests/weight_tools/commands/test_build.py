@@ -38,11 +38,12 @@ def no_compiler(monkeypatch, work):
 @pytest.mark.parametrize(
     "requested, arch, backends",
     [
-        ("sm_89", "sm_89", ["mma", "mma", "reference", "reference"]),
+        ("sm_80", "sm_80", ["mma", "mma", "reference", "reference"]),
+        ("sm_89", "sm_89", ["mma", "mma", "mma", "reference"]),
         ("sm_90", "sm_90a", ["hopper", "hopper", "hopper", "reference"]),
-        ("sm_100a", "sm_100a", ["sm100", "mma", "reference", "sm100"]),
-        ("sm_120", "sm_120a", ["sm120", "sm120", "reference", "sm120"]),
-        ("sm_121f", "sm_121a", ["sm120", "sm120", "reference", "sm120"]),
+        ("sm_100a", "sm_100a", ["sm100", "mma", "mma", "sm100"]),
+        ("sm_120", "sm_120a", ["sm120", "sm120", "sm120", "sm120"]),
+        ("sm_121f", "sm_121a", ["sm120", "sm120", "sm120", "sm120"]),
         ("gfx942", "gfx942", ["mi300", "mi300", "mi300", "reference"]),
     ],
 )

@@ -16,12 +16,17 @@ from nvfp4_linear.weight import NVFP4Weight
 DTYPES = [torch.bfloat16, torch.float16]
 HOPPER, MMA, SM120, REFERENCE = (BACKENDS[n] for n in ("hopper", "mma", "sm120", "reference"))
 
+_LACKS_FP8 = torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9)
+FROM_ADA = [pytest.mark.nvidia, pytest.mark.skipif(_LACKS_FP8, reason="needs FP8, from Ada on")]
+
 # Each family, with the GPUs that run it. Hopper runs SM120's through the software twin.
 FAMILIES = {
     "hopper": (hopper.A16, pytest.mark.nvidia(9)),
     "fp8": (hopper.FP8, pytest.mark.nvidia(9)),
     "mma": (mma.A16, pytest.mark.nvidia),
+    "mma_fp8": (mma.FP8, FROM_ADA),
     "sm120": (sm120.FP4, pytest.mark.nvidia(9, 12)),
+    "sm120_a16": (sm120.A16, pytest.mark.nvidia(9, 12)),
 }
 KERNELS = [
     pytest.param(family, tiling, marks=mark, id=f"{name}-{tiling}")
@@ -33,6 +38,7 @@ SETTINGS = [
     pytest.param(HOPPER, "a16", marks=pytest.mark.nvidia(9), id="hopper-a16"),
     pytest.param(HOPPER, "fp8", marks=pytest.mark.nvidia(9), id="hopper-fp8"),
     pytest.param(MMA, "a16", marks=pytest.mark.nvidia, id="mma-a16"),
+    pytest.param(MMA, "fp8", marks=FROM_ADA, id="mma-fp8"),
     pytest.param(SM120, "fp4", marks=pytest.mark.nvidia(9, 12), id="sm120-fp4"),
 ]
 

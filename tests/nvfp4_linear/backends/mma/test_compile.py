@@ -7,10 +7,9 @@ import sys
 import pytest
 import torch
 
+from nvfp4_linear.backends import mma, sm120
 from nvfp4_linear.backends.cuda.experts import step_specs
 from nvfp4_linear.backends.kernel_cache import CACHE_VARIABLE
-from nvfp4_linear.backends.mma import A16
-from nvfp4_linear.backends.mma.tiling import TILINGS
 from tests.nvfp4_linear.backends.cuda.machine_code import compile_all
 
 # The most that a block may have, from the CUDA programming guide's table of compute capabilities.
@@ -21,16 +20,51 @@ DTYPES = dict.fromkeys(SHARED_KB, torch.bfloat16) | {
 }
 
 
-@pytest.mark.parametrize("arch", SHARED_KB)
-def test_the_products(arch):
-    for tiling, code in zip(TILINGS, compile_all(A16.specs(arch, DTYPES[arch])), strict=True):
-        code.assert_sound(arch)
-        mma = rf"HMMA\.16816\.F32{'.BF16' * (DTYPES[arch] == torch.bfloat16)} "
-        assert code.count(mma) == 4 * tiling.k_atoms * tiling.strips * tiling.token_frags
-        assert code.count(r"LDGSTS\S*\.128")
-        assert code.shared_bytes(tiling) <= SHARED_KB[arch] << 10
-        if tiling.lends_registers(arch):
-            code.assert_can_lend(tiling, tiling.producer_registers, tiling.consumer_registers)
+EVERY, ENDS = slice(None), slice(None, None, len(mma.A16.costs.tilings) - 1)
+
+
+def assert_fits(code, tiling, arch):
+    code.assert_sound(arch)
+    assert code.count(r"LDGSTS\S*\.128")
+    assert code.count(r"LDS\.128") >= tiling.k_atoms * (
+        tiling.strips + tiling.atom_steps * tiling.token_frags
+    )
+    one_buffer = code._replace(offsets={"memory": 0})  # for which TileLang prints no offset
+    assert (code if code.offsets else one_buffer).shared_bytes(tiling) <= SHARED_KB[arch] << 10
+    if tiling.lends_registers(arch):
+        code.assert_can_lend(tiling, tiling.producer_registers, tiling.consumer_registers)
+
+
+def atom_products(tiling):
+    return tiling.k_atoms * tiling.strips * tiling.token_frags
+
+
+@pytest.mark.parametrize(
+    "arch, family, part",
+    [
+        ("sm_80", mma.A16, EVERY),
+        ("sm_89", mma.A16, EVERY),
+        ("sm_100a", mma.A16, ENDS),
+        ("sm_120a", sm120.A16, EVERY),
+        ("sm_121a", sm120.A16, ENDS),
+    ],
+    ids=SHARED_KB,
+)
+def test_the_products_in_16_bits(arch, family, part):
+    codes = compile_all(family.specs(arch, DTYPES[arch])[part])
+    for tiling, code in zip(list(family.costs.tilings)[part], codes, strict=True):
+        assert_fits(code, tiling, arch)
+        instruction = rf"HMMA\.16816\.F32{'.BF16' * (DTYPES[arch] == torch.bfloat16)} "
+        assert code.count(instruction) == 4 * atom_products(tiling)
+
+
+@pytest.mark.parametrize("arch", ["sm_89", "sm_120a"])
+def test_the_products_in_fp8(arch):
+    *products, quantizer = compile_all(mma.FP8.specs(arch, DTYPES[arch]))
+    quantizer.assert_sound(arch)
+    for tiling, code in zip(mma.FP8.costs.tilings, products, strict=True):
+        assert_fits(code, tiling, arch)
+        assert code.count(r"QMMA\.16832\.F32\.E4M3\.E4M3") == 2 * atom_products(tiling)
 
 
 def test_compiling_prints_nothing(tmp_path):

@@ -10,8 +10,7 @@ import pytest
 import torch
 
 from nvfp4_linear.backends import sm120
-from nvfp4_linear.backends.mma.layout import ATOMS, code_word, scale_word
-from nvfp4_linear.backends.sm120.layout import TOKEN_ATOMS, token_word
+from nvfp4_linear.backends.sm120.layout import ATOMS, TOKEN_ATOMS, code_word, scale_word, token_word
 from tests.nvfp4_linear.backends.cuda.cases import random_weight
 
 CUTLASS = Path(find_spec("tilelang").origin).parent / "3rdparty/cutlass/include"
@@ -38,7 +37,7 @@ def probe(tmp_path_factory):
 @pytest.mark.parametrize("scale_bytes", [(0, 127), (0, 12), (0x38, 0x48)])
 @pytest.mark.parametrize("strip, frag", [(0, 0), (1, 1), (0, 2), (1, 3)])
 def test_an_mma_of_our_atoms_is_their_product(strip, frag, scale_bytes, probe):
-    """The registers are what kernel.py passes, and the sums are where mainloop.py stores them."""
+    """The registers are what kernel.py passes, and the sums lie as the epilogue takes them."""
     w, x = (random_weight(32, 64, "cpu", scale_bytes) for _ in "wx")
     for matrix in w, x:
         matrix.global_scale.fill_(1)

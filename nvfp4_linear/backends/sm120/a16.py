@@ -1,0 +1,42 @@
+"""The `mma` kernel for 16-bit activations, reading the atoms that the FP4 kernel does.
+
+So one copy of the weights serves both, for a few more instructions than `mma`'s own layout takes.
+"""
+
+from functools import partial
+
+import tilelang.language as T
+from tvm.tirx import Buffer, PrimExpr
+
+from nvfp4_linear.backends.cuda.intrinsics import both_halves, pick_bytes, scale_pair
+from nvfp4_linear.backends.mma import kernel
+from nvfp4_linear.backends.mma.decode import MANTISSA_BITS, STEP_WORDS, TO_16_BITS, raise_scales
+
+
+@T.macro
+def _decode(
+    codes: Buffer, scales: Buffer, s: PrimExpr, half: PrimExpr, operands: Buffer, mma_type: str
+) -> None:
+    block = 2 * half + T.get_thread_binding() % 4 // 2
+    selector = block * 0x1111 + 0xC480  # each row's byte under zeros, since no scale is negative
+    row_scales = raise_scales(pick_bytes(scales[s, 0], scales[s, 1], selector), mma_type)
+    for r in T.unroll(2):
+        word, at = codes[s, 2 * half + r], s * STEP_WORDS + r
+        operands[at] = scale_pair(_code_pair(word, 0, mma_type), row_scales, r, mma_type)
+        operands[at + 2] = scale_pair(_code_pair(word, 1, mma_type), row_scales, r, mma_type)
+        operands[at + 4] = scale_pair(_code_pair(word, 2, mma_type), row_scales, r, mma_type)
+        operands[at + 6] = scale_pair(_code_pair(word, 3, mma_type), row_scales, r, mma_type)
+
+
+def _code_pair(word: PrimExpr, pair: int, mma_type: str) -> PrimExpr:
+    """Two nibbles, each under the sign and the lowest exponent bits of a 16-bit float."""
+    lowest_bit = MANTISSA_BITS[mma_type] - 1
+    shift = lowest_bit - 4 * pair
+    magnitudes = (word << shift if shift > 0 else word >> -shift) & both_halves(7 << lowest_bit)
+    return word << 12 - 4 * pair & both_halves(0x8000) | magnitudes
+
+
+DECODER = TO_16_BITS._replace(
+    chunk=lambda half, t: 4 * half + t, decode=_decode, scale_bytes=8, scale_sharers=4
+)
+program = partial(kernel.program, decoder=DECODER)
