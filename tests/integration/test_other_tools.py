@@ -64,6 +64,17 @@ def test_a_sample(run, sample):
         assert caches[0][1:] != (1, 1)
 
 
+def activations_of(folder, **options):
+    block = engine.model_of(engine.start(folder, **FLAG, **options)).model.layers[0]
+    return block.mlp.down_proj.quant_method.settings.activations
+
+
+@pytest.mark.parametrize("given, expected", [({}, "a16"), ({"activations": "auto"}, "auto")])
+def test_a_weight_only_checkpoint_stays_so_unless_told_otherwise(run, given, expected):
+    outcome = run(activations_of, OTHER_TOOLS / "ct_w4a16", additional_config={"nvfp4_tl": given})
+    assert outcome.value == expected
+
+
 def test_an_older_modelopt_folder_has_its_settings_in_a_file_of_their_own(run, tmp_path):
     with edited(OTHER_TOOLS / "modelopt_w4a4_kv", tmp_path) as (_, config):
         del config["quantization_config"]

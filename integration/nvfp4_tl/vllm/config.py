@@ -20,7 +20,6 @@ from nvfp4_linear.checkpoint.config import QUANT_METHOD
 from nvfp4_linear.checkpoint.experts import Layout
 from nvfp4_linear.checkpoint.index import Index
 from nvfp4_linear.checkpoint.layer import REMEDY
-from nvfp4_linear.checkpoint.native import Native
 from nvfp4_linear.checkpoint.policy import is_head_or_router
 from nvfp4_linear.checkpoint.scheme import UNQUANTIZED, W4A16, WHOLE, Storage
 from nvfp4_linear.checkpoint.settings import model_type
@@ -164,9 +163,7 @@ class NVFP4Config(QuantizationConfig):
 
     @cached_property
     def settings(self) -> Settings:
-        form = self.index.description
-        default = form.config.activations if isinstance(form, Native) else None
-        return Settings.read(get_current_vllm_config().additional_config, default)
+        return Settings.read(get_current_vllm_config().additional_config, self.index.activations)
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> QuantizeMethodBase | None:
         from nvfp4_tl.vllm.kv_cache import NVFP4KVCacheMethod, uses_kv_scales
