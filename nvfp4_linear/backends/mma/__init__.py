@@ -8,15 +8,16 @@ from nvfp4_linear.backends.mma.launch import FP8Kernels, MMAKernels
 from nvfp4_linear.backends.mma.layout import A16_LAYOUT, FP8_LAYOUT
 from nvfp4_linear.backends.mma.tiling import A16_TILINGS, FP8_TILINGS
 
-# Fitted on an H200. What counts on other GPUs is how the plans compare, which should be alike.
+# Fitted on an H100. What counts on other GPUs is how the plans compare, which should be alike.
 RATES = Rates(
-    launch=2260,
-    work_tile=740,
+    launch=3100,
+    work_tile=990,
     output=0.001,
-    signal=830,
-    send=0.034,
-    collect=0.064,
-    throttle=0.6,
+    signal=420,
+    send=0.086,
+    collect=0.042,
+    read=0.97,
+    throttle=0.59,
     reread=2e-8,
 )
 A16 = Family("mma.kernel", "a16", A16_LAYOUT, CostModel(A16_TILINGS, RATES), MMAKernels)

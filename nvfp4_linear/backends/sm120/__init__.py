@@ -19,7 +19,6 @@ from nvfp4_linear.backends.sm120.tiling import TILINGS
 # Up to this many tokens, 16-bit MMAs keep up with an RTX 5090's memory, by its published rates:
 # 209 TFLOP/s and 1.79 TB/s. The other chips of the family have more arithmetic for each byte.
 FEW_TOKENS = 32
-_RATES = mma.RATES._replace(read=1)
 
 
 class FP4Kernels(MMAKernels):
@@ -34,13 +33,13 @@ FP4 = Family(
     "sm120.kernel",
     "fp4",
     ATOMS,
-    CostModel(TILINGS, _RATES, token_bytes=9 / 16),
+    CostModel(TILINGS, mma.RATES, token_bytes=9 / 16),
     FP4Kernels,
     helpers=(("sm120.quantizer",),),
 )
 A16 = dataclasses.replace(mma.A16, module="sm120.a16", layout=ATOMS)
 _NARROW = {t: cost for t, cost in A16.costs.tilings.items() if t.block_m <= FEW_TOKENS}
-A16_FOR_FEW = dataclasses.replace(A16, costs=CostModel(_NARROW, _RATES))
+A16_FOR_FEW = dataclasses.replace(A16, costs=CostModel(_NARROW, mma.RATES))
 
 
 class SM120Backend(CudaBackend):
