@@ -13,12 +13,18 @@ from tests.integration.processes import HERE, PATIENCE, kill_tree
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EAGER = ["--enforce-eager"]
-REFERENCE = [*EAGER, "--additional-config", '{"nvfp4_tl": {"backend": "reference"}}']
 # Small enough that several servers share one GPU.
 OPTIONS = (
     "--quantization nvfp4_tl --host 127.0.0.1 --max-model-len 512 --max-num-seqs 8 "
     "--gpu-memory-utilization 0.05 --kv-cache-memory-bytes 268435456"
 )
+
+
+def settings(**values):
+    return ["--additional-config", json.dumps({"nvfp4_tl": values})]
+
+
+REFERENCE = [*EAGER, *settings(backend="reference")]
 
 
 class Server:

@@ -1,11 +1,12 @@
 """The README's commands on a Hopper GPU, with a real model from the hub."""
 
+import itertools
 import re
 
 import pytest
 import torch
 
-from tests.gpu_serving.server import EAGER, MODEL, REFERENCE, Server
+from tests.gpu_serving.server import EAGER, MODEL, REFERENCE, Server, settings
 from tests.integration.checkpoints import expected_logprobs
 
 pytestmark = pytest.mark.hopper
@@ -23,6 +24,9 @@ NEW_TOKENS = 100
 def servers(work, quantized):
     kinds = {
         "compiled": (quantized, []),
+        "unfused": (quantized, settings(fuse=False)),
+        "shortlist": (quantized, settings(head="shortlist")),
+        "fp8": (quantized, settings(activations="fp8")),
         "eager": (quantized, EAGER),
         "at_load": (MODEL, EAGER),
         "reference": (quantized, REFERENCE),
@@ -33,14 +37,14 @@ def servers(work, quantized):
         server.stop()
 
 
-@pytest.mark.parametrize("kind", ["eager", "at_load", "compiled"])
+@pytest.mark.parametrize("kind", ["eager", "at_load", "compiled", "shortlist", "fp8"])
 def test_the_answer_is_sensible(servers, kind):
     answer = servers[kind].answer("What is the capital of France?")
     print(answer)
     assert "Paris" in answer
     assert servers[kind].log.count("nvfp4_tl uses the hopper backend") == 1
     for sign in ("Compiling a graph", "Graph capturing finished"):
-        assert (sign in servers[kind].log) == (kind == "compiled")
+        assert (sign in servers[kind].log) == (kind not in ("eager", "at_load"))
 
 
 @pytest.mark.parametrize("kind", ["eager", "compiled"])
@@ -54,6 +58,26 @@ def test_logprobs_match_the_reference_backend(servers, quantized, kind):
         rounding = (reference - exact)[part].abs().mean()
         print(f"{difference:.4f} from the reference, which is {rounding:.4f} from float32")
         assert difference <= 2 * rounding
+
+
+def test_fusion_is_as_near_to_float32_as_no_fusion(servers, quantized):
+    assert "SwiGLU, residual add and RMSNorm" in servers["compiled"].log
+    assert "fuses into" not in servers["unfused"].log
+    errors = {"compiled": [], "unfused": []}
+    for start, (kind, found) in itertools.product(range(0, 300, 25), errors.items()):
+        tokens, logprobs = servers[kind].extend(PROMPT[start:], 20)
+        exact = expected_logprobs(quantized, tokens)[range(len(logprobs)), tokens[1:]]
+        found.append((torch.tensor(logprobs) - exact).abs())
+    fused, unfused = (torch.cat(found).mean() for found in errors.values())
+    print(f"{fused:.4f} from float32 with fusion, and {unfused:.4f} without")
+    assert fused <= 1.15 * unfused  # three standard errors of the ratio
+
+
+def test_the_shortlist_gives_the_16_bit_heads_greedy_text(servers):
+    tokens, logprobs = servers["shortlist"].extend(PROMPT, 20)
+    expected, exact = servers["compiled"].extend(PROMPT, 20)
+    assert tokens == expected
+    assert logprobs[-20:] == pytest.approx(exact[-20:], abs=0.13)  # one rounding of a logit
 
 
 def test_quantizing_at_load_gives_the_same_bits(servers):
