@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from nvfp4_linear.backends import BACKENDS, Prepared, choose_expert_backend
 from nvfp4_linear.backends.choice import announce
@@ -124,6 +125,8 @@ class NVFP4Experts(QuantizedLayer):
                 f"The input is {describe(x)} and the expert ids {describe(ids)}; expected "
                 f"[..., {self.hidden_size}], and integers [..., top] for the same tokens."
             )
+        if forward_ad._current_level >= 0:
+            raise NVFP4Error("NVFP4Experts has no forward-mode derivative; use reverse mode.")
         x = autocast(x)
         up, down = map(self._stacked, self._projections)
         held = up, self.up_bias, down, self.down_bias, self.intermediate_size, self.activation

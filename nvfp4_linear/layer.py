@@ -18,6 +18,7 @@ class QuantizedLayer(nn.Module, ABC):
     _choose_backend: ClassVar[Callable[[torch.device, str, str, torch.dtype], Choice]]
     _packed_names: ClassVar[Sequence[str]]  # of those buffers
     backend: str
+    _placed_on: str  # the type of the device for which `backend` was chosen
 
     def __init__(self, backend: str, activations: str, dtype: torch.dtype | None) -> None:
         super().__init__()
@@ -64,6 +65,7 @@ class QuantizedLayer(nn.Module, ABC):
                 setattr(self, name, tensor.to(device))
         if choice.backend.name != self.backend:
             self._repack()
+        self._placed_on = device.type
         return self
 
 

@@ -1,21 +1,34 @@
 """NVFP4Linear, the drop-in for nn.Linear."""
 
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 
-from nvfp4_linear import ops
+from nvfp4_linear import floats, ops
 from nvfp4_linear.backends import BACKENDS, Prepared, choose_backend
 from nvfp4_linear.backends.base import kernel_dtype
 from nvfp4_linear.backends.choice import announce
 from nvfp4_linear.errors import KernelError, NVFP4Error
+from nvfp4_linear.format import pack_scale_words
 from nvfp4_linear.layer import QuantizedLayer, autocast
 from nvfp4_linear.quantize import quantize
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
 
+_SETTINGS = "backend", "activations", "requested_backend"
 
-class NVFP4Linear(QuantizedLayer):
+
+class _LinearInNameOnly(nn.Linear):
+    """PEFT, for one, puts its adapters only on instances of `nn.Linear`."""
+
+    def __init__(self) -> None:
+        nn.Module.__init__(self)
+
+    def reset_parameters(self) -> None:
+        raise NVFP4Error("A quantized layer is frozen, and cannot be initialised again.")
+
+
+class NVFP4Linear(QuantizedLayer, _LinearInNameOnly):
     """y = x W^T + bias, with W frozen in NVFP4.
 
     The buffers hold W once, in the layout of `backend`, which follows the layer's device.
@@ -27,7 +40,7 @@ class NVFP4Linear(QuantizedLayer):
     weight: Tensor
     weight_scale: Tensor
     weight_scale_2: Tensor
-    bias: nn.Parameter | None
+    bias: nn.Parameter | None  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -50,17 +63,33 @@ class NVFP4Linear(QuantizedLayer):
     @classmethod
     def from_linear(
         cls,
-        linear: nn.Linear,
+        linear: nn.Module,
         method: str = "search",
         *,
         backend: str = "auto",
         activations: str = "auto",
     ) -> Self:
-        """Quantize `linear`, which is left as it is. `method` is "search" or "rtn"."""
-        weight = quantize(linear.weight, method)
+        """Quantize an nn.Linear or a Conv1D, and leave it as is. `method` is "search" or "rtn"."""
+        if reason := cls.objection(linear):
+            raise NVFP4Error(
+                f"NVFP4Linear cannot stand in for this {type(linear).__name__}: {reason}. To "
+                "quantize only its matrix, put that in a plain nn.Linear."
+            )
+        matrix, bias = floats.matrix_of(linear), cast(Tensor | None, linear.bias)
         settings = {"backend": backend, "activations": activations}
-        layer = cls.from_weight(weight, linear.bias, dtype=linear.weight.dtype, **settings)
-        return layer.train(linear.training)
+        layer = cls.from_weight(quantize(matrix, method), bias, dtype=matrix.dtype, **settings)
+        floats.carry_over(linear, layer)
+        return layer
+
+    @classmethod
+    def objection(cls, linear: nn.Module) -> str | None:
+        """Why a layer made from `linear` would differ from it by more than rounding, if so."""
+        if isinstance(linear, NVFP4Linear):
+            return "it is already quantized"
+        for name in floats.extras(linear) if floats.is_linear(linear) else ():
+            if name in (*STORED_NAMES, *_SETTINGS) or hasattr(cls, name):
+                return f"its {name} would hide NVFP4Linear's"
+        return floats.difference(linear)
 
     @classmethod
     def from_packed(
@@ -115,10 +144,12 @@ class NVFP4Linear(QuantizedLayer):
         held, parameters = self._buffers, self._parameters  # nn.Module's lookup takes 1 µs each
         prepared = held["weight"], held["weight_scale"], held["weight_scale_2"]
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+        if (backend := self.backend) == "reference" and self._is_visiting():
+            backend, prepared = self._for_one_call(input)
         linear = ops.choose_linear(input, prepared[0], bias)
         try:
             return linear(
-                input, *prepared, bias, self.out_features, self.backend, False, self.activations
+                input, *prepared, bias, self.out_features, backend, False, self.activations
             )
         except KernelError:  # the kernels of a dtype that the layer has not met before
             if not self._fall_back(input):
@@ -135,20 +166,34 @@ class NVFP4Linear(QuantizedLayer):
             f"bias={self.bias is not None}, backend={self.backend}"
         )
 
+    def _is_visiting(self) -> bool:
+        """Offloading brings the tensors to a GPU without `.to()`, and so in the CPU's layout."""
+        return self._placed_on != "cuda" and self.weight.is_cuda
+
+    def _for_one_call(self, x: Tensor) -> tuple[str, Prepared]:
+        """The buffers stay as they are, because whatever brought them will take them back."""
+        self._input_dtype = kernel_dtype(x.dtype)
+        backend = self._choose(self.weight.device).backend
+        return backend.name, backend.prepare_for(self._restore(), self.activations)
+
     def _hold(self, weight: NVFP4Weight, in_place: bool = False) -> None:
         """Make `weight` the layer's. In place, CUDA graphs that captured the layer stay valid."""
         device = weight.codes.device
         choice = self._choose(device)
         if device.type != "meta":
             announce("NVFP4Linear", choice)
-        for name, tensor in zip(
-            STORED_NAMES, choice.backend.prepare_for(weight, self.activations), strict=True
-        ):
+        prepared = choice.backend.prepare_for(weight, self.activations)
+        if choice.backend.name == "reference":
+            # accelerate fills buffers from state_dict(), so the shapes must agree. DDP cannot
+            # broadcast uint32.
+            words = pack_scale_words(prepared.weight_scale).view(torch.int32)
+            prepared = prepared._replace(weight_scale=words)
+        for name, tensor in zip(STORED_NAMES, prepared, strict=True):
             if in_place and getattr(self, name).shape == tensor.shape:
                 getattr(self, name).copy_(tensor)
             else:
                 self.register_buffer(name, tensor.clone() if in_place else tensor)
-        self.backend = choice.backend.name
+        self.backend, self._placed_on = choice.backend.name, device.type
 
     def _restore(self) -> NVFP4Weight:
         prepared = Prepared(self.weight, self.weight_scale, self.weight_scale_2)

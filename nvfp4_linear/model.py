@@ -73,7 +73,7 @@ def _choose_linears(
     """For each linear to swap, all the names under which the model holds it."""
     aliases: dict[nn.Linear, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, nn.Linear):
+        if isinstance(module, nn.Linear) and not isinstance(module, NVFP4Linear):
             aliases[module].append(name)
     layers = [name for names in aliases.values() for name in names]
     rules = ignore_rules(ignore), ignore_rules(include)

@@ -13,6 +13,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import (
+    _after_autograd_keyset,
+    _any_requires_grad,
+    _are_functorch_transforms_active,
+    _AutoDispatchBelowAutograd,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import forward_ad
+from torch.overrides import has_torch_function_unary
 
 from nvfp4_linear.backends import BACKENDS, Prepared
 from nvfp4_linear.errors import NVFP4Error
@@ -39,15 +49,17 @@ def choose_linear(x: Tensor, weight: Any, bias: Tensor | None) -> Callable[..., 
 
     The dispatcher's round trip through C++ takes longer than a small kernel runs.
     """
+    if torch.compiler.is_compiling():  # the op is traced later, when the dual level is forgotten
+        return linear if forward_ad._current_level < 0 else _with_any_derivative
     is_watched = (
-        torch.compiler.is_compiling()
-        or not (type(x) is type(weight) is Tensor)
+        not (type(x) is type(weight) is Tensor)
         or x.is_meta
         or (torch.is_grad_enabled() and (x.requires_grad or getattr(bias, "requires_grad", False)))
-        or torch.overrides.has_torch_function_unary(x)
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or has_torch_function_unary(x)
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
     )
     return linear if is_watched else _linear
 
@@ -110,20 +122,70 @@ def _linear_fake(
     return x.new_empty(*x.shape[:-1], out_features)
 
 
-def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, *prepared, _, out_features, backend, _, _, _ = inputs
-    ctx.save_for_backward(*prepared)
-    ctx.matrix = out_features, x.shape[-1], backend
+def _linear_autograd(keys: torch.DispatchKeySet, *arguments: Any) -> Tensor:
+    """Derivatives for the input and the bias. The weights are frozen, and rounding is ignored.
+
+    torch.library.register_autograd would drop tangents in silence, and refuse torch.func.
+    """
+    keys = keys & _after_autograd_keyset
+    x, bias = arguments[0], arguments[4]
+    needs_grad = torch.is_grad_enabled() and _any_requires_grad(x, bias)
+    is_transformed = _are_functorch_transforms_active()
+    may_be_dual = is_transformed or forward_ad._current_level >= 0
+    if (needs_grad and is_transformed) or (may_be_dual and any(map(_has_tangent, (x, bias)))):
+        return _with_any_derivative(*arguments)
+    if needs_grad:
+        return _WithGradient.apply(keys, *arguments)
+    with _AutoDispatchBelowAutograd():
+        return linear.redispatch(keys, *arguments)
 
 
-def _linear_backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-    """Gradients for the input and the bias. The weights are frozen, and rounding is ignored."""
-    grad_x = grad_bias = None
-    if ctx.needs_input_grad[0]:
-        grad_x = grad_y @ dequantize(*ctx.saved_tensors, *ctx.matrix).to(grad_y.dtype)
-    if ctx.needs_input_grad[4]:
-        grad_bias = grad_y.unsqueeze(0).flatten(0, -2).sum(dim=0, dtype=torch.float32)
-    return grad_x, None, None, None, grad_bias, None, None, None, None, None
+def _has_tangent(value: object) -> bool:
+    return isinstance(value, Tensor) and forward_ad.unpack_dual(value, level=0).tangent is not None
+
+
+def _with_any_derivative(x: Tensor, *arguments: Any) -> Tensor:
+    """The kernel's result, plus zeros that PyTorch can differentiate in every mode and order."""
+    prepared, (bias, out_features, backend, *settings) = arguments[:3], arguments[3:]
+    fixed_bias = None if bias is None else bias.detach()
+    y = linear(x.detach(), *prepared, fixed_bias, out_features, backend, *settings)
+    matrix = dequantize(*prepared, out_features, x.shape[-1], backend).to(x.dtype)
+    zeros = (x - x.detach()) @ matrix.T
+    return y + (zeros if bias is None else zeros + (bias - fixed_bias)).to(y.dtype)
+
+
+class _WithGradient(torch.autograd.Function):
+    """Keeps only the packed weight for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, keys: torch.DispatchKeySet, x: Tensor, *arguments: Any) -> Tensor:
+        out_features, backend = arguments[4:6]
+        ctx.save_for_backward(*arguments[:3])
+        ctx.matrix = out_features, x.shape[-1], backend
+        # An output that autograd knew to be a view could not be changed in place.
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            return linear.redispatch(keys, x, *arguments)
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
+        grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+        if ctx.needs_input_grad[1]:
+            grads[1] = grad_y @ dequantize(*ctx.saved_tensors, *ctx.matrix).to(grad_y.dtype)
+        if ctx.needs_input_grad[5]:
+            grads[5] = grad_y.unsqueeze(0).sum(tuple(range(grad_y.ndim)), dtype=torch.float32)
+        return tuple(grads)
+
+
+def _linear_vmap(info: Any, axes: tuple[int | None, ...], *arguments: Any) -> tuple[Tensor, int]:
+    """A batch of inputs is more tokens. A batch of layers, as in an ensemble, is a loop."""
+    if all(axis is None for axis in axes[1:]):
+        return linear(arguments[0].movedim(axes[0], 0), *arguments[1:]), 0
+    pairs = list(zip(arguments, axes, strict=True))
+    calls = (
+        [value if axis is None else value.select(axis, at).contiguous() for value, axis in pairs]
+        for at in range(info.batch_size)
+    )
+    return torch.stack([linear(*call) for call in calls]), 0
 
 
 def _dequantize(
@@ -153,6 +215,5 @@ _library.impl("linear", _linear, "CompositeExplicitAutograd")
 _library.impl("dequantize", _dequantize, "CompositeExplicitAutograd")
 torch.library.register_fake(linear, _linear_fake, lib=_library)
 torch.library.register_fake(dequantize, _dequantize_fake, lib=_library)
-torch.library.register_autograd(
-    linear, _linear_backward, setup_context=_save_for_backward, lib=_library
-)
+_library.impl("linear", _linear_autograd, "Autograd", with_keyset=True)
+torch.library.register_vmap(linear, _linear_vmap, lib=_library)

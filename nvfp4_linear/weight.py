@@ -32,13 +32,17 @@ _REMEDY = "Fetch or quantize the checkpoint again."
 class NVFP4Weight:
     """An [N, K] matrix in NVFP4. K' is K rounded up to 64.
 
-    The constructor trusts its arguments; `from_stored` checks them.
+    The constructor trusts its arguments; `from_stored` checks them. Both take scales as words too.
     """
 
     codes: Tensor  # uint8 [N, K'/2]
     scales: Tensor  # uint8 [N, K'/16], E4M3 bytes
     global_scale: Tensor  # float32: a scalar, or [N] where fused parts each keep their own
     in_features: int
+
+    def __post_init__(self) -> None:
+        if self.scales.dtype in (torch.int32, torch.uint32):
+            object.__setattr__(self, "scales", unpack_scale_words(self.scales))
 
     @property
     def out_features(self) -> int:

@@ -155,8 +155,13 @@ def _backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, None, grad_weights, *(None for _ in ctx.needs_input_grad[3:])
 
 
+def _no_second_derivative(*_: Any) -> None:
+    raise NVFP4Error("NVFP4Experts has no second derivative.")
+
+
 _library.impl("experts", _experts, "CompositeExplicitAutograd")
 _library.impl("experts_backward", _gradients, "CompositeExplicitAutograd")
 torch.library.register_fake(_op, _experts_fake, lib=_library)
 torch.library.register_fake(_backward_op, _gradients_fake, lib=_library)
 torch.library.register_autograd(_op, _backward, setup_context=_save_for_backward, lib=_library)
+torch.library.register_autograd(_backward_op, _no_second_derivative, lib=_library)
