@@ -1,5 +1,16 @@
-// Conversions to and from E4M3, which GPUs have from Ada on.
+// Scaling for E4M3, and conversions to and from it, which GPUs have from Ada on.
 namespace nvfp4 {
+
+// The larger magnitudes of two pairs, with any sign. NaN is the largest.
+template <typename Pair>
+__device__ __forceinline__ unsigned amax_pair(unsigned a, unsigned b) {
+  if constexpr (std::is_same_v<Pair, __half2>) {
+    asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
+}
 
 // The bytes nearest to four floats, the first lowest. What is too large becomes 448.
 __device__ __forceinline__ unsigned to_e4m3(float a, float b, float c, float d) {

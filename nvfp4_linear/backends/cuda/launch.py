@@ -12,7 +12,7 @@ from nvfp4_linear.backends.cuda.schedule import MAX_TILES, Plan, Problem
 from nvfp4_linear.backends.cuda.tiling import Tiling
 from nvfp4_linear.backends.kernel_cache import KernelSpec, load_kernels
 from nvfp4_linear.errors import NVFP4Error
-from nvfp4_linear.fusion import UNFUSED, Fused, Fusion
+from nvfp4_linear.fusion import UNFUSED, Fused, Fusion, Step
 from nvfp4_linear.weight import Prepared
 
 # Runs a kernel on the current device and stream: (x, prepared, bias, y, options).
@@ -61,7 +61,12 @@ class Kernels:
     @classmethod
     def fuses(cls, fusion: Fusion, dtype: torch.dtype, prepared: Prepared, columns: int) -> bool:
         """Whether `multiply` has these steps."""
-        return not fusion.steps
+        return fusion.steps in cls.norm_steps(dtype, columns)
+
+    @staticmethod
+    def norm_steps(dtype: torch.dtype, columns: int) -> Step:
+        """Those of a residual add and RMSNorm that it has."""
+        return Step.NONE
 
     def multiply(
         self,
@@ -75,8 +80,13 @@ class Kernels:
     ) -> Fused:
         """Fill `y`. Matrices are contiguous, and their rows start on 16-byte boundaries."""
         x, options = self.operand(x)
-        launch(x, prepared, bias, y, options | {"Groups": routing.groups} if routing else options)
-        return Fused(y)
+        options |= self.call_options(y, fusion, routing)
+        launch(x, prepared, bias, y, options)
+        return Fused(y, options.get("NewResidual"), options.get("Squares"))
+
+    def call_options(self, y: Tensor, fusion: Fusion, routing: Routing | None) -> dict[str, Any]:
+        """The `options` that these change."""
+        return {"Groups": routing.groups} if routing else {}
 
     def operand(self, x: Tensor) -> tuple[Tensor, dict[str, Any]]:
         """X as the kernel reads it, and the options that go with it."""
@@ -117,6 +127,20 @@ class Kernels:
         from tvm_ffi import from_dlpack
 
         return from_dlpack(torch.empty((0, *shape), dtype=dtype, device=self.device))
+
+    def no_norm(self) -> dict[str, Any]:
+        """In place of `norm_arguments`."""
+        no_matrix = self.absent(self.dtype, 0)
+        norm = {"Residual": no_matrix, "NormWeight": self.absent(self.dtype)}
+        return norm | {"NewResidual": no_matrix, "eps": 0.0}
+
+
+def norm_arguments(fusion: Fusion) -> dict[str, Any]:
+    """Those of norm.Norm, with room for the new residual."""
+    assert fusion.residual is not None
+    new = empty(tuple(fusion.residual.shape), fusion.residual.dtype)
+    inputs = {"Residual": fusion.residual, "NormWeight": fusion.norm_weight, "eps": fusion.eps}
+    return inputs | {"NewResidual": new}
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

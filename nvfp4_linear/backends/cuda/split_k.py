@@ -85,6 +85,11 @@ def add_partials(
     T.sync_warp()
     for other in T.unroll(count, unroll_factor=max(1, 16 // tiling.acc_size)):
         for i in T.unroll(tiling.acc_size // 4):
+            if (
+                tiling.partials_in_flight < tiling.acc_size
+                and i * 4 % tiling.partials_in_flight == 0
+            ):
+                T.sync_warp()  # which no load is moved across
             for j in T.vectorized(4):
                 acc[i * 4 + j] += Partials[first + other, coord.warp, _at(coord, i) + j]
 

@@ -63,6 +63,11 @@ class Tiling(ABC):
         return self.acc_size <= 16
 
     @property
+    def partials_in_flight(self) -> int:
+        """How many of a peer's partial sums a thread may load at once."""
+        return self.acc_size
+
+    @property
     def partials_shape(self) -> tuple[int, int]:
         """What a worker sends to a tile's owner: for each warp its accumulators and its flags."""
         words = 2 * self.acc_size if self.flags_each_pair else self.acc_size + 1

@@ -3,7 +3,7 @@
 from nvfp4_linear.backends.cuda.backend import CudaBackend
 from nvfp4_linear.backends.cuda.cost import CostModel, Rates
 from nvfp4_linear.backends.cuda.family import Family
-from nvfp4_linear.backends.hopper.launch import QUANTIZERS, FP8Kernels, HopperKernels
+from nvfp4_linear.backends.hopper.launch import FP8Kernels, HopperKernels
 from nvfp4_linear.backends.hopper.layout import A16_LAYOUT, FP8_LAYOUT
 from nvfp4_linear.backends.hopper.tiling import A16_TILINGS, FP8_TILINGS
 
@@ -24,7 +24,7 @@ FP8 = Family(
     FP8_LAYOUT,
     CostModel(FP8_TILINGS, _FP8_RATES, token_bytes=1),
     FP8Kernels,
-    helpers=tuple(("hopper.quantizer", *form) for form in QUANTIZERS),
+    helpers=FP8Kernels.quantizers(),
 )
 
 

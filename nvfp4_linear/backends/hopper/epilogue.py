@@ -26,6 +26,7 @@ from nvfp4_linear.backends.cuda.intrinsics import (
     store_vector,
     widen,
 )
+from nvfp4_linear.backends.cuda.norm import Norm, inverse_rms
 from nvfp4_linear.backends.cuda.pipeline import Pipeline, alloc_pipeline, await_phase
 from nvfp4_linear.backends.cuda.scheduler import TileScheduler, WorkTile, get_work, row_terms
 from nvfp4_linear.backends.cuda.split_k import CONSUMERS_BARRIER
@@ -55,13 +56,6 @@ class Gate(NamedTuple):
 
     def __call__(self, gate: PrimExpr, up: PrimExpr) -> PrimExpr:
         return T.call_pure_extern("float32", "nvfp4::gated", gate, up, *self)
-
-
-class Norm(NamedTuple):
-    Residual: Buffer
-    Weight: Buffer
-    NewResidual: Buffer
-    eps: PrimExpr
 
 
 class Inputs(NamedTuple):
@@ -204,11 +198,6 @@ def load_inverse_rms(
         squares = lanes_sum(total, _TOKEN_LANES)
         if lane == 0:
             out.token_scales[stage, token] = inverse_rms(squares, columns, out.norm.eps)
-
-
-def inverse_rms(squares: PrimExpr, columns: PrimExpr, eps: PrimExpr) -> PrimExpr:
-    mean = T.call_pure_extern("float32", "__fdividef", squares, T.cast(columns, T.float32))
-    return T.rsqrt(mean + eps)
 
 
 @T.macro

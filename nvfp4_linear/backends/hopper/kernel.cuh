@@ -9,17 +9,6 @@ __device__ __forceinline__ unsigned bfloat16_scales(unsigned bytes) {
   return bytes;
 }
 
-// The larger magnitudes of two pairs, with any sign. NaN is the largest.
-template <typename Pair>
-__device__ __forceinline__ unsigned amax_pair(unsigned a, unsigned b) {
-  if constexpr (std::is_same_v<Pair, __half2>) {
-    asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  } else {
-    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  }
-  return a;
-}
-
 // epilogue.Gate, with limits that keep a NaN and a sigmoid that is good to about 22 bits.
 __device__ __forceinline__ float gated(float gate, float up, float gate_limit, float up_limit,
                                        float linear, float cubic, float offset) {

@@ -6,27 +6,24 @@ persistent, and their warps have three roles. For each work tile that the schedu
 
     one producer warp      TMA of X and W into the pipeline's stages
     three loader warps     the epilogue's scales and biases into shared memory       epilogue.py
-    consumer warpgroups    main loop: read, decode, WGMMA                            decode.py
+    consumer warpgroups    main loop: read, decode, WGMMA                            mainloop.py
                            split-K reduction, then scale and store                   epilogue.py
 """
 
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import tilelang.language as T
-from tvm.tirx import Buffer, BufferLoad, PrimExpr, PrimFunc
+from tvm.tirx import Buffer, PrimExpr, PrimFunc
 
 from nvfp4_linear.backends.cuda import tma
 from nvfp4_linear.backends.cuda.compiler import E4M3_HEADER, call, prelude
-from nvfp4_linear.backends.cuda.intrinsics import once, pick_bytes, widen
+from nvfp4_linear.backends.cuda.intrinsics import once
+from nvfp4_linear.backends.cuda.norm import Norm
 from nvfp4_linear.backends.cuda.pipeline import (
     Pipeline,
-    PipelineState,
     advance,
-    alloc_pipeline,
     consumer_release,
-    consumer_wait,
     expect_bytes,
     producer_acquire,
     start_state,
@@ -35,18 +32,24 @@ from nvfp4_linear.backends.cuda.schedule import Problem, Schedule
 from nvfp4_linear.backends.cuda.scheduler import (
     ExpertMap,
     TileScheduler,
-    WorkTile,
     get_work,
     make_scheduler,
 )
 from nvfp4_linear.backends.cuda.split_k import reduce_and_store
-from nvfp4_linear.backends.cuda.tiling import WARP
+from nvfp4_linear.backends.cuda.tiling import WARP, WARPGROUP
 from nvfp4_linear.backends.hopper import epilogue
-from nvfp4_linear.backends.hopper.decode import OPERAND_WORDS, Decoder, decoder_for
-from nvfp4_linear.backends.hopper.layout import ATOM, ATOM_BYTES, ATOM_WORDS, CODE_WORDS
+from nvfp4_linear.backends.hopper.decode import decoder_for
+from nvfp4_linear.backends.hopper.layout import ATOM, ATOM_BYTES, ATOM_WORDS
+from nvfp4_linear.backends.hopper.mainloop import (
+    Stages,
+    alloc_stages,
+    first_word,
+    mainloop,
+    promoting_mainloop,
+    start_reader,
+)
 from nvfp4_linear.backends.hopper.tiling import (
     PANEL_BYTES,
-    PANEL_MMAS,
     FP8Tiling,
     HopperCoord,
     HopperTiling,
@@ -56,8 +59,6 @@ PRELUDE = prelude(E4M3_HEADER, Path(__file__).with_suffix(".cuh"))
 _ATOM_CLOCKS = 130  # a little less than an H100's memory takes to bring each SM an atom
 _PREFETCH_ATOMS = 4  # that one thread asks for at a time
 _RUNS = 3  # a TMA box is at most 256 elements wide, so an atom is moved as three runs
-_PROMOTION = 4096  # columns that FP8 WGMMA adds up by itself
-_STAGGER = 256  # columns by which neighbouring warpgroups promote apart
 
 
 def program(tiling: HopperTiling, dtype: str, arch: str) -> PrimFunc:
@@ -103,7 +104,7 @@ def program(tiling: HopperTiling, dtype: str, arch: str) -> PrimFunc:
     ) -> None:
         with T.Kernel(workers, threads=tiling.threads, prelude=PRELUDE) as block:
             gate = epilogue.Gate(gate_limit, up_limit, linear, cubic, offset)
-            norm = epilogue.Norm(Residual, NormWeight, NewResidual, eps)
+            norm = Norm(Residual, NormWeight, NewResidual, eps)
             inputs = epilogue.Inputs(Exponents, Scale, Bias, TokenScale, decoder_for(x_dtype).gain)
             out = epilogue.make_epilogue(tiling, steps, inputs, gate, norm, Y, Squares, Stalled)
             stages = alloc_stages(tiling, x_dtype, Stalled)
@@ -130,40 +131,17 @@ def program(tiling: HopperTiling, dtype: str, arch: str) -> PrimFunc:
                 if tiling.lends_registers:
                     T.inc_max_nreg(tiling.consumer_registers)
                 coord = HopperCoord.of(tiling, warp, thread)
-                if warp % 4 == 0 and coord.k_group == 0 and scheduler.work_count > 0:
+                is_first = warp % (WARPGROUP // WARP) == 0 and coord.k_group == 0
+                if is_first and scheduler.work_count > 0:
                     prefetch_first_tile(tiling, stages.pipeline, scheduler, coord, W)
                 consume(tiling, stages, scheduler, coord, out, Partials)
 
     return nvfp4_linear
 
 
-@dataclass(frozen=True)
-class Stages:
-    pipeline: Pipeline
-    x: Buffer  # [stage and panel, token, column]
-    atoms: Buffer  # the words of [stage, row group, atom]
-
-
-@T.macro
-def alloc_stages(tiling: HopperTiling, x_dtype: str, Stalled: Buffer) -> Stages:
-    pipeline = alloc_pipeline(tiling, tiling.stages, 1, Stalled)
-    panel = tiling.block_m, PANEL_BYTES // tiling.x_bytes
-    x = T.alloc_shared((tiling.stages * tiling.stage_panels, *panel), x_dtype)
-    atoms = T.alloc_shared((_first_word(tiling, tiling.stages, 0, 0),), T.uint32)
-    return Stages(pipeline, x, atoms)
-
-
-def _first_word(tiling: HopperTiling, stage: PrimExpr, group: PrimExpr, atom: PrimExpr) -> PrimExpr:
-    return ((stage * tiling.row_groups + group) * tiling.stage_atoms + atom) * ATOM_WORDS
-
-
 @T.macro
 def produce(
-    tiling: HopperTiling,
-    stages: Stages,
-    scheduler: TileScheduler,
-    X: Buffer,
-    W: Buffer,
+    tiling: HopperTiling, stages: Stages, scheduler: TileScheduler, X: Buffer, W: Buffer
 ) -> None:
     state = start_state(is_producer=True)
     for index in T.serial(scheduler.work_count):
@@ -195,7 +173,7 @@ def load_stage(
     w_box = tiling.row_groups, tiling.stage_atoms * _RUNS, run
     w_map = tma.tensor_map(W, w_box, shape=(W.shape[0], W.shape[1] * _RUNS, run))
     x_map = tma.tensor_map(X, (scheduler.tile_tokens, width), swizzle=PANEL_BYTES)
-    corner, first = (strip, k_tile * w_box[1], 0), _first_word(tiling, stage, 0, 0)
+    corner, first = (strip, k_tile * w_box[1], 0), first_word(tiling, stage, 0, 0)
 
     expect_bytes(pipeline, stage, tiling.stage_bytes(scheduler.tile_tokens))
     if scheduler.reads_weights_once:
@@ -221,10 +199,8 @@ def prefetch_first_tile(
     at memory's own pace, since that kernel's would queue behind a burst.
     """
     work = get_work(tiling, scheduler, 0)
-    strip, first = (
-        scheduler.first_strip(work, ATOM) + coord.row_group,
-        work.k_begin * tiling.stage_atoms,
-    )
+    strip = scheduler.first_strip(work, ATOM) + coord.row_group
+    first = work.k_begin * tiling.stage_atoms
     end = T.min(work.k_end * tiling.stage_atoms, W.shape[1])
     count = T.min(end - first, tiling.early_atoms // tiling.row_groups)
     if strip < W.shape[0]:
@@ -270,147 +246,3 @@ def consume(
         T.sync_warp()
         consumer_release(out.pipeline, stage, coord.lane)
     epilogue.await_store(coord.thread)
-
-
-@dataclass(frozen=True)
-class Reader:
-    """A consumer thread's view of the pipeline. The addresses are of its share of stage 0."""
-
-    pipeline: Pipeline
-    state: PipelineState
-    decoder: Decoder
-    x: PrimExpr  # a WGMMA descriptor
-    codes: PrimExpr
-    scales: PrimExpr
-
-
-@T.macro
-def start_reader(tiling: HopperTiling, stages: Stages, coord: HopperCoord) -> Reader:
-    decoder, atoms = decoder_for(str(stages.x.dtype)), T.access_ptr(stages.atoms, "r")
-    first = _first_word(tiling, 0, coord.row_group, coord.k_group * tiling.k_atoms) * 4
-    scale = CODE_WORDS * 4 + coord.thread // decoder.scale_sharers * decoder.scale_bytes
-    codes = once(T.call_extern("int32", "nvfp4::kept_offset", atoms, first + coord.thread * 16))
-    scales = once(T.call_extern("int32", "nvfp4::kept_offset", atoms, first + scale))
-    x = T.alloc_var(T.uint64)
-    x = describe_panels(stages.x, coord.k_group * tiling.k_panels * tiling.block_m)
-    return Reader(stages.pipeline, start_state(is_producer=False), decoder, x, codes, scales)
-
-
-@T.macro
-def read_stage(tiling: HopperTiling, reader: Reader, codes: Buffer, scales: Buffer) -> None:
-    """Wait for the next stage, and load this thread's words of its atoms."""
-    consumer_wait(reader.pipeline, reader.state)
-    for atom in T.unroll(tiling.k_atoms):
-        offset = _first_word(tiling, reader.state.stage, 0, atom) * 4
-        _load_shared(scales[atom, 0], reader.scales + offset, reader.decoder.scale_bytes)
-        _load_shared(codes[atom, 0], reader.codes + offset, 16)
-
-
-def _load_shared(target: BufferLoad, address: PrimExpr, size: int) -> PrimExpr:
-    return call(f"load_shared<{size}>", T.access_ptr(target, "r"), address)  # "w" adds a fence
-
-
-@T.macro
-def mainloop(tiling: HopperTiling, reader: Reader, k_tiles: PrimExpr, acc: Buffer) -> None:
-    """Multiply the next `k_tiles`. One batch of WGMMAs is decoded while the one before runs."""
-    pipeline, state, decoder = reader.pipeline, reader.state, reader.decoder
-    batches = tiling.k_panels * PANEL_MMAS // tiling.batch
-    codes = T.alloc_local((tiling.k_atoms, 4), T.uint32)
-    scales = T.alloc_local((tiling.k_atoms, 2), T.uint32)
-    operands = T.alloc_local((2 * tiling.batch * OPERAND_WORDS,), T.uint32)
-    last_stage = once(0)
-
-    read_stage(tiling, reader, codes, scales)
-    T.warpgroup_fence_operand(acc, num_regs=tiling.acc_size)  # or ptxas serializes the WGMMAs
-    for k_tile in T.unroll(k_tiles, unroll_factor=1):
-        x = T.alloc_var(T.uint64)
-        x = offset_panels(reader.x, state.stage * tiling.stage_panels * tiling.block_m)
-        for batch in T.unroll(batches):
-            for i in T.unroll(tiling.batch):
-                mma, at = batch * tiling.batch + i, (batch % 2 * tiling.batch + i) * OPERAND_WORDS
-                atom, s = mma // decoder.atom_mmas, mma % decoder.atom_mmas
-                decoder.decode(codes, scales, atom, s, operands, at, decoder.mma_type)
-            T.warpgroup_arrive()
-            for i in T.unroll(tiling.batch):
-                mma, at = batch * tiling.batch + i, (batch % 2 * tiling.batch + i) * OPERAND_WORDS
-                wgmma(tiling, decoder, operands, at, x, mma, acc)
-            T.warpgroup_commit_batch()
-            if batch == batches - 1:
-                last_stage = state.stage
-                advance(pipeline, state)
-                if k_tile + 1 < k_tiles:
-                    read_stage(tiling, reader, codes, scales)
-            T.warpgroup_wait(1)
-            if batch == 0:  # the last stage's last batch has now ended
-                call("warp_arrive", pipeline.empty(last_stage), k_tile > 0)
-
-    T.warpgroup_wait(0)
-    T.warpgroup_fence_operand(acc, num_regs=tiling.acc_size)
-    call("warp_arrive", pipeline.empty(last_stage), True)
-
-
-@T.macro
-def promoting_mainloop(
-    tiling: FP8Tiling, reader: Reader, work: WorkTile, coord: HopperCoord, acc: Buffer
-) -> None:
-    """FP8 WGMMA cuts each product to about 14 bits of the running sum, so that is kept small.
-
-    There are no registers for a second accumulator. Instead the top 16 bits of two sums move into
-    one register, and the remainders stay behind, so nothing is rounded. While one warpgroup does
-    that, its neighbour has the tensor cores.
-    """
-    promoted = T.alloc_local((tiling.acc_size // 2,), T.uint32)
-    for i in T.unroll(tiling.acc_size // 2):
-        promoted[i] = 0
-    columns, k_tiles = tiling.k_atoms * ATOM, work.k_end - work.k_begin
-    is_odd = (work.row // ATOM + coord.row_group) % 2
-    begin, end = once(0), once(_PROMOTION // columns + is_odd * (_STAGGER // columns))
-    while begin < k_tiles:
-        mainloop(tiling, reader, T.min(end, k_tiles) - begin, acc)
-        if begin > 0:
-            add_promoted(acc, promoted, 1)
-        if end < k_tiles:
-            for i in T.unroll(tiling.acc_size // 2):
-                low, high = (T.reinterpret(acc[2 * i + j], T.uint32) for j in (0, 1))
-                promoted[i] = pick_bytes(low, high, 0x7632)
-            add_promoted(acc, promoted, -1)
-        begin = end
-        end += _PROMOTION // columns
-
-
-@T.macro
-def add_promoted(acc: Buffer, promoted: Buffer, sign: int) -> None:
-    for i in T.unroll(promoted.shape[0]):
-        low, high = widen(promoted[i], "bfloat16")
-        acc[2 * i] += sign * low
-        acc[2 * i + 1] += sign * high
-
-
-def offset_panels(x: PrimExpr, rows: PrimExpr) -> PrimExpr:
-    return x + T.cast(rows * (PANEL_BYTES // 16), T.uint64)
-
-
-def describe_panels(x: Buffer, first_row: PrimExpr) -> PrimExpr:
-    """WGMMA's descriptor of the panels in `x`, from one of their 128-byte rows on."""
-    return T.call_extern("uint64", "nvfp4::describe_panels", T.access_ptr(x, "r"), first_row)
-
-
-def wgmma(
-    tiling: HopperTiling,
-    decoder: Decoder,
-    operands: Buffer,
-    at: PrimExpr,
-    x: PrimExpr,
-    index: PrimExpr,
-    acc: Buffer,
-) -> PrimExpr:
-    """The `index`th WGMMA along the panels `x`, with its weights at `operands[at]`."""
-    kind, k = decoder.mma_type, decoder.mma_k
-    byte = (index // PANEL_MMAS * tiling.block_m * PANEL_MMAS + index % PANEL_MMAS) * 32
-    return T.ptx_wgmma_rs(
-        "float32", f"m64n{tiling.block_m}k{k}", True, kind, kind, "fp32",
-        operands.data, at,
-        x, byte // 16,  # descriptors count in 16 bytes
-        acc.data, 0,
-        True, 1, 1,  # accumulate, and negate neither operand
-    )  # fmt: skip

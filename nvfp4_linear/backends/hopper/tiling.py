@@ -9,9 +9,6 @@ from nvfp4_linear.backends.hopper.layout import ATOM, ATOM_BYTES
 PANEL_BYTES = 128  # X lies in shared memory as swizzled panels, with this much of each token
 PANEL_MMAS = 4
 EPILOGUE_STAGES = 2
-QUANTIZER_THREADS = 256  # few enough to share an SM with a multiply, and so to start early
-QUANTIZER_VECTORS = {False: 8, True: 4}  # that a thread holds, without and with a norm
-SPREAD_BLOCKS = 2  # of a spread quantizer, that an SM has room for
 
 _LANE_REGISTERS = 512  # what the warps on one of an SM's four schedulers share
 _WORKING_REGISTERS = 80  # what a consumer can use beside its accumulators

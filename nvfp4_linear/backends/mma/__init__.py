@@ -27,7 +27,7 @@ FP8 = Family(
     FP8_LAYOUT,
     CostModel(FP8_TILINGS, RATES, token_bytes=1),
     FP8Kernels,
-    helpers=(("mma.quantizer",),),
+    helpers=FP8Kernels.quantizers(),
 )
 
 

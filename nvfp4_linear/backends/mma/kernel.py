@@ -78,7 +78,7 @@ def program(tiling: WarpTiling, dtype: str, arch: str, decoder: Decoder | None =
         span: T.int32,
         share: T.int32,
         Groups: T.Tensor((groups,), T.int32),
-        TokenScale: T.Tensor((scaled,), T.float32),
+        TokenScale: T.Tensor((scaled, 1), T.float32),
     ) -> None:
         with T.Kernel(workers, threads=tiling.threads, prelude=PRELUDE) as block:
             pipeline = alloc_pipeline(tiling, tiling.stages, tiling.loaders, Stalled)
@@ -91,7 +91,7 @@ def program(tiling: WarpTiling, dtype: str, arch: str, decoder: Decoder | None =
             if tiling.has_producers and T.get_thread_binding() >= tiling.consumers:
                 produce(tiling, arch, pipeline, scheduler, loader(), WARPGROUP)
             else:
-                fp8_terms = (TokenScale, Exponents) if is_fp8 else ()
+                fp8_terms = (T.view(TokenScale, (scaled,)), Exponents) if is_fp8 else ()
                 output = Output(Y, Scale, Bias, decoder.gain, *fp8_terms)
                 multiply = partial(multiply_stage, tiling, decoder, mma_type)
                 find = partial(start_reader, tiling, decoder, stages)

@@ -23,11 +23,10 @@ from nvfp4_linear.backends.cuda.pipeline import (
     consumer_wait,
     producer_acquire,
     start_state,
-    watchdog,
 )
 from nvfp4_linear.backends.cuda.scheduler import TileScheduler, WorkTile, get_work
-from nvfp4_linear.backends.cuda.split_k import reduce_and_store, reduce_k_groups, store_partials
-from nvfp4_linear.backends.cuda.tiling import WARP, WARPGROUP
+from nvfp4_linear.backends.cuda.split_k import reduce_and_store, reduce_k_groups
+from nvfp4_linear.backends.cuda.tiling import WARPGROUP
 from nvfp4_linear.backends.mma.epilogue import Output, alloc_row_terms, load_row_terms, store_tile
 from nvfp4_linear.backends.mma.tiling import WarpCoord, WarpTiling
 
@@ -131,8 +130,7 @@ def consume(
             if tiling.k_groups > 1:
                 reduce_in_rounds(tiling, late, acc)
             reduced = replace(tiling, k_groups=1)
-            reduce = reduce_and_store if tiling.has_producers else reduce_by_strips
-            reduce(reduced, pipeline, scheduler, work, late, acc, Partials, store)
+            reduce_and_store(reduced, pipeline, scheduler, work, late, acc, Partials, store)
 
 
 @T.macro
@@ -174,36 +172,6 @@ def reduce_in_rounds(tiling: WarpTiling, coord: WarpCoord, acc: Buffer) -> None:
         reduce_k_groups(narrow, coord, part)
         for i in T.unroll(narrow.acc_size):
             acc[turn * narrow.acc_size + i] = part[i]
-
-
-@T.macro
-def reduce_by_strips(
-    tiling: WarpTiling,
-    pipeline: Pipeline,
-    scheduler: TileScheduler,
-    work: WorkTile,
-    coord: WarpCoord,
-    acc: Buffer,
-    Partials: Buffer,
-    store: Callable[[], None],
-) -> None:
-    """As `reduce_and_store`, which would load more of a peer's sums at once than registers hold."""
-    if work.k_begin > 0:
-        store_partials(tiling, coord, acc, Partials, scheduler.worker)
-    else:
-        first, size = scheduler.worker + 1, tiling.acc_size
-        if coord.lane < work.peers:
-            flag = T.access_ptr(Partials[first + coord.lane, coord.warp, size * WARP], "rw")
-            call("take_flag", flag, *watchdog(pipeline))
-        for peer in T.unroll(work.peers, unroll_factor=1):
-            for i in T.unroll(size // 4):
-                if i * 4 % (size // tiling.strips) == 0:
-                    T.sync_warp()
-                for j in T.vectorized(4):
-                    acc[i * 4 + j] += Partials[
-                        first + peer, coord.warp, (i * WARP + coord.lane) * 4 + j
-                    ]
-        store()
 
 
 @T.macro

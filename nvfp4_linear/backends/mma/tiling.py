@@ -59,6 +59,11 @@ class WarpTiling(Tiling):
     def is_large(self) -> bool:
         return self.acc_size >= 64
 
+    @property
+    def partials_in_flight(self) -> int:
+        """Consumers that also load have registers to spare for only a strip's."""
+        return self.acc_size if self.has_producers else self.acc_size // self.strips
+
     def lends_registers(self, arch: str) -> bool:
         """Whether producers give consumers some of the 168 that each thread starts with."""
         return self.is_large and self.has_producers and capability(arch) >= (9, 0)

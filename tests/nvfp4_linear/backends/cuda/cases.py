@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import Tensor
 
+from nvfp4_linear import fp8
 from nvfp4_linear.backends import BACKENDS, hopper, mma, sm120
 from nvfp4_linear.backends.cuda.schedule import Plan, Problem
 from nvfp4_linear.backends.cuda.selfcheck import checked_kernels
@@ -120,3 +121,15 @@ def awkward_tokens(columns: int, dtype: torch.dtype) -> Tensor:
     special[3:, 5] = torch.tensor([torch.inf, -torch.inf, torch.nan])
     any_bits = torch.randint(-(2**15), 2**15, (20, columns), dtype=torch.int16).view(dtype)
     return torch.cat([sized, with_outliers, ties, special, any_bits.nan_to_num().float()]).to(dtype)
+
+
+def assert_rounds(kernels, x: Tensor) -> None:
+    """As the reference does, with zeros for padding, and NaN in a token that was not finite."""
+    x8, scales, _ = kernels.quantize(x.to(kernels.device))
+    if kernels.on_hopper:  # as quantizer.py draws it
+        x8 = x8.view(len(x), -1, 4, 4, 4).transpose(2, 3).flatten(1)
+    found = fp8.FP8Matrix(x8.cpu().view(torch.float8_e4m3fn), scales.cpu().flatten()).dequantize()
+    is_finite, columns = x.isfinite().all(dim=1), x.shape[1]
+    assert torch.equal(found[is_finite, :columns], fp8.round_tokens(x).dequantize()[is_finite])
+    assert not found[is_finite, columns:].any()
+    assert found[~is_finite].isnan().any(dim=1).all()

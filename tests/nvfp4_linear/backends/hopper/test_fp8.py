@@ -1,43 +1,19 @@
-"""`activations="fp8"` on Hopper: the operands, long sums, and the layout that a layer holds."""
+"""`activations="fp8"` on Hopper: long sums, odd rows, and the layout that a layer holds."""
 
 import pytest
 import torch
 from torch import nn
 
-from nvfp4_linear import NVFP4Error, NVFP4Experts, NVFP4Linear, fp8
-from nvfp4_linear.backends.cuda.selfcheck import checked_kernels
-from nvfp4_linear.backends.hopper import FP8
+from nvfp4_linear import NVFP4Error, NVFP4Experts, NVFP4Linear
 from nvfp4_linear.backends.reference import rounded_tokens, rounded_weight
 from nvfp4_linear.quantize import quantize
 from tests.nvfp4_linear.backends.cuda.cases import (
-    DTYPES,
     HOPPER,
     REFERENCE,
     Case,
-    awkward_tokens,
     random_weight,
 )
 from tests.nvfp4_linear.support import same_bits
-
-
-def in_column_order(held):
-    """Bytes as quantizer.py draws them."""
-    ordered = held.cpu().view(len(held), -1, 4, 4, 4).transpose(2, 3)
-    return ordered.flatten(1).view(torch.float8_e4m3fn)
-
-
-@pytest.mark.hopper
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("columns", [8, 136, 4104, 16384, 40008])
-def test_tokens_are_rounded_as_the_reference_does(columns, dtype):
-    every = awkward_tokens(columns, dtype)
-    for x in every, every[495:506]:
-        x8, scales, _ = checked_kernels(FP8, 0, dtype).quantize(x.cuda())
-        found = fp8.FP8Matrix(in_column_order(x8), scales.flatten().cpu()).dequantize()
-        is_finite, expected = x.isfinite().all(dim=1), fp8.round_tokens(x).dequantize()
-        assert torch.equal(found[is_finite, :columns], expected[is_finite])
-        assert not found[is_finite, columns:].any()
-        assert found[~is_finite].isnan().any(dim=1).all()
 
 
 @pytest.mark.hopper

@@ -12,7 +12,8 @@ from tilelang.layout import make_full_bank_swizzled_layout
 from nvfp4_linear import backends
 from nvfp4_linear.backends.cuda.compiler import compile_for
 from nvfp4_linear.backends.hopper.decode import decoder_for
-from nvfp4_linear.backends.hopper.kernel import PRELUDE, describe_panels, wgmma
+from nvfp4_linear.backends.hopper.kernel import PRELUDE
+from nvfp4_linear.backends.hopper.mainloop import describe_panels, wgmma
 from nvfp4_linear.backends.hopper.tiling import A16_TILINGS, HopperTiling
 from nvfp4_linear.backends.kernel_cache import KernelSpec, load_kernels
 from tests.nvfp4_linear.backends.cuda.cases import DTYPES

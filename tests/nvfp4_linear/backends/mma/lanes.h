@@ -126,6 +126,9 @@ int __shfl_sync(uint, int value, int lane, int) { return cpu::exchange(value)[la
 int __shfl_xor_sync(uint, int value, int mask, int) {
   return cpu::exchange(value)[threadIdx.x % 32 ^ mask];
 }
+uint __dp2a_lo(uint halves, uint bytes, uint sum) {
+  return sum + (halves & 0xFFFF) * (bytes & 0xFF) + (halves >> 16) * (bytes >> 8 & 0xFF);
+}
 int __ldcg(const int *pointer) { return *pointer; }
 
 namespace tl {
@@ -181,6 +184,17 @@ template <typename Pair>
 uint narrow(float low, float high) {
   using Half = decltype(Pair::x);
   return bit_cast<uint>(Pair{Half(low), Half(high)});
+}
+
+template <typename Pair>
+float widen(uint pair, bool high) {
+  return high ? bit_cast<Pair>(pair).y : bit_cast<Pair>(pair).x;
+}
+
+// Magnitudes, NaN among them, sort as their bits do.
+template <typename Pair>
+uint amax_pair(uint a, uint b) {
+  return max(a & 0x7FFF, b & 0x7FFF) | max(a & 0x7FFF0000, b & 0x7FFF0000);
 }
 
 template <typename Pair>

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import torch
 
-from nvfp4_linear.backends.cuda import launch
+from nvfp4_linear.backends.cuda import fp8, launch
 from nvfp4_linear.backends.cuda.family import kernel_spec
-from nvfp4_linear.backends.mma import launch as mma_launch
 from tests.nvfp4_linear.backends.cuda.machine_code import compile_all
 
 ARCH = "sm_89"
@@ -28,7 +27,7 @@ class Kernel:
         self.function = program(*form, str(dtype).removeprefix("torch."), ARCH)
 
         source = code.library.with_suffix(".cu").read_text()
-        pattern = r"__launch_bounds__\((\d+), 1\) (\w+)\((.*)\) \{"
+        pattern = r"__launch_bounds__\((\d+), \d\) (\w+)\((.*)\) \{"
         signature = re.search(pattern, source)
         threads, name, parameters = signature.groups()
         self.names = [parameter.split()[-1] for parameter in parameters.split(",")]
@@ -62,7 +61,10 @@ class Kernel:
                 assert values.setdefault(str(extent), size) == size
             values[buffer.name] = ctypes.c_void_p(argument.data_ptr())
             self.library.announce(values[buffer.name], ctypes.c_long(argument.nbytes))
-        for block in range(values.get("workers", values["tokens"])):
+        blocks = values.get("workers") or -(
+            -(values["items"] << values["lanes_log2"]) // fp8.THREADS
+        )
+        for block in range(blocks):
             assert self.library.run(block, *map(values.get, self.names)), "it hung, or strayed"
 
 
@@ -76,10 +78,10 @@ def load_on_cpu(family, tiling, dtype, folder, monkeypatch):
     def absent(_, dtype, *shape):
         return torch.empty((0, *shape), dtype=dtype)
 
-    programs = (family.module, tiling), *family.helpers
+    programs = (family.module, tiling), *family.helpers[:1]  # the quantizer that has no norm
     loaded = [Kernel(module, form, dtype, folder) for module, *form in programs]
     monkeypatch.setattr(launch, "load_kernels", lambda _: loaded)
     monkeypatch.setattr(launch.Kernels, "absent", absent)
-    for module in launch, mma_launch:
+    for module in launch, fp8:
         monkeypatch.setattr(module, "empty", empty)
     return family.kernels([], [tiling], torch.device("cpu"), dtype)

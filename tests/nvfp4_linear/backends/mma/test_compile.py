@@ -60,8 +60,9 @@ def test_the_products_in_16_bits(arch, family, part):
 
 @pytest.mark.parametrize("arch", ["sm_89", "sm_120a"])
 def test_the_products_in_fp8(arch):
-    *products, quantizer = compile_all(mma.FP8.specs(arch, DTYPES[arch]))
-    quantizer.assert_sound(arch)
+    *products, plain, with_norm = compile_all(mma.FP8.specs(arch, DTYPES[arch]))
+    plain.assert_sound(arch)
+    with_norm.assert_sound(arch)
     for tiling, code in zip(mma.FP8.costs.tilings, products, strict=True):
         assert_fits(code, tiling, arch)
         assert code.count(r"QMMA\.16832\.F32\.E4M3\.E4M3") == 2 * atom_products(tiling)

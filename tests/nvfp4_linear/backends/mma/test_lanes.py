@@ -15,8 +15,7 @@ from nvfp4_linear.backends.cuda.schedule import Plan, Problem, Schedule, ceildiv
 from nvfp4_linear.backends.mma.tiling import A16_TILINGS
 from nvfp4_linear.backends.reference import rounded_weight
 from nvfp4_linear.backends.selfcheck import Trial, judge
-from tests.nvfp4_linear.backends.cuda.cases import awkward_tokens, random_weight
-from tests.nvfp4_linear.backends.mma.cases import assert_rounded
+from tests.nvfp4_linear.backends.cuda.cases import assert_rounds, awkward_tokens, random_weight
 from tests.nvfp4_linear.backends.mma.lanes import load_on_cpu
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64's float16")
@@ -76,6 +75,4 @@ def test_products(family, tiling, dtype, tmp_path, monkeypatch):
 def test_tokens_are_rounded_as_the_reference_does(tmp_path, monkeypatch):
     kernels = load_on_cpu(mma.FP8, NARROW_FP8, FP16, tmp_path, monkeypatch)
     every = awkward_tokens(4112, FP16)
-    x = torch.cat([every[:500:50], every[500:508]])
-    x8, options = kernels.operand(x)
-    assert_rounded(x, x8, options["TokenScale"])
+    assert_rounds(kernels, torch.cat([every[:500:50], every[500:508]]))

@@ -1,7 +1,7 @@
 """Activations to FP8, as nvfp4_linear/fp8.py states, after a residual add and RMSNorm or alone.
 
 `lanes` threads take a token, and hold it in registers from finding its largest value to rounding
-it. Each 64 columns come out in the order that layout.py's FP8 atoms need:
+it. Rows are padded with zeros. For WGMMA, each 64 columns come out as its threads' weights lie:
 
     byte 16u + 4t + i    holds column    16t + 4u + i
 
@@ -14,6 +14,13 @@ from typing import NamedTuple
 import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr, PrimFunc
 
+from nvfp4_linear.backends.cuda.compiler import (
+    E4M3_HEADER,
+    admit_next_kernel,
+    await_inputs,
+    prelude,
+)
+from nvfp4_linear.backends.cuda.fp8 import SPREAD_BLOCKS, THREADS, VECTORS
 from nvfp4_linear.backends.cuda.intrinsics import (
     VECTOR,
     lanes_max,
@@ -23,15 +30,12 @@ from nvfp4_linear.backends.cuda.intrinsics import (
     pair_type,
     widen,
 )
+from nvfp4_linear.backends.cuda.norm import Norm, inverse_rms
 from nvfp4_linear.backends.cuda.tiling import WARP
-from nvfp4_linear.backends.hopper.epilogue import Norm, inverse_rms
-from nvfp4_linear.backends.hopper.kernel import PRELUDE
-from nvfp4_linear.backends.hopper.tiling import QUANTIZER_THREADS as THREADS
-from nvfp4_linear.backends.hopper.tiling import QUANTIZER_VECTORS, SPREAD_BLOCKS
 from nvfp4_linear.format import E4M3_MAX
 from nvfp4_linear.fp8 import MIN_AMAX
 
-_SM_WORDS = (228 << 10) // 4  # of shared memory
+_SM_WORDS = (228 << 10) // 4  # of Hopper's shared memory
 
 
 class Share(NamedTuple):
@@ -42,10 +46,10 @@ class Share(NamedTuple):
     stride: PrimExpr
 
 
-def program(has_norm: bool, is_spread: bool, dtype: str, arch: str) -> PrimFunc:
+def program(has_norm: bool, is_spread: bool, for_wgmma: bool, dtype: str, arch: str) -> PrimFunc:
     x_rows, columns, rows, padded = T.dynamic("x_rows, columns, rows, padded")
     mapped, copies, added, width = T.dynamic("mapped, copies, added, width")
-    vectors = QUANTIZER_VECTORS[has_norm]
+    vectors = VECTORS[has_norm]
     # Blocks that start while the kernel before ends would crowd onto the first SMs to come free.
     # Asking for shared memory spreads them.
     scratch_words = _SM_WORDS // (SPREAD_BLOCKS + 1) if is_spread else THREADS // WARP
@@ -67,7 +71,7 @@ def program(has_norm: bool, is_spread: bool, dtype: str, arch: str) -> PrimFunc:
         eps: T.float32,
     ) -> None:
         blocks = ((items << lanes_log2) + THREADS - 1) // THREADS
-        with T.Kernel(blocks, threads=THREADS, prelude=PRELUDE) as block:
+        with T.Kernel(blocks, threads=THREADS, prelude=prelude(E4M3_HEADER)) as block:
             T.annotate_min_blocks_per_sm(4)
             thread, lanes = T.get_thread_binding(), once(1 << lanes_log2)
             item = once(block * (THREADS >> lanes_log2) + (thread >> lanes_log2))
@@ -76,9 +80,9 @@ def program(has_norm: bool, is_spread: bool, dtype: str, arch: str) -> PrimFunc:
             values = T.alloc_local((vectors, 4), T.uint32)
             maxima = T.alloc_shared((scratch_words,), T.int32)
             if is_for_experts == 0:  # their multiply reads the routing as soon as it starts
-                T.pdl_trigger()
-            T.pdl_sync()
-            T.pdl_trigger()
+                admit_next_kernel(arch)
+            await_inputs(arch)
+            admit_next_kernel(arch)
 
             if x_is_sorted != 0 and row >= 0:
                 row = Rows[item, 0]
@@ -98,10 +102,10 @@ def program(has_norm: bool, is_spread: bool, dtype: str, arch: str) -> PrimFunc:
 
             factor = T.alloc_var(T.float32, init=E4M3_MAX / amax)
             while first >= 0:
-                round_values(values, factor, first & -span, share.stride, padded, dtype)
+                round_values(values, factor, first & -span, share.stride, padded, dtype, for_wgmma)
                 for copy in T.unroll(T.Select(has_rows != 0, copies, 1), unroll_factor=1):
                     target = once(T.if_then_else(has_rows != 0 and row >= 0, Rows[item, copy], row))
-                    store_bytes(values, X8, share._replace(row=target))
+                    store_bytes(values, X8, share._replace(row=target), for_wgmma)
                     if target >= 0 and first == 0:
                         TokenScale[target, 0] = amax / E4M3_MAX
                 first -= span
@@ -177,9 +181,15 @@ def token_reduce(
 
 @T.macro
 def round_values(
-    values: Buffer, factor: PrimExpr, start: PrimExpr, stride: PrimExpr, end: PrimExpr, dtype: str
+    values: Buffer,
+    factor: PrimExpr,
+    start: PrimExpr,
+    stride: PrimExpr,
+    end: PrimExpr,
+    dtype: str,
+    for_wgmma: bool,
 ) -> None:
-    """Into a vector's first two words. One is swapped with the lane two away, for the order."""
+    """Into a vector's first two words. WGMMA's order swaps one with the lane two away."""
     is_odd = T.get_thread_binding() & 2 != 0
     words = T.alloc_local((3,), T.uint32)
     for v in T.unroll(values.shape[0]):
@@ -188,15 +198,19 @@ def round_values(
                 four = *widen(values[v, 2 * half], dtype), *widen(values[v, 2 * half + 1], dtype)
                 scaled = (value * factor for value in four)
                 words[half] = T.call_pure_extern("uint32", "nvfp4::to_e4m3", *scaled)
-            words[2] = T.shfl_xor(T.Select(is_odd, words[0], words[1]), 2)
-            values[v, 0] = T.Select(is_odd, words[2], words[0])
-            values[v, 1] = T.Select(is_odd, words[1], words[2])
+            if for_wgmma:
+                words[2] = T.shfl_xor(T.Select(is_odd, words[0], words[1]), 2)
+                values[v, 0] = T.Select(is_odd, words[2], words[0])
+                values[v, 1] = T.Select(is_odd, words[1], words[2])
+            else:
+                values[v, 0], values[v, 1] = words[0], words[1]
 
 
 @T.macro
-def store_bytes(values: Buffer, X8: Buffer, share: Share) -> None:
+def store_bytes(values: Buffer, X8: Buffer, share: Share, for_wgmma: bool) -> None:
     lane, end = T.get_thread_binding() % 8, once(T.Select(share.row >= 0, X8.shape[1], 0))
-    first = once(share.first - lane * VECTOR + lane % 2 * 32 + lane // 2 % 2 * 16 + lane // 4 * 8)
+    moved = lane % 2 * 32 + lane // 2 % 2 * 16 + lane // 4 * 8 - lane * VECTOR if for_wgmma else 0
+    first = once(share.first + moved)
     for v in T.unroll(values.shape[0]):
         byte = once(first + v * share.stride)
         T.stg64(X8[share.row, byte], values[v, T.Ramp(0, 1, 2)], byte < end)
