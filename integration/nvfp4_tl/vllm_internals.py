@@ -28,7 +28,7 @@ _NAMES = {
     f"{_MOE}.experts.lora_context": "MoELoRAContext",
     f"{_MOE}.experts.lora_experts_mixin": "LoRAExpertsMixin",
     f"{_MOE}.modular_kernel": "FusedMoEActivationFormat FusedMoEExpertsModular FusedMoEKernel",
-    f"{_MOE}.topk_weight_and_reduce": "TopKWeightAndReduceNoOP",
+    f"{_MOE}.topk_weight_and_reduce": "TopKWeightAndReduceDelegate TopKWeightAndReduceNoOP",
     f"{_LAYERS}.linear": "LinearBase LinearMethodBase QKVParallelLinear "
     "StackedColumnParallelLinear UnquantizedLinearMethod "
     "register_weight_loader_v2_supported_method",
@@ -42,17 +42,19 @@ _NAMES = {
     "VocabParallelEmbedding",
     "vllm.model_executor.model_loader.base_loader": "BaseModelLoader",
     "vllm.model_executor.model_loader.reload.layerwise": "initialize_online_processing",
+    "vllm.model_executor.model_loader.sharded_state_loader": "ShardedStateLoader",
     "vllm.model_executor.models.utils": "WeightsMapper",
     "vllm.model_executor.parameter": "ModelWeightParameter PerTensorScaleParameter",
-    "vllm.model_executor.utils": "refill_derived replace_parameter",
+    "vllm.model_executor.utils": "is_weights_pre_processed refill_derived replace_parameter",
     "vllm.transformers_utils.config": "get_safetensors_params_metadata",
     "vllm.transformers_utils.repo_utils": "get_hf_file_to_dict",
+    "vllm.transformers_utils.runai_utils": "is_runai_obj_uri list_safetensors",
     "vllm.v1.kv_cache_interface": "is_quantized_kv_cache",
 }
 MODULE_OF = {name: module for module, names in _NAMES.items() for name in names.split()}
 
 # What we override or replace in each class. Were one renamed, ours would silently go unused.
-_METHOD = "apply create_weights process_weights_after_loading"
+_METHOD = "apply create_weights process_weights_after_loading supports_pre_processed_weights"
 OVERRIDDEN = {
     "BaseKVCacheMethod": "create_weights process_weights_after_loading",
     "BaseModelLoader": "create_model",
@@ -67,6 +69,7 @@ OVERRIDDEN = {
     "get_cache_scale_mapper get_config_filenames get_min_capability get_name get_quant_method "
     "get_supported_act_dtypes maybe_update_config override_quantization_method",
     "QuantizeMethodBase": f"{_METHOD} embedding",
+    "ShardedStateLoader": "save_model",
 }
 
 # vLLM may process a layer twice. It deletes this attribute of the layer when weights are reloaded.

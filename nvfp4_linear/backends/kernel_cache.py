@@ -79,6 +79,11 @@ def cache_root() -> Path:
     return Path(os.environ.get(CACHE_VARIABLE) or default)
 
 
+def library_digest() -> bytes:
+    """Every file counts, whatever its type, since a kernel may take a constant from any."""
+    return _digest(_LIBRARY)
+
+
 def compile_jobs() -> int:
     """How many compilers the free memory and the cores have room for."""
     return max(1, min(len(os.sched_getaffinity(0)), _free_memory() // _BYTES_PER_JOB))
@@ -114,18 +119,22 @@ def _free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def _cache_folder(sources: Path) -> Path:
-    """Every file counts, whatever its type, since a kernel may take a constant from any."""
     try:  # without importing TileLang, which breaks other libraries on ROCm
         versions = [metadata.version(name) for name in ("tilelang", "apache-tvm-ffi")]
     except metadata.PackageNotFoundError as error:
         raise CompileError(f"{error.name} is not installed. Run `pip install tilelang`.") from None
-    digest = hashlib.sha256(repr([*versions, platform.machine()]).encode())
-    for folder in [_LIBRARY] if sources.is_relative_to(_LIBRARY) else [_LIBRARY, sources]:
-        for file in sorted(folder.rglob("*")):
-            if file.is_file() and file.parent.name != "__pycache__":
-                digest.update(bytes(file.relative_to(folder)))
-                digest.update(hashlib.sha256(file.read_bytes()).digest())
-    return cache_root() / digest.hexdigest()[:16]
+    own = b"" if sources.is_relative_to(_LIBRARY) else _digest(sources)
+    key = repr([*versions, platform.machine(), library_digest(), own])
+    return cache_root() / hashlib.sha256(key.encode()).hexdigest()[:16]
+
+
+def _digest(folder: Path) -> bytes:
+    digest = hashlib.sha256()
+    for file in sorted(folder.rglob("*")):
+        if file.is_file() and file.parent.name != "__pycache__":
+            digest.update(bytes(file.relative_to(folder)))
+            digest.update(hashlib.sha256(file.read_bytes()).digest())
+    return digest.digest()
 
 
 def _checksum(library: Path) -> bytes:

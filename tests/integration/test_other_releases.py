@@ -60,7 +60,8 @@ def overrides():
 
 def test_the_installed_vllm_has_all_that_is_listed_and_every_override_is(run):
     listed = {(name, member) for name, members in OVERRIDDEN.items() for member in members.split()}
-    assert run(overrides).value == listed - {("BaseModelLoader", "create_model")}
+    replaced = {("BaseModelLoader", "create_model"), ("ShardedStateLoader", "save_model")}
+    assert run(overrides).value == listed - replaced
 
 
 def register_afresh():

@@ -63,6 +63,27 @@ def test_two_ranks(
         assert [len(codes) for codes in down_codes(held).values()] == counts
 
 
+def serve_through_an_exchange(folder, is_batched, **options):
+    """vLLM keeps its batched exchange in plain PyTorch for XPUs. DeepEP's has the same format."""
+    from vllm.model_executor.layers.fused_moe import all2all_utils
+
+    with mock.patch.object(all2all_utils, "current_platform", is_xpu=lambda: is_batched):
+        llm = engine.start(folder, all2all_backend="alltoall_batched", **options)
+    layers = (x for x in engine.model_of(llm).modules() if hasattr(x, "nvfp4_mixture"))
+    return engine.answer(llm), type(next(layers).quant_method.moe_kernel.fused_experts).__name__
+
+
+@pytest.mark.parametrize(
+    ("family", "kernel"), [("deepseek_v3", "BatchedExperts"), ("llama4_text", "ModularExperts")]
+)
+def test_another_all_to_all_backend(run, port, quantized, family, kernel):
+    serve = partial(serve_through_an_exchange, quantized(family), kernel == "BatchedExperts")
+    ranks = (partial(serve, **engine.as_rank(rank, 2, port), **DATA) for rank in (0, 1))
+    for outcome in run.together(*ranks):
+        assert outcome.value[1] == kernel
+        assert_matches_model(outcome.value[0], dequantized_model(quantized(family)))
+
+
 def layers_with_experts(model):
     return list(down_codes(model.state_dict()))
 

@@ -230,10 +230,10 @@ def refusals_of_settings_that_need_gpus(folder):
     llm = engine.start(folder)
     config = llm.llm_engine.vllm_config
     layer = engine.model_of(llm).model.layers[0].mlp.experts.routed_experts
-    deep_ep = {"use_ep": True, "dp_size": 2, "all2all_backend": "deepep_low_latency"}
+    moon_ep = {"use_ep": True, "dp_size": 2, "all2all_backend": "moonep"}
     refusals = []
     for owner, changes in [
-        (layer.moe_config.moe_parallel_config, deep_ep),
+        (layer.moe_config.moe_parallel_config, moon_ep),
         (config.parallel_config, {"enable_elastic_ep": True}),
         (layer.expert_map_manager, {"num_fused_shared_experts": 1}),
         (layer, {"apply_router_weight_on_input": True}),
@@ -242,7 +242,7 @@ def refusals_of_settings_that_need_gpus(folder):
             refuse_unsupported(layer, config)
         refusals.append(str(refusal.value))
     parallel = layer.moe_config.moe_parallel_config
-    for changes in {"enable_eplb": True}, {"ep_size": 2}:
+    for changes in {"enable_eplb": True}, {"ep_size": 2}, moon_ep | {"all2all_backend": "nixl_ep"}:
         with mock.patch.multiple(parallel, **changes), pytest.raises(NVFP4Error) as refusal:
             refuse_misplaced_adapters(layer)
         refusals.append(str(refusal.value))
@@ -251,8 +251,12 @@ def refusals_of_settings_that_need_gpus(folder):
 
 def test_settings_that_experts_cannot_follow(run, quantized):
     refusals = run(refusals_of_settings_that_need_gpus, quantized("qwen3_moe")).value
-    causes = "deepep_low_latency", "--enable-elastic-ep", "shared experts", "each expert's input"
-    causes += "with LoRA on experts, --enable-eplb", "must share 5 experts evenly"
+    causes = "moonep", "--enable-elastic-ep", "shared experts", "each expert's input"
+    causes += (
+        "with LoRA on experts, --enable-eplb",
+        "must share 5 experts evenly",
+        "nixl_ep sends no adapter ids",
+    )
     for refusal, cause in zip(refusals, causes, strict=True):
         assert refusal.startswith("model.layers.0.mlp.experts")
         assert cause in refusal

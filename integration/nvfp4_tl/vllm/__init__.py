@@ -6,6 +6,8 @@ headers.py        what the safetensors files hold
 layers.py         which of the checkpoint's layers each of the model's is loaded from
 stream.py         what happens to the tensors on their way to the model's loading code
 translate.py      gives them one spelling
+sharded.py        saves and loads each rank's own state
+weight_cache.py   checks the layout of weights that vLLM's daemon shares
 casts.py          keeps that code from reading quantized tensors as floats
 settings.py       what the user asked for in --additional-config
 linear.py         sets up and runs one linear, on the chosen backend

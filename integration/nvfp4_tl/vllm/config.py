@@ -31,6 +31,7 @@ from nvfp4_tl.vllm.claim import claimed_index
 from nvfp4_tl.vllm.headers import read_headers
 from nvfp4_tl.vllm.layers import Layers, Mixture
 from nvfp4_tl.vllm.settings import Settings
+from nvfp4_tl.vllm.sharded import is_sharded
 from nvfp4_tl.vllm_internals import (
     QuantizationConfig,
     QuantizeMethodBase,
@@ -120,19 +121,31 @@ class NVFP4Config(QuantizationConfig):
         self, model_name: str, hf_config: PreTrainedConfig, revision: str | None = None
     ) -> None:
         """Read the checkpoint's config and headers, once for all ranks."""
+        self._read(model_name, model_name, hf_config, revision)
+
+    def follow_loader(self, vllm_config: VllmConfig, model_config: Any) -> None:
+        """Only as it builds a model does vLLM tell where the weights will really come from."""
+        model, weights = model_config.model, model_config.model_weights
+        if model == self._model and (weights or is_sharded(vllm_config)):
+            source = None if is_sharded(vllm_config) else weights
+            self._read(model, source, model_config.hf_config, model_config.revision)
+
+    def _read(
+        self, model: str, weights: str | None, hf_config: PreTrainedConfig, revision: str | None
+    ) -> None:
         try:
-            stored, self.damage = read_headers(model_name, revision), None
+            stored, self.damage = read_headers(weights, revision) if weights else {}, None
         except NVFP4Error as error:
             stored, self.damage = {}, str(error)
-        config = hf_config.to_dict()
-        self.index = claimed_index(config, self.quantization, stored, model_name, revision)
+        self._model, config = model, hf_config.to_dict()
+        self.index = claimed_index(config, self.quantization, stored, model, revision)
         self.damage = self.damage or next(map(str, self.index.faults.values()), None)
         self.layers = Layers(self.index)
         self.model_type = model_type(config)
         configs = hf_config, hf_config.get_text_config()
         self.ties_head = any(getattr(config, "tie_word_embeddings", False) for config in configs)
-        model = _empty_model(hf_config) if stored else None
-        self.missing = None if model is None else missing_tensors(self.index, model)
+        empty = _empty_model(hf_config) if stored else None
+        self.missing = None if empty is None else missing_tensors(self.index, empty)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: WeightsMapper) -> None:
         def rename(layer: str) -> str:  # the mapper's patterns are written for tensors
@@ -188,7 +201,6 @@ class NVFP4Config(QuantizationConfig):
         return NVFP4KVCacheMethod(self) if uses_kv_scales(layer) else None
 
     def _linear_method(self, layer: LinearBase, prefix: str) -> QuantizeMethodBase:
-        from nvfp4_tl.vllm.at_load import QuantizingLoader
         from nvfp4_tl.vllm.fp8 import fp8_method
         from nvfp4_tl.vllm.linear import NVFP4LinearMethod
         from nvfp4_tl.vllm.stored import StoredLoader
@@ -198,7 +210,7 @@ class NVFP4Config(QuantizationConfig):
         if (scheme := self.layers.claim(names)) == UNQUANTIZED:
             return UnquantizedLinearMethod()
         if not self.index.is_nvfp4:
-            return NVFP4LinearMethod(QuantizingLoader(), names, self.settings)
+            return self._quantizing_method(names)
         if scheme.storage == Storage.FP8:
             return fp8_method(self.index.description, scheme, layer)
         for name in names:
@@ -209,12 +221,23 @@ class NVFP4Config(QuantizationConfig):
                 )
         return NVFP4LinearMethod(StoredLoader(), names, self.settings)
 
+    def _quantizing_method(self, names: list[str]) -> QuantizeMethodBase:
+        """For a layer that the checkpoint has in floats. A rank's saved state has it quantized."""
+        from nvfp4_tl.vllm.at_load import QuantizingLoader
+        from nvfp4_tl.vllm.linear import NVFP4LinearMethod
+        from nvfp4_tl.vllm.stored import StoredLoader
+
+        loader = StoredLoader() if is_sharded(get_current_vllm_config()) else QuantizingLoader()
+        return NVFP4LinearMethod(loader, names, self.settings)
+
     def _experts_method(self, layer: RoutedExperts, prefix: str) -> QuantizeMethodBase | None:
         from nvfp4_tl.vllm.experts.at_load import QuantizingExpertLoader
+        from nvfp4_tl.vllm.experts.exchange import ExchangingExpertsMethod
         from nvfp4_tl.vllm.experts.lora import AdaptableExpertsMethod, is_lora_target
         from nvfp4_tl.vllm.experts.method import NVFP4ExpertsMethod
         from nvfp4_tl.vllm.experts.stored import StoredExpertLoader
         from nvfp4_tl.vllm.experts.support import (
+            exchange_of,
             refuse_in_gpt_oss,
             refuse_replicas_of_stacks,
             refuse_unbalanceable,
@@ -240,29 +263,38 @@ class NVFP4Config(QuantizationConfig):
         if mixture.scheme.storage == Storage.FP8:
             return fp8_method(self.index.description, mixture.scheme, layer)
         loader = StoredExpertLoader() if self.index.is_nvfp4 else QuantizingExpertLoader()
-        method = AdaptableExpertsMethod if is_lora_target(layer) else NVFP4ExpertsMethod
+        method = ExchangingExpertsMethod if exchange_of(layer) else NVFP4ExpertsMethod
+        method = AdaptableExpertsMethod if is_lora_target(layer) else method
         return method(layer, loader, mixture, self.settings)
 
     def _head_method(self, layer: ParallelLMHead, prefix: str) -> QuantizeMethodBase | None:
-        from nvfp4_tl.vllm.at_load import QuantizingLoader
+        from nvfp4_tl.vllm.embedding import DequantizedHeadMethod
         from nvfp4_tl.vllm.head import CopiedHeadMethod
-        from nvfp4_tl.vllm.linear import NVFP4LinearMethod
+        from nvfp4_tl.vllm.stored import StoredLoader
 
         self._has_head = True
         names = self.layers.sources(prefix, {})
-        if names[0] in self.index.layers:
+        option = _option_that_reads_the_head(get_current_vllm_config())
+        if stored := self.index.layers.get(names[0]):
             if self.settings.has_shortlist:
                 raise NVFP4Error(
                     f"A shortlist needs a 16-bit head, but {names[0]} is stored quantized. Take "
                     "head out of --additional-config."
                 )
+            if option and stored.scheme.storage == Storage.NVFP4 and not self.ties_head:
+                logger.info_once("nvfp4_tl dequantizes %s, for %s", names[0], option)
+                self.layers.claim(names)
+                return DequantizedHeadMethod(StoredLoader(), names[0])
             return self._linear_method(layer, prefix)
-        if not self.settings.head_setting:
+        if not (setting := self.settings.head_setting):
+            return None
+        if option:
+            logger.warning_once("%s needs the head in floats, so %s has no effect", option, setting)
             return None
         logger.info_once("nvfp4_tl quantizes %s as it loads", names[0])
         if self.ties_head or self.settings.has_shortlist:
             return CopiedHeadMethod(self.settings)
-        return NVFP4LinearMethod(QuantizingLoader(), names, self.settings)
+        return self._quantizing_method(names)
 
     def _embedding_method(self, prefix: str) -> QuantizeMethodBase | None:
         from nvfp4_tl.vllm.embedding import DequantizedEmbeddingMethod
@@ -310,6 +342,15 @@ def _empty_model(hf_config: PreTrainedConfig) -> transformers.PreTrainedModel | 
     except Exception:  # vLLM serves models, and has config classes, that transformers lacks
         logger.debug("transformers cannot build %s", hf_config.architectures, exc_info=True)
         return None
+
+
+def _option_that_reads_the_head(config: VllmConfig) -> str | None:
+    """With one of these, vLLM takes the head's weights itself, and they must be floats."""
+    if config.speculative_config and config.speculative_config.draft_lm_head_quantization:
+        return "draft_lm_head_quantization"
+    model = config.model_config
+    is_wider = model.runner_type == "generate" and model.head_dtype != model.dtype
+    return "head_dtype" if is_wider else None
 
 
 def _must_have_head() -> bool:

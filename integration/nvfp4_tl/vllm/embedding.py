@@ -1,4 +1,4 @@
-"""Embeddings that another tool stored in NVFP4. They are dequantized as they load."""
+"""Embeddings, or a head that must be in floats, that are stored in NVFP4 and dequantized."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,14 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nvfp4_linear.weight import row_spans
+from nvfp4_linear.weight import STORED_NAMES, row_spans
 from nvfp4_tl.vllm.loader import Loader
 from nvfp4_tl.vllm.shard import Shard
 from nvfp4_tl.vllm_internals import (
     PROCESSED,
     QuantizeMethodBase,
+    UnquantizedEmbeddingMethod,
     VocabParallelEmbedding,
     get_current_vllm_config,
+    is_weights_pre_processed,
     replace_parameter,
 )
 
@@ -21,6 +23,8 @@ _CHUNK_WEIGHTS = 1 << 24  # in float32 at a time
 
 
 class DequantizedEmbeddingMethod(QuantizeMethodBase):
+    supports_pre_processed_weights = True
+
     def __init__(self, loader: Loader, name: str) -> None:
         self.loader = loader
         self.name = name
@@ -39,7 +43,7 @@ class DequantizedEmbeddingMethod(QuantizeMethodBase):
         self.loader.attach(layer, Shard.of(layer, [self.name], widths, columns), weight_loader)
 
     def process_weights_after_loading(self, layer: VocabParallelEmbedding) -> None:
-        if getattr(layer, PROCESSED, False):
+        if getattr(layer, PROCESSED, False) or is_weights_pre_processed():
             return
         weight = self.loader.finish(layer, self.is_dummy)
         shape = weight.out_features, weight.in_features
@@ -50,9 +54,17 @@ class DequantizedEmbeddingMethod(QuantizeMethodBase):
         replace_parameter(layer, "weight_scale", weight.scales.new_empty(0))
         setattr(layer, PROCESSED, True)
 
+    def as_loaded(self, layer: VocabParallelEmbedding) -> dict[str, None]:
+        """It is saved as plain floats."""
+        return dict.fromkeys(STORED_NAMES[1:])
+
     def embedding(self, layer: VocabParallelEmbedding, ids: Tensor) -> Tensor:
         return torch.nn.functional.embedding(ids, layer.weight)
 
     def apply(self, layer: VocabParallelEmbedding, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """Some models use their embeddings as the output head."""
         return torch.nn.functional.linear(x, layer.weight, bias)
+
+
+class DequantizedHeadMethod(DequantizedEmbeddingMethod, UnquantizedEmbeddingMethod):
+    """By this base vLLM knows that it may read the head's `weight` itself."""

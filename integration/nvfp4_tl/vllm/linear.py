@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from nvfp4_linear import ops
-from nvfp4_linear.backends import choose_backend
+from nvfp4_linear.backends import BACKENDS, Prepared, choose_backend
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
 from nvfp4_tl.vllm import announce, fusion
@@ -17,12 +17,16 @@ from nvfp4_tl.vllm.compile_cache import add_to_cache_key
 from nvfp4_tl.vllm.loader import Loader
 from nvfp4_tl.vllm.settings import Settings
 from nvfp4_tl.vllm.shard import Shard
+from nvfp4_tl.vllm.sharded import bypasses_loaders
+from nvfp4_tl.vllm.stored import as_loaded
+from nvfp4_tl.vllm.weight_cache import settle_layout
 from nvfp4_tl.vllm_internals import (
     PROCESSED,
     LinearBase,
     LinearMethodBase,
     envs,
     get_current_vllm_config,
+    is_weights_pre_processed,
     register_weight_loader_v2_supported_method,
     replace_parameter,
 )
@@ -34,6 +38,8 @@ _last_built: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary(
 class NVFP4LinearMethod(LinearMethodBase):
     """After loading, the layer holds its matrix once, in the layout of the chosen backend."""
 
+    supports_pre_processed_weights = True
+
     def __init__(self, loader: Loader, names: Sequence[str], settings: Settings) -> None:
         vllm_config = get_current_vllm_config()
         self.loader = loader
@@ -41,7 +47,7 @@ class NVFP4LinearMethod(LinearMethodBase):
         self.settings = settings
         self.uses_meta_device = loader.uses_meta_device
         self.compilation_config = vllm_config.compilation_config
-        self.is_dummy = vllm_config.load_config.load_format == "dummy"
+        self.is_bypassed = bypasses_loaders(vllm_config)
         self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
         self.scale_shape: torch.Size | None = None  # of the global scale, once loaded
         self.upcoming: nn.Module | None = None  # the linear that most likely runs next
@@ -77,17 +83,30 @@ class NVFP4LinearMethod(LinearMethodBase):
         if getattr(layer, PROCESSED, False):
             return
         layer.quant_config.check_built_model()
-        weight = self._shaped_as_before(self.loader.finish(layer, self.is_dummy), layer.prefix)
+        weight = None if is_weights_pre_processed() else self.loader.finish(layer, self.is_bypassed)
         requested, activations = self.settings.backend, self.settings.activations
-        choice = choose_backend(weight.codes.device, requested, activations, layer.params_dtype)
+        device = layer.weight.device
+        choice = choose_backend(device, requested, activations, layer.params_dtype)
         announce("nvfp4_tl uses the %s", choice)
-        prepared = choice.backend.prepare_for(weight, activations, self.is_gated)
-        for name, tensor in zip(STORED_NAMES, prepared, strict=True):
-            hold(layer, name, tensor)
+        if weight is not None:
+            weight = self._shaped_as_before(weight, layer.prefix)
+            prepared = choice.backend.prepare_for(weight, activations, self.is_gated)
+            for name, tensor in zip(STORED_NAMES, prepared, strict=True):
+                hold(layer, name, tensor)
         self.backend_name = choice.backend.name
         method = f"{self.backend_name} {activations}"
-        add_to_cache_key(self.compilation_config, layer.prefix, method, prepared)
+        settle_layout(layer, layer.prefix, device, method, self.is_gated)
+        add_to_cache_key(self.compilation_config, layer.prefix, method, held(layer, STORED_NAMES))
         setattr(layer, PROCESSED, True)
+
+    def as_loaded(self, layer: LinearBase) -> dict[str, Tensor]:
+        """The parameters as a `StoredLoader` holds them, on the CPU."""
+        shard = self.loader.shard
+        backend = BACKENDS[self.backend_name]
+        weight = backend.restore(held(layer, STORED_NAMES), shard.rows, shard.columns)
+        codes, scales, part_scales = as_loaded(weight, [part.rows.start for part in shard.parts])
+        tensors = codes, scales.view(torch.float8_e4m3fn), part_scales
+        return dict(zip(STORED_NAMES, tensors, strict=True))
 
     def tie_weights(self, layer: LinearBase, embed_tokens: object) -> NoReturn:
         raise NVFP4Error(
@@ -121,6 +140,10 @@ class NVFP4LinearMethod(LinearMethodBase):
                 "equal ones, and has room for only one. Start it on this checkpoint."
             )
         return replace(weight, global_scale=scale.expand(self.scale_shape).contiguous())
+
+
+def held(layer: nn.Module, names: Sequence[str]) -> Prepared:
+    return Prepared(*(getattr(layer, name).data for name in names))
 
 
 def hold(layer: nn.Module, name: str, tensor: Tensor) -> None:

@@ -4,9 +4,13 @@ vLLM's loaders convert a wrong dtype, crop a shape that is too large and overloo
 all silently. So each tensor is checked whole, and vLLM is left to do only the sharding.
 """
 
+import inspect
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from types import MethodType
+from typing import Any
 
 from torch import Tensor
 from torch.nn import Parameter
@@ -61,7 +65,7 @@ class Loader(ABC):
             self.load(param, kind, tensor, part_id)
         self.received.update((part.index, kind) for part in self.shard.parts_for(part_id))
 
-    def finish(self, layer: LinearBase, is_dummy: bool) -> NVFP4Weight:
+    def finish(self, layer: LinearBase, is_bypassed: bool) -> NVFP4Weight:
         """Give the layer's matrix, or refuse it if tensors are missing. A reload starts afresh."""
         received, self.received = self.received, set()
         kinds = self.required if layer.bias is None else (*self.required, "bias")
@@ -71,7 +75,7 @@ class Loader(ABC):
             for kind in kinds
             if part.stored_rows and (part.index, kind) not in received
         }
-        if missing and (received or not is_dummy):  # real weights may follow dummy ones
+        if missing and (received or not is_bypassed):  # real weights may follow dummy ones
             raise lacking(sorted(missing))
         return self.assemble(layer)
 
@@ -80,9 +84,16 @@ class Loader(ABC):
 
     def matrix_parameter(self, layer: LinearBase, data: Tensor) -> ModelWeightParameter:
         """A parameter that `load_share` can fill."""
-        return ModelWeightParameter(
-            data=data, output_dim=0, input_dim=1, weight_loader=layer.weight_loader
-        )
+        matrix = _Matrix(data=data, output_dim=0, input_dim=1, weight_loader=layer.weight_loader)
+        matrix.nvfp4_loader = weakref.ref(self)
+        return matrix
+
+    def shard_as_mamba(self, mamba_loader: Callable[..., None]) -> None:
+        """Each rank gets a copy of the one group, so the layer counts more rows than are stored."""
+        sections = inspect.getclosurevars(mamba_loader).nonlocals["shard_spec"]
+        rows = sum(rows - copied for rows, copied, _ in sections)
+        self.shard = replace(self.shard, parts=[replace(self.shard.parts[0], stored_rows=rows)])
+        self._vllm_matrix_loader = mamba_loader
 
     def load_share(self, param: Parameter, tensor: Tensor, part_id: PartId) -> None:
         """Copy this rank's rows and columns of `tensor` to their place in `param`."""
@@ -92,6 +103,17 @@ class Loader(ABC):
         expect(tensor, self.tensor_name(part_id, "bias"), FLOATS, [self.shard.stored_rows(part_id)])
         expect_finite(tensor, self.tensor_name(part_id, "bias"))
         _call(self._vllm_bias_loader, param, tensor, part_id)
+
+
+class _Matrix(ModelWeightParameter):
+    """Mamba-2 gives its `in_proj` another loader. That one goes behind ours, not in its place."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_mambas = getattr(value, "__qualname__", "").startswith("mamba_v2_sharded_weight_loader.")
+        if name == "weight_loader" and is_mambas:
+            self.nvfp4_loader().shard_as_mamba(value)
+        else:
+            super().__setattr__(name, value)
 
 
 def _weight_loader(

@@ -66,3 +66,12 @@ class StoredLoader(Loader):
         is_transposed = codes.ndim == 2 and not codes.is_contiguous() and codes.T.is_contiguous()
         is_conv1d = self.shard.name.rpartition(".")[2] in CONV1D_NAMES
         return codes.T if is_conv1d and is_transposed else codes
+
+
+def as_loaded(weight: NVFP4Weight, part_starts: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+    """On the CPU: whole blocks of codes, their scales' bytes, and each part's global scale."""
+    blocks, last_row = blocks_in(weight.in_features), weight.out_features - 1
+    by_row = weight.global_scale.expand(weight.out_features)
+    part_scales = by_row[[min(start, last_row) for start in part_starts]]  # a part may be empty
+    codes, scales = weight.codes[:, : blocks * BLOCK // 2], weight.scales[:, :blocks]
+    return codes.cpu().contiguous(), scales.cpu().contiguous(), part_scales.cpu()

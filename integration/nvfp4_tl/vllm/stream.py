@@ -13,7 +13,9 @@ from torch import Tensor, nn
 
 from nvfp4_linear.checkpoint.config import QUANT_METHOD
 from nvfp4_linear.checkpoint.layer import part_of
+from nvfp4_tl.vllm import sharded
 from nvfp4_tl.vllm.casts import uncastable
+from nvfp4_tl.vllm_internals import VllmConfig
 
 if TYPE_CHECKING:
     from nvfp4_tl.vllm.config import NVFP4Config
@@ -26,15 +28,23 @@ def install() -> None:
     """Have every model that this process creates with our method load through `_load_weights`."""
     from nvfp4_tl.vllm_internals import BaseModelLoader
 
+    sharded.install()
     create = BaseModelLoader.create_model
 
     @functools.wraps(create)
-    def create_model(*args: Any, **kwargs: Any) -> nn.Module:
-        model = create(*args, **kwargs)
+    def create_model(
+        loader: Any, vllm_config: VllmConfig, model_config: Any, *args: Any, **kwargs: Any
+    ) -> nn.Module:
+        if hasattr(vllm_config.quant_config, "follow_loader"):
+            vllm_config.quant_config.follow_loader(vllm_config, model_config)
+        model = create(loader, vllm_config, model_config, *args, **kwargs)
         layers = (module for module in model.modules() if hasattr(module, "quant_method"))
         configs = filter(None, (getattr(layer, "quant_config", None) for layer in layers))
         if config := next((each for each in configs if each.get_name() == QUANT_METHOD), None):
             model.load_weights = functools.partial(_load_weights, config, model, model.load_weights)
+            model.nvfp4_config = config
+            if sharded.is_sharded(vllm_config):
+                sharded.expect_mark(model)
         return model
 
     BaseModelLoader.create_model = create_model

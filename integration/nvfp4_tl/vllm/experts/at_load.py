@@ -40,9 +40,9 @@ class QuantizingExpertLoader(ExpertLoader):
         if len(arrived) == len(self.share.parts_of(part.projection)):
             self._quantize(layer, place, self._waiting.pop((place, part.projection)))
 
-    def check_complete(self, is_dummy: bool) -> None:
+    def check_complete(self, is_bypassed: bool) -> None:
         self._waiting.clear()
-        super().check_complete(is_dummy)
+        super().check_complete(is_bypassed)
 
     def _quantize(
         self, layer: RoutedExperts, place: int, parts: dict[Part, tuple[Tensor, Tensor]]

@@ -83,7 +83,7 @@ class ExpertLoader(ABC):
         expert = getattr(layer, f"{part.projection}_{kind}").data[place]
         return expert[part.index if kind == self.names.global_scale else part.place]
 
-    def check_complete(self, is_dummy: bool) -> None:
+    def check_complete(self, is_bypassed: bool) -> None:
         """Refuse the layer if tensors are missing. A reload starts afresh."""
         received, self.received = self.received, set()
         missing = [
@@ -93,7 +93,7 @@ class ExpertLoader(ABC):
             for kind in self.required + ("bias",) * self.has_bias
             if (place, part.leaf, kind) not in received
         ]
-        if missing and (received or not is_dummy):  # real weights may follow dummy ones
+        if missing and (received or not is_bypassed):  # real weights may follow dummy ones
             raise lacking(missing)
 
     def matrix(self, layer: RoutedExperts, projection: str, place: int) -> NVFP4Weight:

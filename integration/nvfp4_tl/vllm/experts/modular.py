@@ -1,9 +1,10 @@
-"""Our experts as one of vLLM's modular kernels, the only kind that its LoRA layer accepts.
+"""Our experts as one of vLLM's modular kernels, which its LoRA layer and its exchanges need.
 
 vLLM holds the adapters and multiplies by them, with its own kernels, into buffers of zeros.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from nvfp4_tl.vllm_internals import (
     LoRAExpertsMixin,
     MoEActivation,
     MoELoRAContext,
+    TopKWeightAndReduceDelegate,
     TopKWeightAndReduceNoOP,
 )
 
@@ -25,8 +27,8 @@ Run = Callable[[Tensor, Tensor, Tensor, Adapter | None], Tensor]  # x, ids, weig
 
 
 class ModularExperts(LoRAExpertsMixin, FusedMoEExpertsModular):
-    def __init__(self, moe: FusedMoEConfig, run: Run) -> None:
-        super().__init__(moe, FUSED_MOE_UNQUANTIZED_CONFIG)  # tokens arrive unrounded
+    def __init__(self, moe: FusedMoEConfig, run: Run, *room: int) -> None:
+        super().__init__(moe, FUSED_MOE_UNQUANTIZED_CONFIG, *room)  # tokens arrive unrounded
         self._run = run
         count, hidden = moe.num_local_experts, moe.hidden_dim
         inner = moe.intermediate_size_per_partition
@@ -103,7 +105,7 @@ class ModularExperts(LoRAExpertsMixin, FusedMoEExpertsModular):
 
     def workspace_shapes(
         self, tokens: int, up_rows: int, hidden_size: int, *unused: object
-    ) -> tuple[tuple[int], tuple[int], tuple[int, int]]:
+    ) -> tuple[tuple[int, ...], ...]:
         """No scratch memory, and the output."""
         return (0,), (0,), (tokens, hidden_size)
 
@@ -112,7 +114,7 @@ class ModularExperts(LoRAExpertsMixin, FusedMoEExpertsModular):
 
     @staticmethod
     def activation_format() -> FusedMoEActivationFormat:
-        return FusedMoEActivationFormat.Standard
+        return FusedMoEActivationFormat.PaddedStandard  # a row whose ids are -1 is skipped
 
     @staticmethod
     def _supports(*setting: object) -> bool:
@@ -121,6 +123,40 @@ class ModularExperts(LoRAExpertsMixin, FusedMoEExpertsModular):
 
     _supports_current_device = _supports_no_act_and_mul = _supports_quant_scheme = _supports
     _supports_activation = _supports_parallel_config = _supports
+
+
+class BatchedExperts(ModularExperts):
+    """For x [experts, rows, hidden], with each expert's own tokens in its first rows.
+
+    `run` takes the ids of this rank's experts. The exchange applies the routing weights.
+    """
+
+    def apply(  # type: ignore[override]
+        self, output: Tensor, hidden_states: Tensor, expert_tokens_meta: Any, **unused: object
+    ) -> None:
+        (count, rows, _), device = hidden_states.shape, hidden_states.device
+        tokens = expert_tokens_meta.expert_num_tokens[:count, None]
+        experts = torch.arange(count, dtype=torch.int32, device=device)[:, None]
+        ids = torch.where(torch.arange(rows, device=device) < tokens, experts, -1).view(-1, 1)
+        weights = torch.ones_like(ids, dtype=torch.float32)
+        output.copy_(self._run(hidden_states.flatten(0, 1), ids, weights, None).view_as(output))
+
+    def moe_problem_size(
+        self, x: Tensor, w1: Tensor, w2: Tensor, ids: Tensor
+    ) -> tuple[int, int, int, int, int]:
+        return len(w1), x.shape[1], self._up_rows, x.shape[2], ids.shape[1]
+
+    def workspace_shapes(
+        self, tokens: int, up_rows: int, hidden_size: int, *unused: object
+    ) -> tuple[tuple[int, ...], ...]:
+        return (0,), (0,), (self.moe_config.num_local_experts, tokens, hidden_size)
+
+    def finalize_weight_and_reduce_impl(self) -> TopKWeightAndReduceDelegate:
+        return TopKWeightAndReduceDelegate()
+
+    @staticmethod
+    def activation_format() -> FusedMoEActivationFormat:
+        return FusedMoEActivationFormat.BatchedExperts
 
 
 def _may_adapt_a_token(lora: MoELoRAContext) -> bool:

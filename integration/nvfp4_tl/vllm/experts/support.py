@@ -9,7 +9,12 @@ from nvfp4_linear.moe.activation import KINDS, Activation, silu_reaches
 from nvfp4_tl.vllm.layers import Mixture
 from nvfp4_tl.vllm_internals import FusedMoEConfig, RoutedExperts, VllmConfig
 
-_ALL_TO_ALL = "allgather_reducescatter"  # the others need vLLM's own expert kernels
+_ALL_TO_ALL = "allgather_reducescatter"  # the default, which needs no modular kernel
+# Those that hand any modular kernel its tokens unquantized. The rest need vLLM's own kernels.
+_EXCHANGES = (
+    *("alltoall_batched", "deepep_high_throughput", "deepep_low_latency", "deepep_v2"),
+    *("mooncake_ep", "nixl_ep"),
+)
 _DEFAULT_LIMIT = 7.0
 
 
@@ -38,14 +43,31 @@ def activation_of(moe: FusedMoEConfig, layer: str) -> Activation:
     )
 
 
+def exchange_of(layer: RoutedExperts) -> str | None:
+    """The --all2all-backend, if it is in use and is not the default."""
+    parallel = layer.moe_config.moe_parallel_config
+    is_used = parallel.use_all2all_kernels or parallel.use_passthrough_all2all
+    return parallel.all2all_backend if is_used and parallel.all2all_backend != _ALL_TO_ALL else None
+
+
+def refuse_padding(layer: RoutedExperts) -> None:
+    """Once the layer has asked its method for the sizes."""
+    moe = layer.moe_config
+    if (exchange := exchange_of(layer)) and moe.hidden_dim != moe.hidden_dim_unpadded:
+        raise NVFP4Error(
+            f"{layer.layer_name}: --all2all-backend {exchange} pads the hidden size from "
+            f"{moe.hidden_dim_unpadded} to {moe.hidden_dim}, which nvfp4_tl does not follow. Use "
+            f"--all2all-backend {_ALL_TO_ALL}."
+        )
+
+
 def refuse_unsupported(layer: RoutedExperts, config: VllmConfig) -> None:
     """Stop the engine at start-up if these experts cannot run as it is set up."""
     name, moe = layer.layer_name, layer.moe_config
-    parallel = moe.moe_parallel_config
-    if parallel.use_all2all_kernels and parallel.all2all_backend != _ALL_TO_ALL:
+    if (exchange := exchange_of(layer)) not in (None, *_EXCHANGES):
         raise NVFP4Error(
-            f"{name}: --all2all-backend {parallel.all2all_backend} works only with vLLM's own "
-            f"expert kernels. Use --all2all-backend {_ALL_TO_ALL}."
+            f"{name}: --all2all-backend {exchange} works only with vLLM's own expert kernels. Use "
+            f"{_ALL_TO_ALL}, or one of {', '.join(_EXCHANGES)}."
         )
     if config.parallel_config.enable_elastic_ep:
         raise NVFP4Error(
@@ -98,6 +120,8 @@ def refuse_misplaced_adapters(layer: RoutedExperts) -> None:
     moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
     if parallel.enable_eplb:
         cause = "--enable-eplb moves experts without their adapters. Leave it out"
+    elif exchange := exchange_of(layer):
+        cause = f"--all2all-backend {exchange} sends no adapter ids. Use {_ALL_TO_ALL}"
     elif moe.num_experts % parallel.ep_size:
         cause = (
             f"--enable-expert-parallel must share {moe.num_experts} experts evenly, and there are "
