@@ -16,6 +16,7 @@ from weight_tools.commands.doctor import doctor
 from weight_tools.commands.eval import evaluate
 from weight_tools.commands.inspect import inspect
 from weight_tools.commands.quantize import quantize
+from weight_tools.commands.report import report
 from weight_tools.commands.verify import verify
 from weight_tools.terminal import note, plain_logging
 
@@ -34,6 +35,7 @@ _COMMANDS: dict[str, tuple[Callable[..., None], list[str]]] = {
     "eval": (evaluate, ["Qwen/Qwen3-8B Qwen3-8B-nvfp4", "./model ./model-nvfp4 --tokens 32768"]),
     "bench": (bench, ["Qwen/Qwen3-8B --tokens 1,16,2048", "--shapes 6144x4096 --plot speed.png"]),
     "doctor": (doctor, ["", "--json"]),
+    "report": (report, ["", "-o rtx5090.json"]),
     "build": (build, ["--arch sm_120a -o kernels"]),
 }
 

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from weight_tools.commands.common import check_plot_path
+from weight_tools.gpu import LLAMA_8B, TOKENS
 from weight_tools.terminal import plain
 
 if TYPE_CHECKING:
     from weight_tools.gpu.timing import Measurement
 
-_LLAMA_8B = "6144x4096,4096x4096,28672x4096,4096x14336"
 _ROW = (
     "{shape:>12} {tokens:>7}  {kernel:<14} {microseconds:>9} {teraflops:>8} "
     "{gigabytes_per_second:>6}"
@@ -32,9 +32,7 @@ def bench(
         str | None,
         typer.Option(metavar="NxK,...", help="Outputs x inputs.  [default: Llama 3.1 8B's]"),
     ] = None,
-    tokens: Annotated[
-        str, typer.Option(metavar="M,...", help="Token counts.")
-    ] = "1,16,32,64,128,256,512,2048,8192",
+    tokens: Annotated[str, typer.Option(metavar="M,...", help="Token counts.")] = TOKENS,
     backend: Annotated[str, typer.Option(help="Ours to time, by name.")] = "auto",
     activations: Annotated[str, typer.Option(help="auto, a16, fp8 or fp4.")] = "auto",
     serving: Annotated[
@@ -55,6 +53,8 @@ def bench(
     from nvfp4_linear.errors import NVFP4Error
     from weight_tools.gpu import timing
     from weight_tools.gpu.shapes import model_shapes, parse_shapes, parse_tokens
+    from weight_tools.storage.files import CONFIG, read_json
+    from weight_tools.storage.source import Source
 
     def show(line: str) -> None:
         print(plain(line), file=sys.stderr if as_json else sys.stdout, flush=True)
@@ -67,9 +67,10 @@ def bench(
         chosen_ones = {"backend": backend, "activations": activations}
         first = {key: value for key, value in chosen_ones.items() if value != "auto"}
         all_settings = [first, *(first | _parse_settings(text) for text in settings or ())]
-        report = _bench_serving(
-            model, all_settings, timing.describe_machine(backend, activations), show
-        )
+        machine = timing.describe_machine(backend, activations)
+        show(", ".join(f"{key} {value}" for key, value in machine.items()))
+        config = read_json(Source.find(model).folder / CONFIG)
+        report = {"machine": machine} | bench_serving(config, all_settings, show)
         if as_json:
             print(json.dumps(report, indent=2))
         return
@@ -77,7 +78,7 @@ def bench(
     token_counts = parse_tokens(tokens)
     chosen = [] if model is None else model_shapes(model)
     if shapes is not None or not chosen:
-        chosen += parse_shapes(_LLAMA_8B if shapes is None else shapes)
+        chosen += parse_shapes(LLAMA_8B if shapes is None else shapes)
     if plot_path is not None:
         check_plot_path(plot_path)
     machine = timing.describe_machine(backend, activations)
@@ -96,16 +97,11 @@ def bench(
                 "--tokens."
             ) from None
 
-    speed_ups = timing.speed_ups(measurements)
-    show("Speed-up over cuBLAS bf16, geometric mean of the shapes:")
-    show(f"{'Tokens':<14}" + "".join(f"{count:>7}" for count in token_counts))
-    for name, means in speed_ups.items():
-        show(f"{name:<14}" + "".join(f"{mean:>7.2f}" for mean in means.values()))
+    summary = timing.summarize(measurements)
+    for line in speed_up_lines(summary["speed_ups"]):
+        show(line)
     if as_json:
-        records = [record for measurement in measurements for record in measurement.records()]
-        print(
-            json.dumps({"machine": machine, "results": records, "speed_ups": speed_ups}, indent=2)
-        )
+        print(json.dumps({"machine": machine} | summary, indent=2))
     if plot_path is not None:
         plot(measurements, machine["gpu"], plot_path)
 
@@ -119,18 +115,24 @@ def _parse_settings(text: str) -> dict[str, Any]:
     raise NVFP4Error(f'--settings is {text!r}; expected JSON, as in {{"head": "shortlist"}}.')
 
 
-def _bench_serving(
-    model: str, settings: list[dict[str, Any]], machine: dict[str, str], show: Callable[[str], None]
+def speed_up_lines(speed_ups: Mapping[str, Mapping[int, float]]) -> Iterator[str]:
+    yield "Speed-up over cuBLAS bf16, geometric mean of the shapes:"
+    yield f"{'Tokens':<14}" + "".join(f"{count:>7}" for count in next(iter(speed_ups.values())))
+    for name, means in speed_ups.items():
+        yield f"{name:<14}" + "".join(f"{mean:>7.2f}" for mean in means.values())
+
+
+def bench_serving(
+    config: dict[str, Any], settings: list[dict[str, Any]], show: Callable[[str], None]
 ) -> dict[str, Any]:
     from nvfp4_linear.errors import NVFP4Error
     from weight_tools.gpu.serving import LOADS, STOCK, compare
 
-    show(", ".join(f"{key} {value}" for key, value in machine.items()))
     show("Tokens a second, and speed-up over vLLM's own NVFP4. Each engine takes a minute or two.")
     show("".join(f"{load!s:>16}" for load in LOADS))
     rates: dict[str, dict[str, float]] = {}
     failures = {}
-    for name, result in compare(model, settings):
+    for name, result in compare(config, settings):
         if isinstance(result, str):
             failures[name] = result
             show(f"{name} did not run: {result}")
@@ -142,8 +144,8 @@ def _bench_serving(
         )
         show("".join(f"{cell:>16}" for cell in cells) + f"  {name}")
     if not rates:
-        raise NVFP4Error(f"No engine could serve {model}; the reasons are above.")
-    return {"machine": machine, "tokens_a_second": rates, "failures": failures}
+        raise NVFP4Error("No engine could serve the model; the reasons are above.")
+    return {"tokens_a_second": rates, "failures": failures}
 
 
 def plot(measurements: Sequence["Measurement"], gpu: str, path: Path) -> None:

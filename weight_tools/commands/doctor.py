@@ -26,12 +26,12 @@ def doctor(
     from weight_tools.gpu.diagnosis import diagnose
 
     report = diagnose(dtype.value, timeout)
-    show(as_json, {"ok": not report.problems} | asdict(report), _lines(report))
+    show(as_json, {"ok": not report.problems} | asdict(report), diagnosis_lines(report))
     if report.problems:
         raise typer.Exit(1)
 
 
-def _lines(report: "Report") -> Iterator[str]:
+def diagnosis_lines(report: "Report") -> Iterator[str]:
     machine = report.machine
     yield f"Python {machine.python} on {machine.platform}"
     yield row("GPU driver", machine.driver or "not found")

@@ -32,3 +32,12 @@ def self_check(backend: str, device: str, dtype: str, activations: str) -> None:
 
     BACKENDS[backend].warm_up(torch.device(device), getattr(torch, dtype), activations)
     choose_expert_backend(torch.device(device), backend, activations, getattr(torch, dtype))
+
+
+def time_linears(activations: str) -> dict[str, Any]:
+    from weight_tools.gpu import LLAMA_8B, TOKENS, timing
+    from weight_tools.gpu.shapes import parse_shapes, parse_tokens
+
+    shapes, tokens = parse_shapes(LLAMA_8B), parse_tokens(TOKENS)
+    measured = [m for shape in shapes for m in timing.measure(shape, tokens, "auto", activations)]
+    return {"machine": timing.describe_machine("auto", activations)} | timing.summarize(measured)

@@ -18,8 +18,7 @@ from nvfp4_linear.checkpoint.config import QUANT_METHOD
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools import package_version
 from weight_tools.gpu.isolation import isolated
-from weight_tools.storage.files import CONFIG, read_json
-from weight_tools.storage.source import Source
+from weight_tools.storage.files import CONFIG
 
 STOCK, FP8 = "vLLM NVFP4", "vLLM FP8"
 _PATIENCE = 1800  # seconds for one engine
@@ -44,13 +43,14 @@ LOADS = (Load(1, 16, 256), Load(16, 16, 256), Load(128, 16, 128), Load(16, 2000,
 
 
 def compare(
-    model: str, settings: Sequence[Mapping[str, Any]]
+    config: dict[str, Any], settings: Sequence[Mapping[str, Any]]
 ) -> Iterator[tuple[str, dict[str, float] | str]]:
     """Each engine's name, and its tokens a second by load or why it has none."""
     if package_version("vllm") is None:
-        raise NVFP4Error("--serving needs vLLM. Install this package with its `vllm` extra.")
-    config = read_json(Source.find(model).folder / CONFIG)
-    config.pop("quantization_config", None)
+        raise NVFP4Error(
+            "Timing a whole model needs vLLM. Install this package with its `vllm` extra."
+        )
+    config = {key: value for key, value in config.items() if key != "quantization_config"}
     ours = {" ".join([QUANT_METHOD, *(f"{k}={v}" for k, v in s.items())]): s for s in settings}
     for name, own in {STOCK: None, FP8: None, **ours}.items():
         outcome = isolated(serve, config, name, own, seconds=_PATIENCE)

@@ -68,6 +68,11 @@ def speed_ups(measurements: Iterable[Measurement]) -> dict[str, dict[int, float]
     }
 
 
+def summarize(measurements: Sequence[Measurement]) -> dict[str, Any]:
+    records = [record for measurement in measurements for record in measurement.records()]
+    return {"results": records, "speed_ups": speed_ups(measurements)}
+
+
 def describe_machine(backend: str, activations: str) -> dict[str, str]:
     check_settings(backend, activations)
     if not torch.cuda.is_available():
