@@ -69,19 +69,25 @@ def report_host_time() -> None:
 
 
 def report_memory() -> None:
-    """Move a quantized model to the GPU, which repacks each layer there."""
-    BACKENDS["hopper"].warm_up(torch.device("cuda"), torch.bfloat16)
-    model = nn.ModuleList(NVFP4Linear(k, n, bias=False) for n, k in LLAMA_8B * 4)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    model.cuda()
-    held = torch.cuda.memory_allocated() - before
-    extra = torch.cuda.max_memory_allocated() - before - held
+    """Move a quantized model to the GPU, which repacks each layer there, and run it."""
     weights = 4 * sum(n * k for n, k in LLAMA_8B)
-    print(f"Held: {held * 8 / weights:.3f} bits a weight")
-    print(
-        f"Peak while repacking: {extra / 1e6:.0f} MB more; a decoder layer is {held / 4e6:.0f} MB"
-    )
+    for activations in ("a16", "fp8"):
+        BACKENDS["hopper"].warm_up(torch.device("cuda"), torch.bfloat16, activations)
+        layers = [NVFP4Linear(k, n, bias=False, activations=activations) for n, k in LLAMA_8B * 4]
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        nn.ModuleList(layers).cuda()
+        held = torch.cuda.memory_allocated() - before
+        repacking = torch.cuda.max_memory_allocated() - before - held
+        torch.cuda.reset_peak_memory_stats()
+        for layer in layers:
+            layer(torch.zeros(16, layer.in_features, device="cuda", dtype=torch.bfloat16))
+        running = torch.cuda.max_memory_allocated() - before
+        print(
+            f"{activations}: {held * 8 / weights:.3f} bits a weight, {running * 8 / weights:.3f} "
+            f"while 16 tokens run, and {repacking / 1e6:.0f} MB more while repacking"
+        )
+        del layers, layer
 
 
 if __name__ == "__main__":

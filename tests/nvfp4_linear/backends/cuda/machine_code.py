@@ -1,5 +1,6 @@
 """What a kernel compiled to. Needs no GPU."""
 
+import os
 import re
 import subprocess
 import tempfile
@@ -49,6 +50,15 @@ def compile_all(specs) -> list[MachineCode]:
     if not CUDA_HOME:
         pytest.skip("needs nvcc: pip install 'tilelang[nvcc]'")
     return [_disassemble(library) for library in build_kernels(specs)]
+
+
+def compile_tilings(family, arch, dtype, which: str) -> dict:
+    """Of "every" tiling, or of the two "ends". NVFP4_TL_EVERY_KERNEL=1 always takes them all."""
+    specs = dict(zip(family.costs.tilings, family.specs(arch, dtype), strict=False))
+    first, *_, last = tilings = list(specs)
+    if which == "ends" and not os.environ.get("NVFP4_TL_EVERY_KERNEL"):
+        tilings = [first, last]
+    return dict(zip(tilings, compile_all([specs[tiling] for tiling in tilings]), strict=True))
 
 
 def _disassemble(library: Path) -> MachineCode:

@@ -9,33 +9,31 @@ import torch
 
 from nvfp4_linear.backends.hopper import A16, FP8
 from nvfp4_linear.backends.hopper.tiling import PANEL_MMAS
-from tests.nvfp4_linear.backends.cuda.cases import DTYPES
-from tests.nvfp4_linear.backends.cuda.machine_code import compile_all
+from tests.nvfp4_linear.backends.cuda.machine_code import compile_all, compile_tilings
 
 SM_SHARED_BYTES = 228 << 10
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype, which", [(torch.bfloat16, "every"), (torch.float16, "ends")])
 @pytest.mark.parametrize("family", [A16, FP8], ids=["a16", "fp8"])
-def test_the_multiplies(family, dtype):
-    for tiling, code in zip(
-        family.costs.tilings, compile_all(family.specs("sm_90a", dtype)), strict=False
-    ):
+def test_the_multiplies(family, dtype, which):
+    for tiling, code in compile_tilings(family, "sm_90a", dtype, which).items():
         code.assert_sound("sm_90a")
         wgmma = rf"HGMMA\.64x{tiling.block_m}x16\.F32{'.BF16' * (dtype == torch.bfloat16)} "
         if family is FP8:
             wgmma = rf"QGMMA\.64x{tiling.block_m}x32\.F32\.E4M3\.E4M3 "
         assert code.count(wgmma) == code.count("GMMA") == tiling.k_panels * PANEL_MMAS
         assert code.count("gsb0, 0x0") == 1, "ptxas waits for each WGMMA before it issues the next"
+        assert not code.count(r"BRA\.DIV"), "ptxas thinks that a warp's lanes may part ways"
         assert tiling.shared_bytes + code.used["SHARED"] <= SM_SHARED_BYTES
         assert code.offsets["x"] % 1024 == code.offsets["staging"] % 1024 == 0, "for the swizzle"
         if tiling.lends_registers:
             code.assert_can_lend(tiling, tiling.producer_registers, tiling.consumer_registers)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_the_quantizers(dtype):
-    for code in compile_all(FP8.specs("sm_90a", dtype)[len(FP8.costs.tilings) :]):
+def test_the_quantizers():
+    """float16's are compiled for Ada."""
+    for code in compile_all(FP8.specs("sm_90a", torch.bfloat16)[len(FP8.costs.tilings) :]):
         code.assert_sound("sm_90a")
 
 

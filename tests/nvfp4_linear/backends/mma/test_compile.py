@@ -10,7 +10,7 @@ import torch
 from nvfp4_linear.backends import mma, sm120
 from nvfp4_linear.backends.cuda.experts import step_specs
 from nvfp4_linear.backends.kernel_cache import CACHE_VARIABLE
-from tests.nvfp4_linear.backends.cuda.machine_code import compile_all
+from tests.nvfp4_linear.backends.cuda.machine_code import compile_all, compile_tilings
 
 # The most that a block may have, from the CUDA programming guide's table of compute capabilities.
 SHARED_KB = {"sm_80": 163, "sm_89": 99, "sm_100a": 227, "sm_120a": 99, "sm_121a": 99}
@@ -18,9 +18,6 @@ DTYPES = dict.fromkeys(SHARED_KB, torch.bfloat16) | {
     "sm_89": torch.float16,
     "sm_121a": torch.float16,
 }
-
-
-EVERY, ENDS = slice(None), slice(None, None, len(mma.A16.costs.tilings) - 1)
 
 
 def assert_fits(code, tiling, arch):
@@ -40,30 +37,32 @@ def atom_products(tiling):
 
 
 @pytest.mark.parametrize(
-    "arch, family, part",
+    "arch, which",
     [
-        ("sm_80", mma.A16, EVERY),
-        ("sm_89", mma.A16, EVERY),
-        ("sm_100a", mma.A16, ENDS),
-        ("sm_120a", sm120.A16, EVERY),
-        ("sm_121a", sm120.A16, ENDS),
+        ("sm_80", "every"),
+        ("sm_89", "ends"),
+        ("sm_100a", "ends"),
+        ("sm_120a", "every"),
+        ("sm_121a", "ends"),
     ],
-    ids=SHARED_KB,
 )
-def test_the_products_in_16_bits(arch, family, part):
-    codes = compile_all(family.specs(arch, DTYPES[arch])[part])
-    for tiling, code in zip(list(family.costs.tilings)[part], codes, strict=True):
+def test_the_products_in_16_bits(arch, which):
+    family = sm120.A16 if arch.startswith("sm_12") else mma.A16
+    for tiling, code in compile_tilings(family, arch, DTYPES[arch], which).items():
         assert_fits(code, tiling, arch)
         instruction = rf"HMMA\.16816\.F32{'.BF16' * (DTYPES[arch] == torch.bfloat16)} "
         assert code.count(instruction) == 4 * atom_products(tiling)
 
 
 @pytest.mark.parametrize("arch", ["sm_89", "sm_120a"])
-def test_the_products_in_fp8(arch):
-    *products, plain, with_norm = compile_all(mma.FP8.specs(arch, DTYPES[arch]))
-    plain.assert_sound(arch)
-    with_norm.assert_sound(arch)
-    for tiling, code in zip(mma.FP8.costs.tilings, products, strict=True):
+def test_the_fp8_quantizers(arch):
+    for code in compile_all(mma.FP8.specs(arch, DTYPES[arch])[len(mma.FP8.costs.tilings) :]):
+        code.assert_sound(arch)
+
+
+@pytest.mark.parametrize("arch, which", [("sm_89", "every"), ("sm_120a", "ends")])
+def test_the_products_in_fp8(arch, which):
+    for tiling, code in compile_tilings(mma.FP8, arch, DTYPES[arch], which).items():
         assert_fits(code, tiling, arch)
         assert code.count(r"QMMA\.16832\.F32\.E4M3\.E4M3") == 2 * atom_products(tiling)
 
