@@ -88,7 +88,8 @@ def assert_fuses(outcome, expected, model):
         ("qwen3", DENSE),
         ("llama", DENSE),  # through the Transformers backend
         ("gemma3_text", {ACTIVATE: 2}),  # a norm of its own follows each block
-        ("deepseek_v3", {ADD: 2, NORMALIZE | ACTIVATE: 1, NORMALIZE: 1}),  # one layer is dense
+        # One layer is dense, and the other has a shared expert.
+        ("deepseek_v3", {ADD: 2, NORMALIZE | ACTIVATE: 1, NORMALIZE: 1, ACTIVATE: 1}),
     ],
 )
 def test_a_family(run, quantized, family, expected):

@@ -42,6 +42,7 @@ from nvfp4_linear.fusion import Step
 
 _LOADERS = WARPGROUP - WARP
 _TOKEN_LANES = ATOM // VECTOR  # threads that share a token when a tile is read by vectors
+_TURNS_AHEAD = 4
 _FIRST_GROUP_BARRIER = CONSUMERS_BARRIER + 1
 
 
@@ -182,10 +183,20 @@ def load_inverse_rms(
     columns: PrimExpr,
     loader: PrimExpr,
 ) -> None:
-    TokenScale, lane = out.inputs.TokenScale, loader % _TOKEN_LANES
+    """Eight threads take a token. Its sums are asked for some turns ahead, to hide L2's latency."""
+    TokenScale, lane, stride = (
+        out.inputs.TokenScale,
+        loader % _TOKEN_LANES,
+        _LOADERS // _TOKEN_LANES,
+    )
     terms = T.alloc_local((VECTOR,), T.float32)
-    for turn in T.serial(T.ceildiv(count, _LOADERS // _TOKEN_LANES)):
-        token = T.min(turn * (_LOADERS // _TOKEN_LANES) + loader // _TOKEN_LANES, count - 1)
+    for turn in T.serial(T.ceildiv(count, stride)):
+        token = T.min(turn * stride + loader // _TOKEN_LANES, count - 1)
+        if turn % _TURNS_AHEAD == 0:
+            for ahead in T.unroll(1, _TURNS_AHEAD, unroll_factor=1):
+                later = first + T.min(token + ahead * stride, count - 1)
+                part = lane * TokenScale.shape[1] // _TOKEN_LANES
+                call("prefetch_line", T.access_ptr(TokenScale[later, part], "r"))
         total = T.alloc_var(T.float32, init=0)
         for batch in T.serial(T.ceildiv(TokenScale.shape[1], _TOKEN_LANES * VECTOR)):
             for i in T.unroll(VECTOR):
