@@ -148,6 +148,11 @@ class NVFP4Experts(QuantizedLayer):
         )
         return up, down
 
+    def widths(self) -> dict[str, int]:
+        """The in_features of each stored layer, such as `0.gate_proj`."""
+        layers = [(name, p.columns) for p in self._projections for name in p.parts]
+        return {f"{e}.{name}": width for e in range(self.num_experts) for name, width in layers}
+
     def extra_repr(self) -> str:
         return (
             f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, "

@@ -1,28 +1,27 @@
-"""quantize_model: swap a model's linears for NVFP4Linear."""
+"""quantize_model: swap a model's linears and experts for quantized ones."""
 
-import dis
-import functools
-import inspect
-import itertools
 import logging
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from types import CodeType
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
-from nvfp4_linear.backends import check_settings, choose_backend
-from nvfp4_linear.checkpoint.names import fused_group, ignore_rules
-from nvfp4_linear.checkpoint.policy import by_reason, spared_linears
+from nvfp4_linear import floats, pretrained
+from nvfp4_linear.backends import check_settings, choose_backend, choose_expert_backend
+from nvfp4_linear.calibration.model import calibrate, checked_batches
 from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.fused_experts import FusedExperts, SplitExperts
 from nvfp4_linear.linear import NVFP4Linear
-from nvfp4_linear.quantize import absmax, global_scale_for, quantize
+from nvfp4_linear.quantize import METHODS, quantize
+from nvfp4_linear.quantize.siblings import shared_global_scales
+from nvfp4_linear.selection import Selection, count_weights, listed, select
+from nvfp4_linear.weight import NVFP4Weight
 
 logger = logging.getLogger("nvfp4_linear")
 Model = TypeVar("Model", bound=nn.Module)
-_SET_UP = frozenset({"init", "initialize", "reset"})  # words in the names of set-up methods
+_GPTQ = "gptq"
+_SKIPPED = "_nvfp4_skipped"  # the attribute in which a model keeps the reasons
 
 
 def quantize_model(
@@ -31,114 +30,139 @@ def quantize_model(
     *,
     include: str | Iterable[str] = (),
     method: str = "search",
+    calibration: Iterable[Any] | None = None,
     backend: str = "auto",
     activations: str = "auto",
 ) -> Model:
-    """Replace the `nn.Linear`s inside `model`, in place, and return it.
+    """Replace the linears and the fused experts inside `model`, in place, and return it.
 
     What the policy spares, such as heads, routers and towers, stays as it is unless `include`
-    matches it. So does whatever `ignore` matches (see `IgnoreRule`), and, with a warning, a linear
-    that cannot be swapped safely. Every weight is checked first, so a refusal changes nothing.
+    matches it. So does whatever `ignore` matches (see `IgnoreRule`), and, with a warning, a layer
+    that cannot be swapped safely. `skipped_layers` gives the reasons. A refusal changes nothing.
+
+    `method` is "search", "rtn" or "gptq". The last needs `calibration`: batches, each of which is
+    `forward`'s one argument, a tuple of its arguments or a mapping of its keywords.
     """
-    if isinstance(model, nn.Linear):
+    root = uncompiled(model)
+    if floats.is_linear(root):
         raise NVFP4Error(
             "A lone nn.Linear cannot be swapped in place; use NVFP4Linear.from_linear."
         )
     check_settings(backend, activations)
-    chosen = _choose_linears(model, ignore, include)
-    if not chosen:
-        logger.warning("quantize_model changed nothing: the model has no nn.Linear to swap")
-    largest: dict[str, float] = defaultdict(float)
-    for name, *_ in chosen:
-        matrix, group = model.get_parameter(f"{name}.weight"), fused_group(name)
-        largest[group] = max(largest[group], float(absmax(matrix, f"{name}.weight")))
-        choose_backend(matrix.device, backend, activations, matrix.dtype)
-    for names in chosen:  # by name, so that each original is freed as soon as it is replaced
-        linear = model.get_submodule(names[0])
-        assert isinstance(linear, nn.Linear)
-        scale = global_scale_for(torch.tensor(largest[fused_group(names[0])], dtype=torch.float32))
-        weight = quantize(linear.weight, method, scale)
-        layer = NVFP4Linear.from_weight(
-            weight, dtype=linear.weight.dtype, backend=backend, activations=activations
-        )
-        layer.bias = linear.bias
-        for name in names:
-            model.set_submodule(name, layer.train(linear.training))
+    _check_method(method, calibration)
+    batches = None if calibration is None else checked_batches(calibration)
+    chosen = select(root, ignore, include)
+    chosen.log()
+    scales = shared_global_scales(_matrices(root, chosen))
+    for name in chosen.aliases:
+        choose = choose_expert_backend if name in chosen.experts else choose_backend
+        matrix = next(root.get_submodule(name).parameters())
+        choose(matrix.device, backend, activations, matrix.dtype)
+    calibrated = _calibrated(root, chosen, batches) if batches and chosen.aliases else {}
+
+    def rounded(layer: str, matrix: Tensor) -> NVFP4Weight:
+        if layer in calibrated:
+            return calibrated.pop(layer).to(matrix.device)
+        return quantize(matrix, "search" if method == _GPTQ else method, scales[layer])
+
+    settings = {"backend": backend, "activations": activations}
+    for name, aliases in chosen.aliases.items():  # by name, so that each original is freed in turn
+        if name in chosen.experts:
+            layer = _experts(name, chosen.experts.pop(name), rounded, settings)
+        else:
+            matrix = floats.matrix_of(root.get_submodule(name))
+            weight = rounded(name, matrix)
+            layer = NVFP4Linear.from_weight(weight, None, dtype=matrix.dtype, **settings)
+        swap(root, aliases, layer)
+    pretrained.declare_quantized(root)
+    _report(root, chosen)
     return model
 
 
-def _choose_linears(
-    model: nn.Module, ignore: str | Iterable[str], include: str | Iterable[str]
-) -> list[list[str]]:
-    """For each linear to swap, all the names under which the model holds it."""
-    aliases: dict[nn.Linear, list[str]] = defaultdict(list)
-    for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, nn.Linear) and not isinstance(module, NVFP4Linear):
-            aliases[module].append(name)
-    layers = [name for names in aliases.values() for name in names]
-    rules = ignore_rules(ignore), ignore_rules(include)
-    for rule in itertools.chain(*rules):
-        if not any(map(rule.matches, layers)):
-            logger.warning("The pattern %r matches no nn.Linear of the model", rule.pattern)
-    spared = spared_linears(layers, *rules)
-    for reason, names in by_reason(spared).items():
-        logger.info("quantize_model left alone %s: %s", ", ".join(map(repr, names)), reason)
-    owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
-
-    chosen, unsafe = [], defaultdict(list)
-    for linear, names in aliases.items():
-        if any(name in spared for name in names):
-            continue
-        if hazard := _swap_hazard(model, linear, names, owners[id(linear.weight)]):
-            unsafe[hazard].append(names[0])
-        else:
-            chosen.append(names)
-    for hazard, names in unsafe.items():
-        logger.warning("quantize_model left alone %s: %s", ", ".join(map(repr, names)), hazard)
-    return chosen
+def skipped_layers(model: nn.Module) -> dict[str, str]:
+    """Why the last `quantize_model(model)` left each layer with a matrix in floats, by name."""
+    if (skipped := vars(uncompiled(model)).get(_SKIPPED)) is None:
+        raise NVFP4Error("This model has not been through quantize_model; call that first.")
+    return dict(skipped)
 
 
-def _swap_hazard(model: nn.Module, linear: nn.Linear, names: list[str], owners: int) -> str | None:
-    """What would break if `linear` were replaced, if anything."""
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The module inside torch.compile's wrapper, whose names are the usual ones."""
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else inner
+
+
+def swap(model: nn.Module, names: list[str], layer: nn.Module) -> None:
+    """Put `layer` under all of a module's `names`. From a linear it takes all but the weight."""
+    if isinstance(layer, NVFP4Linear):
+        linear: Any = model.get_submodule(names[0])
+        layer.bias = linear.bias
+        floats.carry_over(linear, layer)
     for name in names:
-        *path, leaf = name.split(".")
-        for depth in reversed(range(len(path) + 1)):
-            ancestor: type = type(model.get_submodule(".".join(path[:depth])))
-            if leaf in _children_whose_weight_is_read(ancestor):
-                return f"{ancestor.__name__} reads the weight itself"
-    if type(linear).forward is not nn.Linear.forward or "forward" in vars(linear):
-        return f"{type(linear).__name__} has a forward of its own"
-    if linear._forward_hooks or linear._forward_pre_hooks or linear._backward_hooks:
-        return "hooks are attached"
-    if owners != 1:
-        return "the weight is tied to another layer or computed from other parameters"
-    return None
+        model.set_submodule(name, layer)
 
 
-@functools.cache
-def _children_whose_weight_is_read(module_type: type) -> frozenset[str]:
-    """Each `child` for which `.child.weight` appears in the class's code, set-up code aside."""
-    children = set()
-    for code in _method_code(module_type):
-        steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
-        for first, second in itertools.pairwise(steps):
-            if first.opname == second.opname == "LOAD_ATTR" and second.argval == "weight":
-                children.add(first.argval)
-    return frozenset(children)
+def _check_method(method: str, calibration: object) -> None:
+    if method not in (methods := (*METHODS, _GPTQ)):
+        raise NVFP4Error(f"There is no method {method!r}; choose from {', '.join(methods)}.")
+    if method == _GPTQ and calibration is None:
+        raise NVFP4Error("method='gptq' runs the model. Give it calibration=[batch, ...].")
+    if method != _GPTQ and calibration is not None:
+        raise NVFP4Error(f"method={method!r} uses no calibration. Add method='gptq', or drop it.")
 
 
-def _method_code(module_type: type) -> Iterator[CodeType]:
-    """The code of every method and property, also those that only super() reaches."""
-    for base in module_type.__mro__:
-        for name, member in vars(base).items():
-            function = member.fget if isinstance(member, property) else member
-            if inspect.isfunction(function) and _SET_UP.isdisjoint(name.split("_")):
-                yield from _with_nested(getattr(inspect.unwrap(function), "__code__", None))
+def _matrices(model: nn.Module, chosen: Selection) -> Iterator[tuple[str, Tensor]]:
+    for name in chosen.aliases:
+        if fused := chosen.experts.get(name):
+            yield from ((f"{name}.{layer}", matrix) for layer, matrix, _ in fused.layers())
+        else:
+            yield name, floats.matrix_of(model.get_submodule(name))
 
 
-def _with_nested(code: object) -> Iterator[CodeType]:
-    """`code`, and its lambdas, comprehensions and inner functions."""
-    if isinstance(code, CodeType):
-        yield code
-        for constant in code.co_consts:
-            yield from _with_nested(constant)
+def _experts(
+    name: str,
+    fused: FusedExperts,
+    rounded: Callable[[str, Tensor], NVFP4Weight],
+    settings: Mapping[str, str],
+) -> nn.Module:
+    stored = {}
+    for layer, matrix, bias in fused.layers():
+        tensors = rounded(f"{name}.{layer}", matrix).to_stored()
+        tensors |= {} if bias is None else {"bias": bias}
+        stored |= {f"{layer}.{kind}": tensor for kind, tensor in tensors.items()}
+    experts = fused.blank(**settings)
+    experts._load_stored(stored, "", matrix.device, in_place=False)
+    return experts
+
+
+def _calibrated(model: nn.Module, chosen: Selection, batches: list[Any]) -> dict[str, NVFP4Weight]:
+    """Leaves the model as it was."""
+    with _experts_split(model, chosen):
+        linears = {name: model.get_submodule(name) for name, _ in _matrices(model, chosen)}
+        weights = calibrate(model, linears, batches)
+    if unused := [name for name in linears if name not in weights]:
+        logger.warning("No batch passes through %s, so search was used there", listed(unused))
+    return weights
+
+
+@contextmanager
+def _experts_split(model: nn.Module, chosen: Selection) -> Iterator[None]:
+    try:
+        for name, fused in chosen.experts.items():
+            swap(model, chosen.aliases[name], SplitExperts(fused))
+        yield
+    finally:
+        for name, fused in chosen.experts.items():
+            swap(model, chosen.aliases[name], fused.module)
+
+
+def _report(model: nn.Module, chosen: Selection) -> None:
+    vars(model)[_SKIPPED] = skipped = chosen.spared | chosen.unsafe
+    quantized, total = count_weights(model)
+    if not chosen.aliases:
+        logger.warning("quantize_model changed nothing: the model has no layer to swap")
+    logger.info(
+        "quantize_model swapped %d layers and left %d: %s of %s weights (%.0f%%) are in NVFP4",
+        *(len(chosen.aliases), len(skipped), f"{quantized:,}", f"{total:,}"),
+        100 * quantized / max(total, 1),
+    )

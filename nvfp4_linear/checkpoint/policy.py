@@ -27,6 +27,7 @@ class Role(StrEnum):
     TOWER = "vision and audio layers"
     STEERING = "small layers that steer a recurrence or a whole stack"
     DRAFT_INPUT = "the inputs of draft heads"
+    ADAPTER = "adapters"
     CONV1D = "Conv1D layers"
     FUSED_EXPERTS = "experts fused into 3-D tensors"
     UNKNOWN = "matrices not known to be linear layers"
@@ -48,6 +49,7 @@ _STEERING = re.compile(
     r"|(per_layer_|altup|laurel)[\w.]*)$"  # Gemma 3n's and Gemma 4's side streams
 )
 _DRAFT_INPUT = re.compile(r"(^|\.)(mtp\.fc\w*|eh_proj)$")  # all that a draft learns of its target
+_ADAPTER = re.compile(r"(^|\.)(lora_[AB]|modules_to_save)\.")  # as PEFT names what it trains
 
 _LINEAR_NAMES = (
     # attention
@@ -88,6 +90,8 @@ def linear_role(layer: str) -> Role:
     """Of a layer that is known to be a linear. Any role but LINEAR is a reason to spare it."""
     if is_head_or_router(layer):
         return Role.HEAD_OR_ROUTER
+    if _ADAPTER.search(layer):
+        return Role.ADAPTER
     if is_tower(layer):
         return Role.TOWER
     if _STEERING.search(layer):

@@ -18,7 +18,7 @@ RIDGE = 0.01  # of the mean eigenvalue: keeps a correction small along inputs th
 class Moments:
     def __init__(self, columns: int, device: torch.device | str) -> None:
         self.tokens = 0
-        self._gram = torch.zeros(columns, columns, device=device)
+        self._gram = torch.zeros(columns, columns, dtype=torch.float32, device=device)
         self._batches = 0
         self._halves: list[Tensor] = []  # drift^T x, summed over alternate batches
 
@@ -29,7 +29,8 @@ class Moments:
         if drift is None:
             return
         if len(self._halves) < 2:
-            self._halves.append(drift.T @ x)
+            with torch.autocast(x.device.type, enabled=False):
+                self._halves.append(drift.T @ x)
         else:
             self._halves[self._batches % 2].addmm_(drift.T, x)
         self._batches += 1

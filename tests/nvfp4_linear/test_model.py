@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
-from nvfp4_linear import NVFP4Error, NVFP4Linear, quantize_model
+from nvfp4_linear import NVFP4Error, NVFP4Linear, quantize_model, skipped_layers
 from tests.nvfp4_linear.support import assert_is_product, same_state
 
 
@@ -156,9 +156,51 @@ def test_a_weight_that_its_parent_reads_is_left_alone(parent, caplog):
     assert f"'read': {parent.__name__} reads the weight itself" in caplog.text
 
 
+def test_include_overrules_a_read_only_if_forward_cannot_reach_it():
+    assert swapped(quantize_model(ReadsInAProperty(), include="read")) == ["read", "called"]
+    assert swapped(quantize_model(ReadsThroughSuper(), include="read")) == ["called"]
+
+
+def test_what_a_linear_has_gained_survives_the_swap(model):
+    linear = model.attn.o_proj
+    linear.tag, linear.gain = "mine", nn.Parameter(torch.ones(3))
+    layer = quantize_model(model).attn.o_proj
+    assert isinstance(layer, NVFP4Linear)
+    assert (layer.tag, layer.gain is linear.gain) == ("mine", True)
+
+
+class MyExperts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stack = nn.Parameter(torch.ones(2, 8, 8))
+
+
+def test_it_tells_how_much_it_quantized_and_why_not_the_rest(model, caplog):
+    model.conv, model.mixture = nn.Conv1d(4, 4, 1), MyExperts()
+    with pytest.raises(NVFP4Error, match="has not been through"):
+        skipped_layers(model)
+    with caplog.at_level("INFO", "nvfp4_linear"):
+        quantize_model(model, ignore="o_proj")
+    assert skipped_layers(model) == {
+        "embed": "embeddings",
+        "attn.o_proj": "matched by ignore",
+        "mlp.gate": "output heads and routers",
+        "lm_head": "output heads and routers",
+        "conv": "Conv1d is not a linear layer",
+        "mixture": "MyExperts holds experts in a form that NVFP4Experts lacks",
+    }
+    assert "swapped 5 layers and left 6: 20,480 of 30,300 weights (68%)" in caplog.text
+    assert ["mixture" in r.message for r in caplog.records if r.levelname == "WARNING"] == [True]
+
+
 class Doubling(nn.Linear):
     def forward(self, x):
         return 2 * super().forward(x)
+
+
+class WithMethod(nn.Linear):
+    def fold(self):
+        return self.weight.sum()
 
 
 @pytest.mark.parametrize(
@@ -169,6 +211,12 @@ class Doubling(nn.Linear):
         (lambda model: model.odd.register_full_backward_hook(print), "hooks"),
         (lambda model: setattr(model.embed, "weight", model.odd.weight), "tied"),
         (lambda model: weight_norm(model.odd), "computed"),
+        (lambda model: weight_norm(model.odd, "bias"), "computed"),
+        (lambda model: model.odd.register_full_backward_pre_hook(print), "hooks"),
+        (lambda model: model.odd.register_load_state_dict_post_hook(print), "hooks"),
+        (lambda model: model.odd.weight.register_hook(print), "hooks"),
+        (lambda model: model.update({"odd": WithMethod(64, 64)}), "a fold of its own"),
+        (lambda model: model.update({"odd": nn.LazyLinear(64)}), "lazy"),
     ],
 )
 def test_a_linear_that_does_more_than_multiply_is_left_alone(change, reason, caplog):
@@ -178,6 +226,7 @@ def test_a_linear_that_does_more_than_multiply_is_left_alone(change, reason, cap
     assert swapped(quantize_model(model)) == ["plain"]
     assert "'odd'" in caplog.text
     assert reason in caplog.text
+    assert reason in skipped_layers(model)["odd"]
 
 
 def test_a_llama_computes_what_its_dequantized_weights_do():

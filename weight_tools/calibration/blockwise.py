@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nvfp4_linear.calibration.hooks import StopForward
 from nvfp4_linear.checkpoint.settings import setting
 from weight_tools.calibration.skeleton import blaming_the_config, build_skeleton, cannot_run
 from weight_tools.model.weights import Weights
@@ -116,10 +117,6 @@ class Model:
             values = nn.Parameter(values, requires_grad=False)
         path, _, leaf = name.rpartition(".")
         setattr(self.module.get_submodule(path), leaf, values)
-
-
-class StopForward(Exception):
-    """Raised inside a forward pass of which the rest is not needed."""
 
 
 @dataclass

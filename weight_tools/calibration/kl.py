@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from nvfp4_linear.backends.reference import rounded_tokens, rounded_weight
+from nvfp4_linear.calibration.hooks import on_input
 from nvfp4_linear.checkpoint.scheme import Storage
 from nvfp4_linear.checkpoint.settings import setting as config_setting
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools.calibration.blockwise import Model, Streamer
-from weight_tools.calibration.hooks import on_input
 from weight_tools.calibration.text import text_windows
 from weight_tools.gpu.device import best_device, explaining_gpu_failures
 from weight_tools.model.checkpoint import Checkpoint

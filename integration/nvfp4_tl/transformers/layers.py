@@ -8,6 +8,8 @@ from nvfp4_linear.floats import matrix_of
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
 from nvfp4_tl.transformers.contents import Contents
 
+Linear = NVFP4Linear  # the name in older pickles of whole models
+
 
 class Loading(nn.Module):
     """Stands in for a linear. transformers assigns it tensors in the stored format, unchecked."""

@@ -10,11 +10,11 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+from nvfp4_linear.calibration import block
+from nvfp4_linear.calibration.block import BlockQuantizer
 from nvfp4_linear.errors import NVFP4Error
 from tests.weight_tools.support import contents, read_tensors
 from tests.weight_tools.tiny import FAMILIES, kl, write_prose, write_tiny
-from weight_tools.calibration import gptq
-from weight_tools.calibration.gptq import BlockQuantizer
 
 GPTQ = "--method", "gptq", "--calibration", "text.txt", "--calibration-tokens", 512
 
@@ -100,7 +100,7 @@ def test_files_as_windows_saves_them_give_the_same_output(quantize, work, encodi
 
 def test_experts_without_tokens_and_in_several_passes(quantize, work, monkeypatch):
     write_tiny(work / "tiny", "mixtral", num_local_experts=20, num_experts_per_tok=1)
-    monkeypatch.setattr(gptq, "HESSIAN_BYTES", 10**5)
+    monkeypatch.setattr(block, "HESSIAN_BYTES", 10**5)
     report = json.loads(quantize("tiny", *GPTQ[:4], "--calibration-tokens", 16, "--json"))
     assert report["quantized_layers"] == 2 * (4 + 3 * 20)
     assert report["weight_error"] < 0.1

@@ -32,6 +32,15 @@ def activation_of(experts: Any) -> Activation | None:
     return None
 
 
+def alternates(experts: Any) -> bool:
+    """Whether the rows of a gated module go gate, up, gate, up, and not gates and then ups."""
+    if not hasattr(experts, "_apply_gate"):
+        return False
+    probe = torch.tensor([[1.0, 2.0, 1.0, 2.0]], dtype=torch.float32, device="cpu")
+    first, second = experts._apply_gate(probe).flatten().tolist()
+    return first == second
+
+
 def _run(experts: Any, probe: Tensor, is_gated: bool) -> Tensor:
     if not is_gated:
         return experts.act_fn(probe.clone())

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from nvfp4_linear.calibration.hooks import on_input, on_output
 from nvfp4_linear.checkpoint.experts import expert_of
 from nvfp4_linear.checkpoint.names import fused_group
-from weight_tools.calibration.hooks import on_input, on_output
 
-OUTPUT = "output"  # among the points of a block, all others of which are inputs of its modules
+OUTPUT = "."  # among the points of a block, all others of which are inputs of its modules
 
 
 @dataclass
@@ -36,13 +36,13 @@ class _Event(NamedTuple):
     y: Tensor | None = None  # only for the event of a linear layer's return
 
 
-def block_points(block: nn.Module, linears: Mapping[str, nn.Linear]) -> dict[str, nn.Module]:
+def block_points(block: nn.Module, linears: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
     """The modules whose inputs are a block's points."""
     return {f".{name}": child for name, child in block.named_children()} | dict(linears)
 
 
 def find_sites(
-    block: nn.Module, linears: Mapping[str, nn.Linear], residual: Tensor, run: Callable[[], Tensor]
+    block: nn.Module, linears: Mapping[str, nn.Module], residual: Tensor, run: Callable[[], Tensor]
 ) -> list[Site]:
     """The sites of all `linears`, in the order in which `run` takes `residual` through them."""
     events: list[_Event] = []
@@ -69,16 +69,22 @@ def find_sites(
     routed: dict[str, Site] = {}
     for layer in linears:
         if layer not in steady:
-            routed.setdefault(fused_group(layer), Site([])).layers.append(layer)
+            group = fused_group(layer) if expert_of(layer) else layer  # q and k may read apart
+            routed.setdefault(group, Site([])).layers.append(layer)
     return [*sites.values(), *routed.values()]
 
 
 def _landing(residual: Tensor, y: Tensor, later: list[_Event]) -> _Event | None:
     """The first point that holds `residual` + `y`."""
-    if y.shape != residual.shape or not y.any():
+    if (y.shape, y.device) != (residual.shape, residual.device) or not y.any():
         return None
     total = residual + y
     for event in later:
-        if event.x.shape == y.shape and torch.dist(event.x, total) <= 1e-3 * y.norm():
+        is_alike = (event.x.shape, event.x.dtype, event.x.device) == (
+            y.shape,
+            total.dtype,
+            y.device,
+        )
+        if is_alike and torch.dist(event.x.float(), total.float()) <= 1e-3 * y.float().norm():
             return event
     return None

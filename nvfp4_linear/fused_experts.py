@@ -1,0 +1,135 @@
+"""Experts as transformers holds them, in 3-D parameters, and the layer that takes their place."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from nvfp4_linear.activation_probe import activation_of, alternates
+from nvfp4_linear.experts import NVFP4Experts
+from nvfp4_linear.moe import Activation
+
+_STACKS = "gate_up_proj", "up_proj", "down_proj"
+_PARAMETERS = {*_STACKS, *(f"{stack}_bias" for stack in _STACKS)}
+_PRESORTED = "Llama4TextExperts"
+
+
+class Experts(NVFP4Experts):
+    """Takes its arguments under the names that transformers' own experts give them."""
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        top_k_index: Tensor | None = None,
+        top_k_weights: Tensor | None = None,
+    ) -> Tensor:
+        routing = _routing(hidden_states, self.num_experts, top_k_index, top_k_weights)
+        return super().forward(hidden_states, *routing)
+
+
+def _routing(
+    x: Tensor, count: int, ids: Tensor | None, weights: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Llama 4 gives none: its input is an equal run of weighted rows for each expert."""
+    if ids is None or weights is None:
+        ids = torch.arange(count, device=x.device).repeat_interleave(len(x) // count)[:, None]
+        weights = torch.ones_like(ids, dtype=torch.float32)
+    return ids, weights
+
+
+@dataclass(frozen=True)
+class FusedExperts:
+    """A float module of experts, as single layers under their stored names."""
+
+    module: Any
+    activation: Activation
+    names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+
+    @classmethod
+    def of(cls, module: Any) -> Self | None:
+        """None unless NVFP4Experts can compute what `module` does. It may be on the meta device."""
+        kind = type(module)
+        # transformers wraps the forward of experts that its own kernels may stand in for.
+        is_usual = hasattr(module, "has_gate") and hasattr(kind.forward, "__wrapped__")
+        if not (is_usual or kind.__name__ == _PRESORTED):
+            return None
+        held = dict(module.named_parameters()).keys()
+        if not {"down_proj"} < held <= _PARAMETERS or any(
+            getattr(module, flag, False) for flag in ("has_post_expert_norm", "_is_expert_parallel")
+        ):
+            return None
+        activation = activation_of(module)
+        return activation and cls(module, activation, cls.names[-1 - activation.parts :])
+
+    def numbered(self) -> Self:
+        """With the names that Mixtral and its kin store."""
+        names = ("w1", "w3", "w2") if self.activation.gated else ("w1", "w2")
+        return type(self)(self.module, self.activation, names)
+
+    def layers(self) -> Iterator[tuple[str, Tensor, Tensor | None]]:
+        """Each single layer's name within the module, and views of its [out, in] and its bias."""
+        is_gated = self.activation.gated
+        first, inner = "gate_up_proj" if is_gated else "up_proj", self._stack("down_proj").shape[2]
+        spans = [slice(None)]
+        if is_gated and alternates(self.module):
+            spans = [slice(0, None, 2), slice(1, None, 2)]
+        elif is_gated:
+            spans = [slice(None, inner), slice(inner, None)]
+        parts = [*((first, span) for span in spans), ("down_proj", slice(None))]
+        for expert in range(len(self.module.down_proj)):
+            for name, (stack, rows) in zip(self.names, parts, strict=True):
+                biases = getattr(self.module, f"{stack}_bias", None)
+                bias = None if biases is None else biases.detach()[expert, rows]
+                yield f"{expert}.{name}", self._stack(stack)[expert, rows], bias
+
+    def blank(self, backend: str = "auto", activations: str = "auto") -> Experts:
+        """The quantized layer, on the meta device."""
+        down = self._stack("down_proj")
+        has_bias = getattr(self.module, "down_proj_bias", None) is not None
+        count, hidden_size, inner = down.shape
+        layer = Experts(
+            *(count, hidden_size, inner, has_bias, "meta", down.dtype),
+            activation=self.activation,
+            names=self.names,
+            backend=backend,
+            activations=activations,
+        )
+        return layer.train(self.module.training)
+
+    def _stack(self, name: str) -> Tensor:
+        stack = getattr(self.module, name).detach()
+        return stack.mT if getattr(self.module, "is_transposed", True) else stack
+
+
+class SplitExperts(nn.Module):
+    """Computes what fused experts do, through linears that calibration can watch."""
+
+    def __init__(self, fused: FusedExperts) -> None:
+        super().__init__()
+        self.activation, self.num_experts = fused.activation, len(fused.module.down_proj)
+        for expert in range(self.num_experts):
+            self.add_module(str(expert), nn.Module())
+        for name, matrix, bias in fused.layers():
+            linear = nn.Linear(*matrix.T.shape, bias=False, device="meta")
+            linear.weight = nn.Parameter(matrix, requires_grad=False)
+            if bias is not None:
+                linear.bias = nn.Parameter(bias, requires_grad=False)
+            self.set_submodule(name, linear)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        top_k_index: Tensor | None = None,
+        top_k_weights: Tensor | None = None,
+    ) -> Tensor:
+        ids, weights = _routing(hidden_states, self.num_experts, top_k_index, top_k_weights)
+        y = torch.zeros_like(hidden_states)
+        for expert, layers in enumerate(self.children()):
+            tokens, slots = torch.where(ids == expert)
+            *ups, down = layers.children()
+            if len(x := hidden_states[tokens]):
+                hidden = self.activation.apply(torch.cat([up(x) for up in ups], dim=1))
+                y.index_add_(0, tokens, (down(hidden) * weights[tokens, slots, None]).to(y.dtype))
+        return y

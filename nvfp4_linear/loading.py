@@ -1,0 +1,224 @@
+"""load: fill any module, even one on the meta device, from a folder in the stored format."""
+
+import json
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nvfp4_linear import floats, pretrained
+from nvfp4_linear.backends import check_settings
+from nvfp4_linear.checkpoint.layer import REMEDY
+from nvfp4_linear.checkpoint.names import attention_scale_names
+from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.folder import read_folder
+from nvfp4_linear.format import padded_columns
+from nvfp4_linear.fused_experts import FusedExperts
+from nvfp4_linear.layer import QuantizedLayer
+from nvfp4_linear.linear import NVFP4Linear
+from nvfp4_linear.model import Model, swap, uncompiled
+from nvfp4_linear.saving import ACTIVATIONS, TIED, unlisted_tensors
+from nvfp4_linear.selection import listed, names_of_modules
+from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight, describe
+
+_SAME_MODEL = "Build the model as it was before it was quantized and saved."
+_ANY_EXPERT = "0.layer.weight"  # stands for the tensors of fused experts where names are changed
+
+
+def load(
+    model: Model,
+    path: str | os.PathLike[str],
+    *,
+    device: torch.device | str | None = None,
+    backend: str = "auto",
+    activations: str | None = None,
+) -> Model:
+    """Load the folder `path` into `model`, in place, and return it.
+
+    The layers that the folder holds in NVFP4 are swapped, so `model` may be on the meta device, and
+    its float weights then never exist. All goes to `device`; by default a tensor stays where it is,
+    and one on the meta device goes to the CPU. `activations` overrules the saved setting.
+    """
+    root = uncompiled(model)
+    check_settings(backend, activations or "auto")
+    loader = _Loader(root, Path(path), device)
+    modules = names_of_modules(root)
+    layers: dict[nn.Module, nn.Module] = {}  # held aside, so that a refusal changes nothing
+    for module, names in modules.items():
+        setting = activations or loader.activations(names[0]) or "auto"
+        layer = loader.quantized(module, names, {"backend": backend, "activations": setting})
+        if layer is not None:
+            layers[module] = layer
+    state, unlisted = loader.rest(layers), loader.unlisted()
+
+    try:
+        root.load_state_dict(state, strict=False, assign=loader.assigns)
+    except RuntimeError as error:  # from a layer that was quantized already
+        raise NVFP4Error(str(error)) from None
+    for module, name, tensor in unlisted:
+        setattr(module, name, tensor)
+    for module, names in modules.items():
+        if module in layers:
+            swap(root, names, layers[module])
+        elif isinstance(module, QuantizedLayer):
+            module.activations = activations or loader.activations(names[0]) or module.activations
+    if device is not None:
+        root.to(device)
+    pretrained.declare_quantized(root)
+    return model
+
+
+class _Loader:
+    """Reads and checks. It changes nothing in the model."""
+
+    def __init__(self, model: nn.Module, folder: Path, device: torch.device | str | None) -> None:
+        self._model, self._folder, self._device = model, folder, device
+        self._config, self._tensors, self._unlisted = read_folder(folder)
+        self._unread = set(self._tensors.specs)
+        self._tied = self._note(TIED) or getattr(model, "all_tied_weights_keys", {})
+        self._activations = self._note(ACTIVATIONS)
+        self._expected = model.state_dict(keep_vars=True)
+        self.assigns = any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
+        stacks = [name for name in self._expected if name.endswith(".down_proj")]
+        probes = [name.removesuffix("down_proj") + _ANY_EXPERT for name in stacks]
+        self._renamed = pretrained.stored_names(model, [*self._expected, *probes])
+
+    def activations(self, layer: str) -> str | None:
+        return self._activations.get(layer) or self._config.activations
+
+    def quantized(
+        self, module: Any, names: list[str], settings: Mapping[str, str]
+    ) -> nn.Module | None:
+        """A new layer, if the folder has this float module quantized under any of its names."""
+        if isinstance(module, QuantizedLayer):
+            return None
+        if floats.is_linear(module):
+            starts = self._find(names, "weight", STORED_NAMES[1:])
+        elif "down_proj" in module._parameters:
+            starts = self._find(names, _ANY_EXPERT, ("0.down_proj.weight", "0.w2.weight"))
+        else:
+            return None
+        if not starts:
+            return None
+        if names == [""]:
+            raise NVFP4Error("A lone layer cannot be swapped in place; load into an NVFP4Linear.")
+        for copy in starts[1:]:  # of a layer that the model holds under several names
+            self._unread -= {name for name in self._unread if name.startswith(copy)}
+        read = self._linear if floats.is_linear(module) else self._experts
+        return read(module, starts[0], settings)
+
+    def rest(self, swapped: Collection[nn.Module]) -> dict[str, Tensor]:
+        """The model's state, less what the layers that take the place of `swapped` hold."""
+        held = [[m.weight] if floats.is_linear(m) else m.parameters() for m in swapped]
+        replaced = {id(tensor) for tensors in held for tensor in tensors}
+        expected = {key: own for key, own in self._expected.items() if id(own) not in replaced}
+        stored = {key: name for key in expected if (name := self._stored(key))}
+        if missing := [key for key in expected if key not in stored]:
+            raise NVFP4Error(f"{self._folder} lacks {listed(missing)}. {_SAME_MODEL}")
+        if extra := sorted(n for n in self._unread - {*stored.values()} if not _is_optional(n)):
+            raise NVFP4Error(f"The model has no place for {listed(extra)}. {_SAME_MODEL}")
+
+        state: dict[str, Tensor] = {}
+        read: dict[object, Tensor] = {}  # what the model or the file ties stays one tensor
+        for key, name in stored.items():
+            own, spec = expected[key], self._tensors.specs[name]
+            is_alike = own.is_floating_point() == spec.dtype.is_floating_point
+            if not (nn.parameter.is_lazy(own) or (is_alike and own.shape == spec.shape)):
+                raise NVFP4Error(f"{name} is {spec}; the model's is {describe(own)}. {_SAME_MODEL}")
+            if (values := read.get(name, read.get(id(own)))) is None:
+                values = self._tensors.read(name)
+                values = values.to(self._place(own)) if self.assigns else values
+                if isinstance(own, nn.Parameter):
+                    values = nn.Parameter(values, own.requires_grad)
+            state[key] = read[name] = read[id(own)] = values
+        return state
+
+    def unlisted(self) -> list[tuple[nn.Module, str, Tensor]]:
+        """Values for the tensors that are on the meta device and in no state dict."""
+        found = []
+        for name, module, leaf, own in unlisted_tensors(self._model):
+            if not own.is_meta:
+                continue
+            if name in self._unlisted.specs:
+                values: Tensor | None = self._unlisted.read(name)
+            else:
+                values = pretrained.initial_buffer(self._model, name)
+            if values is None:
+                raise NVFP4Error(
+                    f"{name} is on the meta device, and {self._folder} has no values for it. Build "
+                    "the model under accelerate.init_empty_weights(), which keeps such tensors."
+                )
+            found.append((module, leaf, values.to(self._place(own))))
+        return found
+
+    def _linear(self, linear: Any, start: str, settings: Mapping[str, str]) -> nn.Module:
+        if reason := NVFP4Linear.objection(linear) or floats.loss_in_swap(linear):
+            raise NVFP4Error(
+                f"{start}weight is quantized, but that layer cannot be swapped: {reason}. "
+                "Load first, and change the layer afterwards."
+            )
+        rows, columns = floats.matrix_of(linear).shape
+        codes, scales, global_scale = (self._read(start + kind) for kind in STORED_NAMES)
+        shape = codes.shape[:1], 2 * codes.shape[-1] if codes.ndim else 0
+        width = (self._config.in_features or {}).get(start.removesuffix("."), columns)
+        if (*shape, width) != ((rows,), padded_columns(columns), columns):
+            raise NVFP4Error(
+                f"{start}weight is {describe(codes)}, and not the codes of the model's {rows} x "
+                f"{columns} matrix. {_SAME_MODEL}"
+            )
+        weight = NVFP4Weight.from_stored(codes, scales, global_scale, columns, start)
+        weight.check_padding(start)
+        weight = weight.to(self._place(linear.weight))
+        return NVFP4Linear.from_weight(weight, None, dtype=linear.weight.dtype, **settings)
+
+    def _experts(self, module: Any, start: str, settings: Mapping[str, str]) -> nn.Module:
+        if (fused := FusedExperts.of(module)) is None or floats.attachment(module):
+            raise NVFP4Error(
+                f"The experts {start}* are quantized, but this {type(module).__name__} does more "
+                f"than NVFP4Experts. {_SAME_MODEL}"
+            )
+        fused = fused.numbered() if f"{start}0.w2.weight" in self._tensors.specs else fused
+        experts = fused.blank(**settings)
+        stored = {key: self._read(key) for key in experts.state_dict(prefix=start)}
+        experts._load_stored(stored, start, torch.device(self._place(module.down_proj)), False)
+        return experts if self.assigns else experts.to(module.down_proj.dtype)
+
+    def _place(self, own: Tensor) -> torch.device | str:
+        if self._device is not None:
+            return self._device
+        return "cpu" if own.is_meta else own.device
+
+    def _find(self, names: list[str], probe: str, signs: Collection[str]) -> list[str]:
+        """The starts of a module's stored names under which the folder has one of `signs`."""
+        keys = [f"{name}.{probe}".removeprefix(".") for name in names]
+        spellings = dict.fromkeys([*keys, *(self._renamed.get(key, key) for key in keys)])
+        starts = [key.removesuffix(probe) for key in spellings]
+        return [s for s in starts if any(s + sign in self._tensors.specs for sign in signs)]
+
+    def _stored(self, key: str) -> str | None:
+        """The folder's name for a tensor of the model, or for one that is tied to it."""
+        twins = [key, self._tied.get(key), *(a for a, b in self._tied.items() if b == key)]
+        names = (name for twin in twins if twin for name in (twin, self._renamed.get(twin)))
+        return next((name for name in names if name in self._tensors.specs), None)
+
+    def _read(self, name: str) -> Tensor:
+        if name not in self._tensors.specs:
+            raise NVFP4Error(f"{self._folder} lacks {name!r}. {REMEDY}")
+        self._unread.discard(name)
+        return self._tensors.read(name)
+
+    def _note(self, key: str) -> dict[str, str]:
+        try:
+            return {
+                name: str(x) for name, x in json.loads(self._tensors.notes.get(key, "{}")).items()
+            }
+        except (ValueError, AttributeError):
+            raise NVFP4Error(f"The metadata {key} in {self._folder} is damaged. {REMEDY}") from None
+
+
+def _is_optional(name: str) -> bool:
+    """Whether it is a scale that only an engine uses."""
+    return name.endswith(".input_scale") or bool(attention_scale_names(name))

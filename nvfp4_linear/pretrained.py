@@ -1,0 +1,122 @@
+"""What a transformers model needs beyond any other module: its config, and its names in files.
+
+transformers is never imported here. Whoever holds one of its models has imported it already.
+"""
+
+import copy
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nvfp4_linear import floats
+from nvfp4_linear.checkpoint.base import Contents
+from nvfp4_linear.checkpoint.config import QUANT_METHOD
+from nvfp4_linear.checkpoint.experts import DOWN, released_name
+from nvfp4_linear.checkpoint.native import Native
+from nvfp4_linear.checkpoint.policy import is_head_or_router
+from nvfp4_linear.experts import NVFP4Experts
+from nvfp4_linear.fused_experts import FusedExperts
+from nvfp4_linear.layer import QuantizedLayer
+from nvfp4_linear.linear import NVFP4Linear
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+
+
+def outermost(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The transformers models that `module` is or holds, each with the start of its names."""
+    if is_pretrained(module):
+        yield prefix, module
+    else:
+        for name, child in module.named_children():
+            yield from outermost(child, f"{prefix}{name}.")
+
+
+def stored_names(model: nn.Module, keys: Iterable[str]) -> dict[str, str]:
+    """What `save_pretrained` calls each of these tensors. It lacks those that are reshaped."""
+    if not is_pretrained(model):
+        return {key: key for key in keys}
+    named = dict(model.named_parameters(remove_duplicate=False))
+    blanks = {key: torch.empty_like(tensor, device="meta") for key, tensor in named.items()}
+    blanks |= {key: torch.empty(0, device="meta") for key in keys if key not in blanks}
+    revert = sys.modules["transformers.core_model_loading"].revert_weight_conversion
+    stored = {id(tensor): name for name, tensor in revert(model, dict(blanks)).items()}
+    return {key: stored[id(blank)] for key, blank in blanks.items() if id(blank) in stored}
+
+
+def reshaped_on_saving(model: nn.Module) -> set[str]:
+    """The layers whose weights `save_pretrained` splits or merges, as it cannot do to codes."""
+    reshaped = set()
+    for prefix, part in outermost(model):
+        keys = dict(part.named_parameters()).keys() - stored_names(part, ()).keys()
+        reshaped |= {prefix + key.removesuffix(".weight") for key in keys}
+    return reshaped
+
+
+def with_stored_names(model: nn.Module, name: str, fused: FusedExperts) -> FusedExperts:
+    """The experts at `name`, with the names that their family's loaders look for."""
+    config = next((m.config for start, m in outermost(model) if name.startswith(start)), None)
+    layer = f"mixture.experts.0.{DOWN}"
+    return fused.numbered() if config and released_name(config.to_dict(), layer) != layer else fused
+
+
+@torch.no_grad()
+def initial_buffer(model: nn.Module, name: str) -> Tensor | None:
+    """The values that transformers gives a buffer, such as a rotary embedding's, if it does."""
+    *path, leaf = name.split(".")
+    above = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
+    owner: Any = next(filter(is_pretrained, reversed(above)), None)
+    if owner is None or leaf not in above[-1]._buffers:
+        return None
+    results = []
+    for fill in 0, 1:  # one that is not initialised keeps it
+        twin = copy.copy(above[-1])
+        twin._buffers = {
+            key: buffer if buffer is None else torch.full_like(buffer, fill, device="cpu")
+            for key, buffer in twin._buffers.items()
+        }
+        owner._init_weights(twin)
+        results.append(twin.get_buffer(leaf))
+    return results[0] if torch.equal(*results) else None
+
+
+def quantization_config(model: nn.Module, as_pretrained: bool = False) -> dict[str, Any]:
+    """Of the model as it stands, under its own names or those of `save_pretrained`."""
+    in_features, ignore = {}, []
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, NVFP4Linear):
+            in_features[name] = module.in_features
+        elif isinstance(module, NVFP4Experts):
+            in_features |= {f"{name}.{n}".lstrip("."): k for n, k in module.widths().items()}
+        elif floats.is_linear(module) or _is_router(name, module):
+            ignore.append(name)
+    if as_pretrained:
+        names = stored_names(model, [f"{layer}.weight" for layer in (*in_features, *ignore)])
+        layers = {k.removesuffix(".weight"): v.removesuffix(".weight") for k, v in names.items()}
+        in_features = {layers.get(name, name): width for name, width in in_features.items()}
+        ignore = [layers[name] for name in ignore if name in layers]
+    settings = {m.activations for m in model.modules() if isinstance(m, QuantizedLayer)}
+    activations = settings.pop() if len(settings) == 1 and settings != {"auto"} else None
+    contents = Contents({}, in_features, ignore, activations=activations)
+    return Native.quantization_config(contents)
+
+
+def _is_router(name: str, module: nn.Module) -> bool:
+    """transformers' routers are bare matrices, and vLLM's are linears."""
+    return "weight" in module._parameters and is_head_or_router(name)
+
+
+def declare_quantized(model: nn.Module) -> None:
+    """Make `save_pretrained` write a config that says so, for each transformers model within."""
+    for _, part in outermost(model):
+        earlier = getattr(part.config, "quantization_config", None) or {}
+        earlier = earlier if isinstance(earlier, Mapping) else earlier.to_dict()
+        is_ours = earlier.get("quant_method", QUANT_METHOD) == QUANT_METHOD
+        if is_ours and any(isinstance(module, QuantizedLayer) for module in part.modules()):
+            kept = {key: value for key, value in earlier.items() if key != "activations"}
+            part.config.quantization_config = kept | quantization_config(part, as_pretrained=True)
