@@ -9,6 +9,7 @@ from nvfp4_linear.checkpoint.modelopt import ModelOpt
 from nvfp4_linear.quantize import quantize
 from tests.integration import engine
 from tests.integration.checkpoints import (
+    COMMON,
     TOLERANCE,
     assert_matches_model,
     dequantized_model,
@@ -19,6 +20,9 @@ from tests.integration.checkpoints import (
 from tests.integration.engine import FLAG
 from tests.integration.other_tools import assert_matches_its_tool
 from tests.nvfp4_linear.checkpoint.samples import OTHER_TOOLS
+from tests.weight_tools.support import write_model
+from weight_tools.model.checkpoint import Checkpoint
+from weight_tools.storage.source import Source
 
 HEAD = {"additional_config": {"nvfp4_tl": {"quantize_lm_head": True}}}
 SHORTLIST = {"additional_config": {"nvfp4_tl": {"head": "shortlist"}}}
@@ -100,3 +104,55 @@ def test_a_draft_loads_beside_its_target_as_it_does_alone(run, original, quantiz
     draft = write_quantized(original("qwen3_moe"), tmp_path / "draft", ["layers.0.self_attn"])
     held = run(load_as_a_draft, quantized("qwen3_moe"), draft).value
     torch.testing.assert_close(held, run(engine.load, draft).value, atol=0, rtol=0)
+
+
+def eagle3_layers(target, draft):
+    """What each quantized linear of an EAGLE3 draft multiplies by."""
+    from vllm.config import SpeculativeConfig, set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model
+
+    llm = engine.start(target)
+    config = llm.llm_engine.vllm_config
+    config.speculative_config = SpeculativeConfig(
+        model=str(draft),
+        method="eagle3",
+        num_speculative_tokens=1,
+        target_model_config=config.model_config,
+        target_parallel_config=config.parallel_config,
+    )
+    with set_current_vllm_config(config):
+        draft_config = config.speculative_config.draft_model_config
+        model = get_model(vllm_config=config, model_config=draft_config)
+    return {
+        name.rpartition(".")[2]: layer(torch.eye(layer.input_size))[0].T
+        for name, layer in model.named_modules()
+        if hasattr(layer, "weight_scale_2")
+    }
+
+
+@pytest.mark.parametrize("block", ["layers.0", "midlayer"])
+def test_an_eagle3_draft(run, quantized, tmp_path, block):
+    """vLLM numbers its block after the target's. Its attention also reads the embeddings."""
+    shapes = {f"self_attn.{letter}_proj": (128, 256) for letter in "qkv"}
+    shapes |= {f"mlp.{leaf}_proj": (128, 128) for leaf in ("gate", "up", "down")}
+    shapes |= {"self_attn.o_proj": (128, 128), "hidden_norm": (128,)}
+    shapes |= {"input_layernorm": (128,), "post_attention_layernorm": (128,)}
+    shapes = {f"layers.0.{name}": shape for name, shape in shapes.items()}
+    shapes |= {"fc": (128, 384), "norm": (128,), "lm_head": (128, 128)}
+    config = COMMON | {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama"}
+    config |= {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
+    tensors = {f"{name}.weight": torch.randn(shape) for name, shape in shapes.items()}
+    floats = write_model(tmp_path / "floats", tensors, config | {"draft_vocab_size": 128})
+    draft = write_quantized(floats, tmp_path / "draft", ["o_proj"])
+    checkpoint = Checkpoint.open(Source.find(str(draft)))
+    weights = {name.split(".")[-1][:-5]: checkpoint.dequantize(name) for name in checkpoint.layers}
+    expected = {
+        f"{fused}_proj": torch.cat([weights[part] for part in parts])
+        for fused, parts in [("qkv", "qkv"), ("gate_up", ["gate", "up"]), ("down", ["down"])]
+    }
+    with edited(draft, draft) as (tensors, config):
+        for name in list(tensors):
+            tensors[name.replace("layers.0", block)] = tensors.pop(name)
+        settings = config["quantization_config"]
+        settings["ignore"] = [name.replace("layers.0", block) for name in settings["ignore"]]
+    torch.testing.assert_close(run(eagle3_layers, quantized("qwen3"), draft).value, expected)

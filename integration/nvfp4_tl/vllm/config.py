@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from nvfp4_tl.vllm_internals import LinearBase, ParallelLMHead, RoutedExperts, WeightsMapper
 
 _DRAFT = "draft_model."  # comes before the names of a speculative draft's layers
+_EAGLE = "eagle", "eagle3"
 _GPT_OSS = "gpt_oss"
 _TAKE_ONLY_STACKS = (_GPT_OSS, "llama4", "step3")  # the starts of model types
 
@@ -187,7 +188,7 @@ class NVFP4Config(QuantizationConfig):
             VocabParallelEmbedding,
         )
 
-        prefix = prefix.removeprefix(_DRAFT)
+        prefix = self._numbered_as_stored(prefix.removeprefix(_DRAFT))
         if isinstance(layer, LinearBase):
             self._refuse_incomplete(get_current_vllm_config())
             self._needs_head = bool(self.settings.head_setting) and _must_have_head()
@@ -199,6 +200,18 @@ class NVFP4Config(QuantizationConfig):
         if isinstance(layer, VocabParallelEmbedding):
             return self._embedding_method(prefix)
         return NVFP4KVCacheMethod(self) if uses_kv_scales(layer) else None
+
+    def _numbered_as_stored(self, prefix: str) -> str:
+        """vLLM numbers an EAGLE draft's blocks after its target's."""
+        draft = get_current_vllm_config().speculative_config
+        if not (draft and draft.method in _EAGLE and draft.draft_model_config.model == self._model):
+            return prefix
+        first = draft.target_model_config.get_total_num_hidden_layers()
+
+        def renumber(block: re.Match[str]) -> str:
+            return str(int(block[0]) - first) if int(block[0]) >= first else block[0]
+
+        return re.sub(r"(?<=\blayers\.)\d+", renumber, prefix, count=1)
 
     def _linear_method(self, layer: LinearBase, prefix: str) -> QuantizeMethodBase:
         from nvfp4_tl.vllm.fp8 import fp8_method

@@ -61,7 +61,8 @@ class Origins:
 
 def _gist(name: str) -> tuple[object, ...]:
     leaf = name.rpartition(".")[2]
-    return *re.findall(r"\b\d+\b", name), _SYNONYMS.get(leaf, leaf), is_tower(name)
+    blocks = re.findall(r"\b\d+\b", name.replace("midlayer", "0"))  # EAGLE3's one block
+    return *blocks, _SYNONYMS.get(leaf, leaf), is_tower(name)
 
 
 class Layers:
