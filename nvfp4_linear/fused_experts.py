@@ -60,8 +60,9 @@ class FusedExperts:
             getattr(module, flag, False) for flag in ("has_post_expert_norm", "_is_expert_parallel")
         ):
             return None
-        activation = activation_of(module)
-        return activation and cls(module, activation, cls.names[-1 - activation.parts :])
+        if (activation := activation_of(module)) is None:
+            return None
+        return cls(module, activation, cls.names[-1 - activation.parts :])
 
     def numbered(self) -> Self:
         """With the names that Mixtral and its kin store."""
@@ -112,7 +113,7 @@ class SplitExperts(nn.Module):
         for expert in range(self.num_experts):
             self.add_module(str(expert), nn.Module())
         for name, matrix, bias in fused.layers():
-            linear = nn.Linear(*matrix.T.shape, bias=False, device="meta")
+            linear = nn.Linear(matrix.shape[1], len(matrix), bias=False, device="meta")
             linear.weight = nn.Parameter(matrix, requires_grad=False)
             if bias is not None:
                 linear.bias = nn.Parameter(bias, requires_grad=False)

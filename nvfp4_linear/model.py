@@ -56,7 +56,7 @@ def quantize_model(
     scales = shared_global_scales(_matrices(root, chosen))
     for name in chosen.aliases:
         choose = choose_expert_backend if name in chosen.experts else choose_backend
-        matrix = next(root.get_submodule(name).parameters())
+        matrix: Tensor = next(root.get_submodule(name).parameters())
         choose(matrix.device, backend, activations, matrix.dtype)
     calibrated = _calibrated(root, chosen, batches) if batches and chosen.aliases else {}
 
@@ -125,7 +125,7 @@ def _experts(
     rounded: Callable[[str, Tensor], NVFP4Weight],
     settings: Mapping[str, str],
 ) -> nn.Module:
-    stored = {}
+    stored: dict[str, Tensor] = {}
     for layer, matrix, bias in fused.layers():
         tensors = rounded(f"{name}.{layer}", matrix).to_stored()
         tensors |= {} if bias is None else {"bias": bias}

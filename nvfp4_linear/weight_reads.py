@@ -50,7 +50,7 @@ def _reads(kind: type, is_strict: bool) -> frozenset[tuple[str, str]]:
 
 def _methods(kind: type) -> dict[str, list[CodeType]]:
     """The code of every method and property, also those that only super() reaches."""
-    methods = defaultdict(list)
+    methods: dict[str, list[CodeType]] = defaultdict(list)
     for base in kind.__mro__:
         for name, member in vars(base).items():
             function = member.fget if isinstance(member, property) else member

@@ -1,4 +1,4 @@
-"""The programs in examples/ and the README's Python run as they stand."""
+"""The programs in examples/ and the Python in the README and docs/library.md run as they stand."""
 
 import contextlib
 import functools
@@ -59,8 +59,22 @@ def test_transformers_and_vllm_continue_a_prompt_alike(run, tmp_path):  # noqa: 
     assert "".join(printed.split()).endswith("".join(expected.split()))  # they differ in spacing
 
 
-def test_the_readmes_python():
+@pytest.mark.skipif(find_spec("diffusers") is None, reason="needs diffusers")
+def test_flux_with_a_lora_matches_its_dequantized_weights(monkeypatch):
+    quick = functools.partial(torch.compile, backend="aot_eager")  # Inductor takes a minute
+    monkeypatch.setattr(torch, "compile", quick)
+    without, compiled = map(float, re.findall(r": (\S+)", printed_by("quantize_flux.py")))
+    assert compiled < (2e-2 if torch.cuda.is_available() else 1e-5) < without
+
+
+def names_after_running(page):
     names = {}
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S):
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S):
         exec(code, names)
-    assert isinstance(names["model"][0], NVFP4Linear)
+    return names
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
+def test_a_pages_python(page, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    assert isinstance(names_after_running(page)["model"][0], NVFP4Linear)

@@ -38,7 +38,8 @@ def calibrate(
     model: nn.Module, linears: Mapping[str, nn.Module], batches: list[Any]
 ) -> dict[str, NVFP4Weight]:
     """The weights of those of `linears` that the batches reach. The model is left as it was."""
-    scales, weights = global_scales(linears), {}
+    scales = global_scales(linears)
+    weights: dict[str, NVFP4Weight] = {}
     with _evaluating(model):
         calls = _count_calls(model, linears.values(), batches)
         reached = {name: each for name, each in linears.items() if any(c[each] for c in calls)}
