@@ -1,4 +1,4 @@
-"""What FP8 activations and the shortlist head cost in accuracy, through the GPU's own kernels.
+"""What FP8 activations and the shortlist head cost in accuracy, through the device's own backend.
 
 python benchmarks/kernel_accuracy.py ORIGINAL QUANTIZED TEXT
 """
@@ -16,6 +16,7 @@ import nvfp4_tl.transformers  # noqa: F401
 from nvfp4_linear import NVFP4Linear, fused_ops
 
 WINDOW = 512
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def kl(expected: Tensor, found: Tensor) -> Tensor:
@@ -27,7 +28,9 @@ def kl(expected: Tensor, found: Tensor) -> Tensor:
 def load(folder: str, activations: str) -> Any:
     config = AutoConfig.from_pretrained(folder)
     config.quantization_config["activations"] = activations
-    return AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=torch.bfloat16).cuda()
+    return AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=torch.bfloat16).to(
+        DEVICE
+    )
 
 
 def report_activations(original: Any, quantized: str, windows: Tensor) -> None:
@@ -56,9 +59,9 @@ def report_shortlist(model: Any, windows: Tensor) -> None:
 @torch.inference_mode()
 def main(original: str, quantized: str, text: Path) -> None:
     tokens = AutoTokenizer.from_pretrained(original)(text.read_text(encoding="utf-8")).input_ids
-    windows = torch.tensor(tokens[: len(tokens) // WINDOW * WINDOW]).view(-1, 1, WINDOW).cuda()
-    print(f"{torch.cuda.get_device_name()}, {windows.numel()} positions")
-    exact = AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32).cuda()
+    windows = torch.tensor(tokens[: len(tokens) // WINDOW * WINDOW]).view(-1, 1, WINDOW).to(DEVICE)
+    print(f"{windows.numel()} positions, on {DEVICE}")
+    exact = AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32).to(DEVICE)
     report_activations(exact, quantized, windows)
     report_shortlist(load(quantized, "a16"), windows)
 

@@ -24,7 +24,7 @@ _library = torch.library.Library("nvfp4_tl", "FRAGMENT")
 _library.define(
     "fused_linear(Tensor x, Tensor weight, Tensor weight_scale, Tensor weight_scale_2, "
     "Tensor? bias, int out_features, str backend, bool batch_invariant, str activations, "
-    "Tensor? upcoming, int steps, Tensor? residual, Tensor? norm_weight, Tensor? squares, "
+    "int steps, Tensor? residual, Tensor? norm_weight, Tensor? squares, "
     "float eps, str kind) -> (Tensor, Tensor, Tensor)"
 )
 _library.define(
@@ -38,7 +38,7 @@ _activation = functools.cache(Activation)
 def _checked_fusion(
     x: Tensor, weight: Tensor, bias: Tensor | None, rows: int, *rest: Any
 ) -> Fusion:
-    upcoming, value, residual, norm_weight, squares, eps, kind = rest
+    value, residual, norm_weight, squares, eps, kind = rest
     ops.check_inputs(x, weight, bias, rows)
     steps, (tokens, columns) = Step(value), x.shape
     expected = []
@@ -57,7 +57,7 @@ def _checked_fusion(
             raise NVFP4Error(
                 f"{steps.name} was given {found}; expected {dtype} {list(shape)} on {x.device}."
             )
-    return Fusion(steps, residual, norm_weight, squares, eps, _activation(kind), upcoming)
+    return Fusion(steps, residual, norm_weight, squares, eps, _activation(kind))
 
 
 def _fused_linear(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:

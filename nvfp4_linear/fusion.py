@@ -42,7 +42,6 @@ class Fusion(NamedTuple):
     squares: Tensor | None = None  # float32 [tokens, K / SQUARES_WIDTH], from the linear before
     eps: float = 0.0
     activation: Activation = Activation()
-    upcoming: Tensor | None = None  # a hint: the prepared `weight` that will be read next
 
     def with_inputs(self, change: Callable[[Tensor], Tensor]) -> "Fusion":
         inputs = {name: getattr(self, name) for name in ("residual", "norm_weight", "squares")}
@@ -64,7 +63,7 @@ def output_width(rows: int, steps: Step) -> int:
 
 
 def fused_linear(linear: Callable[[Tensor], Tensor], x: Tensor, fusion: Fusion) -> Fused:
-    steps, residual, norm_weight, squares, eps, activation, _ = fusion
+    steps, residual, norm_weight, squares, eps, activation = fusion
     new_residual = None
     if Step.ADD_NORM in steps:
         assert residual is not None and norm_weight is not None

@@ -1,11 +1,10 @@
 """The torch custom ops. Compilers see one opaque call, so choices by token count are made inside.
 
     torch.ops.nvfp4_tl.linear(x, *prepared, bias, out_features, backend, batch_invariant=False,
-                              activations="auto", upcoming=None)
+                              activations="auto")
     torch.ops.nvfp4_tl.dequantize(*prepared, out_features, in_features, backend)
 
-`prepared` is the three tensors that the named backend's `prepare` gave. `upcoming` is a hint: the
-prepared `weight` that will be read next.
+`prepared` is the three tensors that the named backend's `prepare` gave.
 """
 
 from collections.abc import Callable
@@ -26,7 +25,6 @@ from torch.overrides import has_torch_function_unary
 
 from nvfp4_linear.backends import BACKENDS, Prepared
 from nvfp4_linear.errors import NVFP4Error
-from nvfp4_linear.fusion import Fusion
 
 INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -35,7 +33,7 @@ _library = torch.library.Library("nvfp4_tl", "DEF")
 _PREPARED = "Tensor weight, Tensor weight_scale, Tensor weight_scale_2"
 _library.define(
     f"linear(Tensor x, {_PREPARED}, Tensor? bias, int out_features, str backend, "
-    'bool batch_invariant=False, str activations="auto", Tensor? upcoming=None) -> Tensor'
+    'bool batch_invariant=False, str activations="auto") -> Tensor'
 )
 _library.define(
     f"dequantize({_PREPARED}, int out_features, int in_features, str backend) -> Tensor"
@@ -88,7 +86,6 @@ def _linear(
     backend: str,
     batch_invariant: bool = False,
     activations: str = "auto",
-    upcoming: Tensor | None = None,
 ) -> Tensor:
     check_inputs(x, weight, bias, out_features)
     if x.numel() == 0 or out_features == 0:
@@ -96,9 +93,6 @@ def _linear(
         return y if bias is None else y.add_(bias)
     prepared = Prepared(weight, weight_scale, weight_scale_2)
     multiply = BACKENDS[backend].linear
-    if upcoming is not None and x.ndim == 2:
-        settings = batch_invariant, activations, Fusion(upcoming=upcoming)
-        return BACKENDS[backend].fused_linear(x, prepared, bias, out_features, *settings).y
     if x.ndim == 2:
         return multiply(x, prepared, bias, out_features, batch_invariant, activations)
     rows = x.reshape(-1, x.shape[-1])
@@ -116,7 +110,6 @@ def _linear_fake(
     backend: str,
     batch_invariant: bool = False,
     activations: str = "auto",
-    upcoming: Tensor | None = None,
 ) -> Tensor:
     check_inputs(x, weight, bias, out_features)
     return x.new_empty(*x.shape[:-1], out_features)

@@ -1,6 +1,5 @@
 """The method that vLLM calls to set up and run one NVFP4 linear or output head."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -31,8 +30,6 @@ from nvfp4_tl.vllm_internals import (
     replace_parameter,
 )
 
-_last_built: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()  # by model
-
 
 @register_weight_loader_v2_supported_method
 class NVFP4LinearMethod(LinearMethodBase):
@@ -50,11 +47,6 @@ class NVFP4LinearMethod(LinearMethodBase):
         self.is_bypassed = bypasses_loaders(vllm_config)
         self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
         self.scale_shape: torch.Size | None = None  # of the global scale, once loaded
-        self.upcoming: nn.Module | None = None  # the linear that most likely runs next
-        offload = vllm_config.offload_config
-        self.is_offloaded = (
-            offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0
-        )
         if settings.fuse:
             fusion.install(self.compilation_config)
 
@@ -74,10 +66,6 @@ class NVFP4LinearMethod(LinearMethodBase):
         self.out_features = shard.rows
         is_halved = len(output_partition_sizes) == 2 and len(set(output_partition_sizes)) == 1
         self.is_gated = self.settings.fuse and is_halved
-        if self.settings.fuse and not self.is_offloaded and isinstance(layer, LinearBase):
-            if (previous := _last_built.get(layer.quant_config)) and (method := previous()):
-                method.upcoming = layer
-            _last_built[layer.quant_config] = weakref.ref(self)
 
     def process_weights_after_loading(self, layer: LinearBase) -> None:
         if getattr(layer, PROCESSED, False):
@@ -115,7 +103,6 @@ class NVFP4LinearMethod(LinearMethodBase):
         )
 
     def apply(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        upcoming = getattr(self.upcoming, "weight", None)  # absent or elsewhere while it loads
         return ops.linear(
             x,
             layer.weight,
@@ -126,7 +113,6 @@ class NVFP4LinearMethod(LinearMethodBase):
             self.backend_name,
             self.batch_invariant,
             self.settings.activations,
-            upcoming if upcoming is not None and upcoming.device == x.device else None,
         )
 
     def _shaped_as_before(self, weight: NVFP4Weight, name: str) -> NVFP4Weight:

@@ -59,10 +59,6 @@ __device__ __forceinline__ void prefetch_line(const void *address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
-__device__ __forceinline__ void prefetch(const void *address, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-}
-
 // A warp prefetches `count` runs of `kBytes`, one every `kClocks`, until `barrier` ends its first
 // phase. If its lanes could part ways here, ptxas would use no uniform registers afterwards.
 template <int kBytes, int kClocks>

@@ -57,7 +57,6 @@ from nvfp4_linear.backends.hopper.tiling import (
 
 PRELUDE = prelude(E4M3_HEADER, Path(__file__).with_suffix(".cuh"))
 _ATOM_CLOCKS = 130  # a little less than an H100's memory takes to bring each SM an atom
-_PREFETCH_ATOMS = 4  # that one thread asks for at a time
 _RUNS = 3  # a TMA box is at most 256 elements wide, so an atom is moved as three runs
 
 
@@ -67,7 +66,6 @@ def program(tiling: HopperTiling, dtype: str, arch: str) -> PrimFunc:
     down, across, exponents, parts = T.dynamic("down, across, exponents, parts")
     scales, biases, groups, slots, watched = T.dynamic("scales, biases, groups, slots, watched")
     scaled, terms, added, width, strips = T.dynamic("scaled, terms, added, width, strips")
-    next_down, next_across = T.dynamic("next_down, next_across")
 
     @T.prim_func
     def nvfp4_linear(
@@ -99,8 +97,6 @@ def program(tiling: HopperTiling, dtype: str, arch: str) -> PrimFunc:
         NormWeight: T.Tensor((width,), dtype),
         NewResidual: T.Tensor((added, width), dtype),
         eps: T.float32,
-        Upcoming: T.Tensor((next_down, next_across, ATOM_WORDS), T.int32),
-        upcoming_atoms: T.int32,
     ) -> None:
         with T.Kernel(workers, threads=tiling.threads, prelude=PRELUDE) as block:
             gate = epilogue.Gate(gate_limit, up_limit, linear, cubic, offset)
@@ -121,8 +117,6 @@ def program(tiling: HopperTiling, dtype: str, arch: str) -> PrimFunc:
                     T.dec_max_nreg(tiling.producer_registers)
                 if warp == tiling.consumers // WARP:
                     produce(tiling, stages, scheduler, X, W)
-                    first = thread % WARP * workers + block
-                    prefetch_strips(Upcoming, upcoming_atoms, first, WARP * workers)
                 else:
                     T.pdl_sync()
                     T.pdl_trigger()  # the next kernel may now set up on SMs as they come free
@@ -206,18 +200,6 @@ def prefetch_first_tile(
     if strip < W.shape[0]:
         paced = f"prefetch_paced<{ATOM_BYTES}, {_ATOM_CLOCKS * tiling.row_groups}>"
         call(paced, T.access_ptr(W[strip, first, 0], "r"), count, pipeline.full(0))
-
-
-@T.macro
-def prefetch_strips(W: Buffer, atoms: PrimExpr, first: PrimExpr, stride: PrimExpr) -> None:
-    """Ask L2 for the first `atoms` of every strip. `stride` threads share the requests."""
-    request = once(first)
-    while request < W.shape[0] * T.ceildiv(atoms, _PREFETCH_ATOMS):
-        run = once(T.truncdiv(request, W.shape[0]))
-        strip, atom = request - run * W.shape[0], run * _PREFETCH_ATOMS
-        size = T.min(atoms - atom, _PREFETCH_ATOMS) * ATOM_BYTES
-        call("prefetch", T.access_ptr(W[strip, atom, 0], "r"), size)
-        request += stride
 
 
 @T.macro

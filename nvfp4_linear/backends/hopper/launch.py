@@ -10,12 +10,9 @@ from torch import Tensor
 from nvfp4_linear.backends.cuda.fp8 import QuantizingKernels
 from nvfp4_linear.backends.cuda.launch import Kernels, Routing, empty, norm_arguments
 from nvfp4_linear.backends.cuda.schedule import ceildiv
-from nvfp4_linear.backends.hopper.layout import ATOM_BYTES, ATOM_WORDS
 from nvfp4_linear.fusion import SQUARES_WIDTH, UNFUSED, Fusion, Step
 from nvfp4_linear.moe.activation import Activation
 from nvfp4_linear.weight import Prepared
-
-UPCOMING_BYTES = 10 << 20  # of the next linear's weights, asked for at the end of a multiply
 
 
 class HopperKernels(Kernels):
@@ -25,8 +22,7 @@ class HopperKernels(Kernels):
         experts = super().options() | {"top": 0, "groups_are_ready": 0}
         no_floats = self.absent(torch.float32, 0)
         epilogue = {"TokenScale": no_floats, "Squares": no_floats, "steps": 0} | _gate(Activation())
-        upcoming = {"Upcoming": self.absent(torch.int32, 0, ATOM_WORDS), "upcoming_atoms": 0}
-        return experts | epilogue | self.no_norm() | upcoming
+        return experts | epilogue | self.no_norm()
 
     @classmethod
     def fuses(cls, fusion: Fusion, dtype: torch.dtype, prepared: Prepared, columns: int) -> bool:
@@ -46,7 +42,7 @@ class HopperKernels(Kernels):
             options |= {"Groups": routing.groups, "top": routing.top}
             options["groups_are_ready"] = int(routing.is_ready)
         if fusion is not UNFUSED:
-            options |= {"steps": fusion.steps.value} | _prefetch(fusion.upcoming)
+            options["steps"] = fusion.steps.value
             if Step.ACTIVATE in fusion.steps:
                 options |= _gate(fusion.activation)
             if Step.ADD in fusion.steps:
@@ -59,16 +55,6 @@ class HopperKernels(Kernels):
 
 class FP8Kernels(QuantizingKernels, HopperKernels):
     on_hopper = True
-
-
-def _prefetch(weight: Tensor | None) -> dict[str, Any]:
-    if weight is None or weight.shape[2:] != (ATOM_WORDS,) or not weight.numel():
-        return {}
-    strips, across, _ = weight.shape
-    return {
-        "Upcoming": weight,
-        "upcoming_atoms": min(across, UPCOMING_BYTES // (strips * ATOM_BYTES)),
-    }
 
 
 @functools.cache

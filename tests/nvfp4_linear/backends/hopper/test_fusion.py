@@ -31,8 +31,7 @@ def fusion_for(case, steps, activation=Activation()):  # noqa: B008
     width = rows if Step.ADD in steps else columns
     residual, weight = torch.randn(tokens, width).to(case.x), torch.randn(width).to(case.x)
     squares = torch.rand(tokens, -(-columns // 64), device="cuda") * 1e4
-    upcoming = HOPPER.prepare(case.weight).weight
-    return Fusion(steps, residual, weight, squares, 1e-5, activation, upcoming)
+    return Fusion(steps, residual, weight, squares, 1e-5, activation)
 
 
 def through(backend, case, fusion, batch_invariant=False):
