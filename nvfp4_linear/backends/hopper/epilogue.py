@@ -160,13 +160,13 @@ def load_row_terms(
     work: WorkTile,
     loader: PrimExpr,
 ) -> None:
-    Exponents, Scale, Bias, _, gain = out.inputs
+    Exponents, Scale, Bias = out.inputs[:3]
     for i in T.serial(loader, tiling.block_n, _LOADERS):
         row = work.row + i
         stored_row = T.Select(out.is_gated, row % 2 * (scheduler.rows // 2) + row // 2, row)
         at = once(work.expert * scheduler.rows + stored_row)
         scale, bias = row_terms(at, Scale, Bias)
-        factor = T.alloc_var(T.float32, init=gain)
+        factor = T.alloc_var(T.float32, init=out.inputs.gain)
         if isinstance(tiling, FP8Tiling):
             last = Exponents.shape[0] * Exponents.shape[1] - 1
             exponent = T.cast(Exponents[0, T.min(at, last)], T.int32)
