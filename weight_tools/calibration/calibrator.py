@@ -1,6 +1,7 @@
 """The original model, ready to run; the text to run it on; and what can be learnt from the two."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 
 from nvfp4_linear.checkpoint.base import Format
@@ -26,11 +27,12 @@ class Calibrator:
         path: Path | None,
         tokens: int | None,
         seed: int,
+        columns: Sequence[str] = (),
     ) -> None:
         model = Model(Weights.of_original(original, reader), device)
         tokens = tokens or min(TOKENS_PER_CHANNEL * model.hidden_size, MOST_TOKENS)
         self._streamer = Streamer(model)
-        self.windows = text_windows(model, path, tokens, seed, "--calibration")
+        self.windows = text_windows(model, path, tokens, seed, "--calibration", columns)
         # Each device samples its own text from a seed, and any of those may finish another's work.
         content = self.windows.tolist() if path else [seed, *self.windows.shape]
         self.text_name = hashlib.sha256(str(content).encode()).hexdigest()

@@ -1,16 +1,11 @@
-"""Read plain text, JSON Lines or JSON, in the shapes that data sets are commonly saved in."""
+"""The texts and chats in a data set's records, in the shapes that they commonly have."""
 
-import gzip
-import io
-import itertools
-import json
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from nvfp4_linear.errors import NVFP4Error
-from weight_tools.storage.files import as_text
+from weight_tools.calibration.records import REMEDY, parsed, read_records
 
 Chat = list[dict[str, str]]  # messages, each with a role and its content
 Document = str | Chat
@@ -24,52 +19,63 @@ _TURN_KEYS = {
     "assistant": ("output", "response", "completion", "answer", "solution", "chosen"),
 }
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
-_REMEDY = 'Give UTF-8 text, or JSON Lines with "text" or "messages" in each line.'
+_KNOWN_KEYS = {*_TEXT_KEYS, *_CHAT_KEYS, *(key for keys in _TURN_KEYS.values() for key in keys)}
+_NAME_IT = "Name the column to read with --column, or a prompt's and an answer's with two."
 
 
-def read_documents(path: Path, characters: int) -> list[Document]:
-    """The documents at the start of a file: about `characters` of them, if it has so many."""
+def read_documents(source: Path, characters: int, columns: Sequence[str] = ()) -> list[Document]:
+    """The documents at the start of `source`: about `characters` of them, if it has so many."""
     documents, size = [], 0
-    try:
-        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
-            for document in _documents(path, as_text(file), characters):
+    for place, value in read_records(source, characters):
+        for where, record in _entries(place, value, columns):
+            document = _chosen(record, where, columns) if columns else _document(record, where)
+            if document and str(document).strip():
                 documents.append(document)
-                if (size := size + len(str(document))) >= characters:
-                    break
-    except (UnicodeError, EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise NVFP4Error(f"{path} cannot be read as text ({error}). {_REMEDY}") from None
-    except OSError as error:
-        raise NVFP4Error(f"{path} cannot be read: {error.strerror}. Name a text file.") from None
-    if not (documents := [each for each in documents if each and str(each).strip()]):
-        raise NVFP4Error(f"{path} holds no text. {_REMEDY}")
+            if (size := size + max(len(str(document)), 1)) >= characters:
+                break
+        if size >= characters:
+            break
+    if not documents:
+        raise NVFP4Error(f"{source} holds no text. {REMEDY}")
     return documents
 
 
-def _documents(path: Path, file: TextIO, characters: int) -> Iterator[Document]:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    head = file.read(characters)
-    if "\0" in head:
-        raise NVFP4Error(f"{path} is a binary file. {_REMEDY}")
-    first_line = head.lstrip().partition("\n")[0]
-    is_lines = isinstance(_parsed(first_line), dict)
-    if suffix == ".json" and (whole := _parsed(head := head + file.read())) is not None:
-        records = whole if isinstance(whole, list) and not _is_chat(whole) else [whole]
-        yield from (_document(r, f"{path}, entry {at}") for at, r in enumerate(records, 1))
-    elif is_lines or suffix in (".json", ".jsonl", ".ndjson"):
-        lines = itertools.chain(io.StringIO(head + file.readline()), file)
-        for at, line in enumerate(lines, 1):
-            if line.strip():
-                yield _document(_parsed(line), f"{path}, line {at}")
+def _entries(place: str, value: Any, columns: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    """A JSON value may be one record, or a table: an array, bare or under a key, or its columns."""
+    if isinstance(value, dict):
+        lists = {k: v for k, v in value.items() if isinstance(v, list) and not _is_chat(v)}
+        wanted = value.keys() & (columns or _KNOWN_KEYS)
+        tables = [each for each in lists.values() if isinstance(each[0], dict)]
+        if not wanted and len(tables) == 1:
+            value = tables[0]
+        elif wanted and len(lists) == len(value) and len(set(map(len, lists.values()))) == 1:
+            value = [
+                dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)
+            ]
+    if isinstance(value, list) and not _is_chat(value):
+        yield from ((f"{place}, entry {at}", record) for at, record in enumerate(value, 1))
     else:
-        yield head
+        yield place, value
 
 
-def _parsed(text: str) -> Any:
-    """None for what is not JSON."""
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None
+def _chosen(record: Any, place: str, columns: Sequence[str]) -> Document:
+    """One column is the document. Several are the turns of a user and an assistant."""
+    if not isinstance(record, dict):
+        raise NVFP4Error(f"{place} has no columns. Drop --column.")
+    chat: Chat = []
+    for turn, column in enumerate(columns):
+        if column not in record:
+            raise NVFP4Error(f"{place} has no column {column!r}, but {list(record)}. {_NAME_IT}")
+        if (messages := _messages(value := record[column])) is not None:
+            chat += messages
+        elif not isinstance(value, str | None):
+            found = type(value).__name__
+            raise NVFP4Error(f"{place} has {found} in {column!r}, not text or messages. {_NAME_IT}")
+        elif len(columns) == 1:
+            return value or ""
+        elif value:
+            chat.append({"role": "assistant" if turn % 2 else "user", "content": value})
+    return chat
 
 
 def _document(record: Any, place: str) -> Document:
@@ -78,16 +84,32 @@ def _document(record: Any, place: str) -> Document:
     if _is_chat(record):
         return _chat(record)
     if not isinstance(record, dict):
-        raise NVFP4Error(f"{place} is not a JSON object, string or list of messages. {_REMEDY}")
+        raise NVFP4Error(f"{place} is not a JSON object, string or list of messages. {REMEDY}")
+    fields = {key.lower(): value for key, value in record.items()} | record
     for key in _CHAT_KEYS:
-        if _is_chat(record.get(key)):
-            return _chat(record[key])
+        if (messages := _messages(fields.get(key))) is not None:
+            return messages
     for key in _TEXT_KEYS:
-        if isinstance(record.get(key), str):
-            return record[key]
-    if chat := _exchange(record):
-        return chat
-    raise NVFP4Error(f"{place} has no text in its fields {list(record)}. {_REMEDY}")
+        if isinstance(fields.get(key), str):
+            return fields[key]
+    chat, known = _exchange(fields), fields.keys() & _KNOWN_KEYS
+    if not chat and (not known or any(fields[key] for key in known)):
+        raise NVFP4Error(f"{place} has no text in its fields {list(record)}. {_NAME_IT}")
+    if not all(known & {*_TURN_KEYS[role]} for role in ("user", "assistant")):
+        taken = sum(len(message["content"]) for message in chat)
+        for key, value in record.items():  # the other side may be there under an unknown name
+            is_prose = isinstance(value, str) and (" " in value or not value.isascii())
+            if chat and is_prose and key.lower() not in known and len(value) > taken:
+                raise NVFP4Error(
+                    f"{place} has more text in {key!r} than in {sorted(known)}. {_NAME_IT}"
+                )
+    return chat
+
+
+def _messages(value: Any) -> Chat | None:
+    """None for what is no chat. A table's cell holds one as JSON."""
+    value = parsed(value) if isinstance(value, str) else value
+    return _chat(value) if _is_chat(value) else None
 
 
 def _is_chat(value: Any) -> bool:
@@ -104,6 +126,8 @@ def _chat(messages: list[dict[str, Any]]) -> Chat:
         content = message.get("content") or message.get("value")
         parts = content if isinstance(content, list) else [content]
         texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+        if isinstance(thought := message.get("reasoning_content"), str) and thought:
+            texts.insert(0, f"<think>\n{thought}\n</think>\n")
         if text := "\n".join(each for each in texts if isinstance(each, str)):
             chat.append({"role": _ROLES.get(role, role), "content": text})
     return chat

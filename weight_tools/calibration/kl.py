@@ -55,7 +55,12 @@ class Report:
 
 
 def evaluate_checkpoint(
-    original: str, quantized: str, text: Path | None, tokens: int, settings: Sequence[str]
+    original: str,
+    quantized: str,
+    text: Path | None,
+    tokens: int,
+    settings: Sequence[str],
+    columns: Sequence[str] = (),
 ) -> Report:
     """`original` and `quantized` are folders or hub names."""
     original_weights = _original_weights(Source.find(original))
@@ -66,7 +71,7 @@ def evaluate_checkpoint(
     device = best_device()
     with explaining_gpu_failures("evaluate"):
         first = Streamer(Model(original_weights, device))
-        windows = text_windows(first.model, text, tokens, TEXT_SEED, "--text")
+        windows = text_windows(first.model, text, tokens, TEXT_SEED, "--text", columns)
         second = Streamer(Model(quantized_weights, device))
         perplexity, scores = _measure(first, second, windows, settings, checkpoint)
     return Report(

@@ -5,6 +5,7 @@ has a chat template, the rest start where a user would speak, so that it writes 
 """
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
@@ -31,8 +32,15 @@ BATCH_PIECES = 64
 HEADROOM = 1.25  # over the weights, for the KV cache and the activations
 
 
-def text_windows(model: Model, path: Path | None, tokens: int, seed: int, option: str) -> Tensor:
-    """[windows, length] tokens from a file, or else written by the model from `seed`.
+def text_windows(
+    model: Model,
+    path: Path | None,
+    tokens: int,
+    seed: int,
+    option: str,
+    columns: Sequence[str] = (),
+) -> Tensor:
+    """[windows, length] tokens from a data set, or else written by the model from `seed`.
 
     A file may give fewer than `tokens`. `option` is the one that names a file, for errors.
     """
@@ -43,7 +51,7 @@ def text_windows(model: Model, path: Path | None, tokens: int, seed: int, option
         _check_room_for_states(model, count * length)
         windows = _write_text(model, tokenizer, count, body, seed, option)
     else:
-        windows = _read_text(path, tokenizer, count, body)
+        windows = _read_text(path, columns, tokenizer, count, body)
         _check_room_for_states(model, windows.numel())
     if (largest := int(windows.max())) >= model.vocabulary:
         raise NVFP4Error(
@@ -72,9 +80,12 @@ def _check_room_for_states(model: Model, tokens: int) -> None:
         )
 
 
-def _read_text(path: Path, tokenizer: Tokenizer, count: int, length: int) -> Tensor:
+def _read_text(
+    path: Path, columns: Sequence[str], tokenizer: Tokenizer, count: int, length: int
+) -> Tensor:
     """Join the documents, cut them into windows, and take `count` of those at even steps."""
-    documents = read_documents(path, min(count * length * CHARACTERS_PER_TOKEN, MOST_CHARACTERS))
+    characters = min(count * length * CHARACTERS_PER_TOKEN, MOST_CHARACTERS)
+    documents = read_documents(path, characters, columns)
     tokens = torch.tensor([token for each in documents for token in tokenizer.encode(each)])
     if len(tokens) < FEWEST_TOKENS:
         raise NVFP4Error(

@@ -21,6 +21,14 @@ _PICTURES = ".png", ".svg", ".pdf"
 Checkpoint = Annotated[
     str, typer.Argument(metavar="PATH", help="An NVFP4 checkpoint: a folder or a hub name.")
 ]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--column",
+        metavar="NAME",
+        help="The column that holds the text. Give two for a prompt and its answer.",
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Print the plan and the output's size; write nothing.")
@@ -79,6 +87,18 @@ def check_tokens(option: str, tokens: int | None) -> None:
 
     if tokens and tokens > MOST_TOKENS:
         raise NVFP4Error(f"{option} is above the limit of {MOST_TOKENS:,}. Ask for fewer.")
+
+
+def check_text(option: str, source: Path | None, columns: list[str] | None) -> None:
+    """Refuse now what would otherwise fail once the model has been fetched and read."""
+    from nvfp4_linear.errors import NVFP4Error
+
+    if columns and source is None:
+        raise NVFP4Error(f"--column needs a data set. Name one with {option}.")
+    if source is not None:
+        from weight_tools.calibration.records import is_on_hub
+
+        is_on_hub(source)
 
 
 def check_plot_path(path: Path) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from weight_tools.commands.common import AsJson, check_tokens, row, show
+from weight_tools.commands.common import AsJson, Columns, check_text, check_tokens, row, show
 
 if TYPE_CHECKING:
     from weight_tools.calibration.kl import Report
@@ -30,9 +30,11 @@ def evaluate(
     text: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE", help="Plain text or JSON Lines.  [default: the original writes some]"
+            metavar="FILE",
+            help="A file, a folder or a data set on the hub.  [default: the original writes some]",
         ),
     ] = None,
+    columns: Columns = None,
     tokens: Annotated[int, typer.Option(min=16, help="How much of the text to use.")] = 8192,
     activations: Annotated[
         list[Activations] | None,
@@ -42,10 +44,11 @@ def evaluate(
 ) -> None:
     """Measure KL, top-1 agreement and perplexity against the original model."""
     check_tokens("--tokens", tokens)
+    check_text("--text", text, columns)
     from weight_tools.calibration.kl import evaluate_checkpoint
 
     settings = [each.value for each in Activations if not activations or each in activations]
-    report = evaluate_checkpoint(original, quantized, text, tokens, settings)
+    report = evaluate_checkpoint(original, quantized, text, tokens, settings, columns or ())
     show(as_json, asdict(report), _table(report))
 
 

@@ -11,8 +11,10 @@ import typer
 
 from weight_tools.commands.common import (
     AsJson,
+    Columns,
     DryRun,
     Overwrite,
+    check_text,
     check_tokens,
     left_alone_rows,
     outcome_rows,
@@ -57,11 +59,11 @@ def quantize(
         Path | None,
         typer.Option(
             metavar="TEXT",
-            exists=True,
-            dir_okay=False,
-            help="Plain text or JSON Lines to run the model on.  [default: the model writes some]",
+            help="A file, a folder or a data set on the hub to run the model on.  "
+            "[default: the model writes some]",
         ),
     ] = None,
+    columns: Columns = None,
     calibration_tokens: Annotated[
         int | None,
         typer.Option(
@@ -95,6 +97,7 @@ def quantize(
 ) -> None:
     """Quantize a model's linear layers to NVFP4."""
     check_tokens("--calibration-tokens", calibration_tokens)
+    check_text("--calibration", calibration, columns)
     from weight_tools.rewrite.from_floats import Text, quantize_checkpoint
 
     report = quantize_checkpoint(
@@ -103,7 +106,7 @@ def quantize(
         method.value,
         ignore or [],
         format_name=format_name.value,
-        text=Text(calibration, calibration_tokens, seed),
+        text=Text(calibration, calibration_tokens, seed, tuple(columns or ())),
         keep_sensitive=keep_sensitive,
         overwrite=overwrite,
         dry_run=dry_run,

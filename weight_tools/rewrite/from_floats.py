@@ -55,6 +55,7 @@ class Text(NamedTuple):
     path: Path | None = None  # None: the model writes the text, from `seed`
     tokens: int | None = None  # None: as many as suit the model
     seed: int = 0
+    columns: tuple[str, ...] = ()  # none: those with the usual names
 
 
 OWN_TEXT = Text()

@@ -15,7 +15,7 @@ MAX_JSON_BYTES = 10**8  # safetensors' own limit on a header; at 100 bytes a ten
 MAX_JSON_DEPTH = 64
 
 _REMEDY = "No model needs that: fetch it again, from a source that you trust."
-_LFS_SIGNATURE = b"version https://git-lfs"
+LFS_SIGNATURE = b"version https://git-lfs"
 
 
 class TransientError(NVFP4Error):
@@ -89,12 +89,12 @@ def require_file(path: Path) -> None:
         )
     try:
         with path.open("rb") as file:
-            start = file.read(len(_LFS_SIGNATURE))
+            start = file.read(len(LFS_SIGNATURE))
     except OSError as error:
         raise NVFP4Error(
             f"{path} cannot be read: {error.strerror}. Check its permissions and its disk."
         ) from None
-    if start == _LFS_SIGNATURE:
+    if start == LFS_SIGNATURE:
         raise NVFP4Error(
             f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its "
             "folder, or give the model's hub name."

@@ -1,6 +1,8 @@
 import gzip
 import json
+from pathlib import Path
 
+import datasets
 import pytest
 
 from nvfp4_linear.errors import NVFP4Error
@@ -8,6 +10,8 @@ from weight_tools.calibration.documents import read_documents
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
 PARTS = [{"type": "image_url"}, {"type": "text", "text": "Hi"}]
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:aa\nsize 12\n"
+TEXTS = ['One, "two";\nthree', None, "Café"]
 CALL = {"role": "assistant", "content": None, "tool_calls": []}
 
 
@@ -60,13 +64,24 @@ def test_only_the_start_of_a_large_file_is_read(tmp_path):
     (tmp_path / "b.jsonl").write_text('{"text": "0123456789"}\n' * 100 + "broken")
     assert read_documents(tmp_path / "a.txt", 30) == ["a" * 30]
     assert read_documents(tmp_path / "b.jsonl", 30) == ["0123456789"] * 3
+    lines = gzip.compress(b'{"text": "0123456789"}\n' * 10**5)
+    (tmp_path / "c.json.gz").write_bytes(lines[:-20])  # its end would be refused
+    assert read_documents(tmp_path / "c.json.gz", 30) == ["0123456789"] * 3
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("a.txt", b" \n", "holds no text"),
-        ("a.parquet", b"PAR1\0\0", "is a binary file"),
+        ("a.bin", b"PAR1\0\0", "is a binary file"),
+        ("a.parquet", b"PAR1\0\0", "data set .* cannot be read"),
+        ("a.txt", POINTER, "Git LFS pointer"),
+        ("a.parquet", POINTER, "Git LFS pointer"),
+        ("a.csv", b"id,review\n1,Good", r"fields \['id', 'review'\].*--column"),
+        ("a.csv", b"id,text\n1,Yes, and no", "line 2 is not valid CSV .3 fields"),
+        ("a.csv", b'id,text\n1,"Yes\n2,No', "not valid CSV"),
+        ("a.json", b'[\n{"text": "a"},\n', "not valid JSON"),
+        ("a.jsonl", b'{"problem": "Why?", "proof": "It is so."}', "more text in 'proof'"),
         ("a.txt", b"caf\xe9 au lait", "cannot be read as text"),
         ("a.txt.gz", b"plain", "cannot be read as text"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2 is not a JSON object"),
@@ -79,3 +94,50 @@ def test_refusals(tmp_path, name, content, message):
         (tmp_path / name).write_bytes(content)
     with pytest.raises(NVFP4Error, match=message):
         read_documents(tmp_path / name, 1000)
+
+
+def test_a_table_gives_the_same_texts_however_it_is_saved(tmp_path):
+    table = datasets.Dataset.from_dict({"url": ["http://x"] * 3, "text": TEXTS})
+    frame, rows = table.to_pandas(), table.to_list()
+    frame.to_csv(tmp_path / "a.csv.gz")
+    frame.to_csv(tmp_path / "b.csv", sep=";", encoding="utf-8-sig", lineterminator="\r\n")
+    frame.rename(columns=str.title).to_csv(tmp_path / "c.tsv", sep="\t", encoding="utf-16")
+    frame.to_parquet(tmp_path / "d [1].parquet")
+    (tmp_path / "array.jsonl").write_text(json.dumps(rows))
+    (tmp_path / "wrapped.json").write_text(json.dumps({"version": 1, "data": rows}, indent=1))
+    (tmp_path / "columns.json").write_text(json.dumps(table.to_dict()))
+    table.save_to_disk(tmp_path / "saved")
+    (tmp_path / "clone").mkdir()
+    frame.to_parquet(tmp_path / "clone/train.parquet")
+    frame[:1].to_parquet(tmp_path / "clone/test.parquet")
+    for path in [*tmp_path.iterdir(), *tmp_path.glob("saved/*.arrow")]:
+        assert read_documents(path, 1000) == [TEXTS[0], TEXTS[2]], path
+
+
+def test_columns_are_chosen_by_name(tmp_path):
+    record = {"text": "other", "q": "Hi", "a": "Yes", "turns": json.dumps(CHAT), "id": 1}
+    (path := tmp_path / "a.jsonl").write_text(json.dumps(record))
+    assert read_documents(path, 1000, ["a"]) == ["Yes"]
+    assert read_documents(path, 1000, ["q", "a"]) == read_documents(path, 1000, ["turns"]) == [CHAT]
+    for column, message in ("b", "no column 'b', but .'text', 'q'"), ("id", "has int in 'id'"):
+        with pytest.raises(NVFP4Error, match=message):
+            read_documents(path, 1000, [column])
+
+
+def test_reasoning_is_kept(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text(json.dumps([CHAT[1] | {"reasoning_content": "Hm"}]))
+    assert read_documents(path, 1000)[0][0]["content"] == "<think>\nHm\n</think>\n\nYes"
+
+
+def test_a_hub_name_is_streamed_only_as_far_as_needed(work, monkeypatch):
+    def load_dataset(name, config, streaming, cache_dir):
+        assert (name, config, streaming) == ("owner/name", "en", True)
+        rows = datasets.Dataset.from_dict({"messages": [CHAT, None], "other": [None, "unread"]})
+        return dict.fromkeys(["train_sft", "test_sft"], rows.to_iterable_dataset())
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    assert read_documents(Path("owner/name:en:test_sft"), 10) == [CHAT]
+    with pytest.raises(NVFP4Error, match="no split 'train', but train_sft, test_sft"):
+        read_documents(Path("owner/name:en"), 10)
+    with pytest.raises(NVFP4Error, match="No such file"):
+        read_documents(Path("owner/name.jsonl"), 10)

@@ -144,3 +144,14 @@ def test_only_running_the_model_needs_transformers(source):
     command = [sys.executable, "-c", script, "quantize", source, *GPTQ[:2]]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.stderr.startswith("error: This command runs the model, which needs transformers")
+
+
+def test_a_named_column_calibrates_as_its_text_does(quantize, refusal, run, work):
+    write_tiny(work / "tiny", num_hidden_layers=1)
+    (work / "a.csv").write_text(f"id,review\n1,{(work / 'text.txt').read_text()}\n")
+    quantize("tiny", "-o", "text", *GPTQ)
+    quantize("tiny", "-o", "table", *GPTQ, "--calibration", "a.csv", "--column", "review")
+    assert contents(work / "text") == contents(work / "table")
+    table = "--text", "a.csv", "--column", "review", "--tokens", 64
+    assert run("eval", "tiny", "table", *table).status == 0
+    assert "--column needs a data set" in refusal("tiny", *GPTQ[:2], "--column", "review")
