@@ -4,8 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-# transformers' layer for GPT-2, which is a linear with its weight transposed.
-_CONV1D = "transformers.pytorch_utils", "Conv1D"
+# transformers' own ways to write x W^T + bias. The first, GPT-2's, holds W transposed.
+_TWINS = {
+    ("transformers.pytorch_utils", "Conv1D"),
+    ("transformers.models.falcon.modeling_falcon", "FalconLinear"),
+}
 _MODULE_STATE = frozenset(vars(nn.Module()))
 _SIZES = frozenset({"in_features", "out_features"})
 _HOOKS = [name for name in _MODULE_STATE if name.endswith("_hooks")]
@@ -82,4 +85,4 @@ def carry_over(linear: nn.Module, layer: nn.Module) -> None:
 
 def _linear_class(module: nn.Module) -> type | None:
     bases = type(module).__mro__
-    return next((c for c in bases if c is nn.Linear or (c.__module__, c.__name__) == _CONV1D), None)
+    return next((c for c in bases if c is nn.Linear or (c.__module__, c.__name__) in _TWINS), None)

@@ -18,6 +18,7 @@ from nvfp4_linear.errors import NVFP4Error
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 # Tensors that state_dict() leaves out. Engines would take a *.safetensors for more weights.
 UNLISTED = "non_persistent.tensors"
+_WRITER = "nvfp4_tl.writer"  # a note in the weights' header
 _MAPPED_BYTES = 2**22  # an open file's pages count as memory, so it is closed after this many
 
 
@@ -71,9 +72,8 @@ def check_writable(folder: Path) -> None:
     """Only what `write_folder` wrote is ever replaced."""
     if folder.exists() and not folder.is_dir():
         raise NVFP4Error(f"{folder} is a file; give a folder.")
-    has_model = (folder / CONFIG).exists() or (folder / WEIGHTS).exists()
-    is_ours = (folder / CONFIG).is_file() and _is_ours(_read_json(folder / CONFIG))
-    if (has_model and not is_ours) or (folder / INDEX).exists():
+    has_model = any((folder / name).exists() for name in (CONFIG, WEIGHTS, INDEX))
+    if has_model and not _was_saved(folder / WEIGHTS):
         raise NVFP4Error(f"{folder} holds another model, which would be lost. Give a new folder.")
 
 
@@ -89,7 +89,7 @@ def write_folder(
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
         draft = Path(scratch)
         (draft / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="ascii")
-        save_file(state, draft / WEIGHTS, {"format": "pt"} | notes)
+        save_file(state, draft / WEIGHTS, {"format": "pt", _WRITER: "save"} | notes)
         if unlisted:
             save_file(unlisted, draft / UNLISTED)
         mode = (draft / CONFIG).stat().st_mode  # safetensors lets only the owner read its files
@@ -97,6 +97,13 @@ def write_folder(
         for file in sorted(draft.iterdir()):
             file.chmod(mode)
             file.replace(folder / file.name)
+
+
+def _was_saved(weights: Path) -> bool:
+    try:
+        return _WRITER in Tensors([weights]).notes
+    except NVFP4Error:
+        return False
 
 
 def _is_ours(config: Mapping[str, Any]) -> bool:

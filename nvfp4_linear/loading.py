@@ -151,7 +151,8 @@ class _Loader:
                     f"{name} is on the meta device, and {self._folder} has no values for it. Build "
                     "the model under accelerate.init_empty_weights(), which keeps such tensors."
                 )
-            found.append((module, leaf, values.to(self._place(own))))
+            is_buffer = leaf in module._buffers  # .to() would leave an attribute on the CPU too
+            found.append((module, leaf, values.to(self._place(own)) if is_buffer else values))
         return found
 
     def _linear(self, linear: Any, start: str, settings: Mapping[str, str]) -> nn.Module:

@@ -7,9 +7,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from nvfp4_linear import pretrained
+from nvfp4_linear.checkpoint.headers import DTYPES
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.folder import check_writable, write_folder
 from nvfp4_linear.layer import QuantizedLayer
@@ -32,8 +34,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
     first: dict[int, str] = {}
     for name, tensor in state.items():
-        if not isinstance(tensor, Tensor) or tensor.is_meta:
-            found = "on the meta device" if isinstance(tensor, Tensor) else "not a tensor"
+        if found := _objection(tensor):
             raise NVFP4Error(f"{name} is {found}, so it cannot be saved. Load or remove it first.")
         if isinstance(tensor, nn.Parameter) and tensor.ndim > 1:
             first.setdefault(id(tensor), name)
@@ -43,7 +44,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         notes[ACTIVATIONS] = json.dumps({name: x.activations for name, x in layers.items()})
 
     listed = {name: tensor for name, tensor in state.items() if name not in tied}
-    unlisted = {name: t for name, _, _, t in unlisted_tensors(model) if not t.is_meta}
+    unlisted = {name: t for name, _, _, t in unlisted_tensors(model) if not _objection(t)}
     write_folder(folder, _config(model), _apart(listed), _apart(unlisted), notes)
 
 
@@ -56,8 +57,17 @@ def unlisted_tensors(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Te
         buffers = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
         for name, value in sorted((vars(module) | buffers).items()):
             is_packed = isinstance(module, QuantizedLayer) and name.startswith(("up_", "down_"))
-            if type(value) is Tensor and not (is_packed or value.is_sparse):
+            if type(value) is Tensor and not is_packed:
                 yield f"{path}.{name}".removeprefix("."), module, name, value
+
+
+def _objection(value: object) -> str | None:
+    """What keeps safetensors from holding it, if anything."""
+    if not isinstance(value, Tensor) or value.layout != torch.strided:
+        return "not a dense tensor"
+    if value.dtype not in DTYPES.values():
+        return str(value.dtype)
+    return "on the meta device" if value.is_meta else None
 
 
 def _move_to_cpu(_: nn.Module, state: dict[str, Any], prefix: str, __: object) -> None:

@@ -49,10 +49,15 @@ def conv1d(rows):
     return pytest.importorskip("transformers.pytorch_utils").Conv1D(rows, 64)
 
 
+def falcon():
+    return pytest.importorskip("transformers.models.falcon.modeling_falcon").FalconLinear(64, 24)
+
+
 @pytest.mark.parametrize(
-    "make", [lambda: conv1d(64), lambda: conv1d(24), lambda: changed(parametrizations.weight_norm)]
+    "make",
+    [falcon, lambda: conv1d(64), lambda: conv1d(24), lambda: changed(parametrizations.weight_norm)],
 )
-def test_a_transposed_or_computed_weight_is_matched(make):
+def test_another_form_of_the_same_product_is_matched(make):
     original, x = make(), torch.randn(2, 30, 64)
     assert torch.dist(NVFP4Linear.from_linear(original)(x), original(x)) < 0.1 * original(x).norm()
 

@@ -1,5 +1,6 @@
 import copy
 import json
+import shutil
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nvfp4_linear import NVFP4Error, NVFP4Experts, NVFP4Linear, load, quantize_model, save
-from tests.nvfp4_linear.support import same_state
+from tests.nvfp4_linear.support import DATA, same_state
 
 TOKENS = torch.arange(6).view(2, 3)
 
@@ -199,6 +200,15 @@ def test_saving_replaces_no_other_model(tmp_path, file):
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(file, "{}")]
 
 
-def test_a_skeleton_is_not_saved(tmp_path):
+def test_saving_replaces_no_checkpoint_of_the_tools(tmp_path):
+    shutil.copytree(DATA / "format_v1", tmp_path, dirs_exist_ok=True)
+    with pytest.raises(NVFP4Error, match="another model"):
+        save(Net(), tmp_path)
+
+
+def test_what_a_file_cannot_hold_is_refused_by_name(tmp_path):
+    (model := Net()).register_buffer("phases", torch.ones(2, dtype=torch.complex128))
+    with pytest.raises(NVFP4Error, match=r"phases is torch\.complex128"):
+        save(model, tmp_path)
     with pytest.raises(NVFP4Error, match=r"embed\.weight is on the meta device"):
         save(skeleton(), tmp_path)
