@@ -66,7 +66,8 @@ def quantize(
     result = NVFP4Weight.zeros(rows, columns, matrix.device)
     result.global_scale.copy_(global_scale)
     for span in _spans(matrix):
-        scaled = matrix[span].float() / result.global_scale
+        # In a transposed view, sums would go in another order and break ties differently.
+        scaled = matrix[span].contiguous().float() / result.global_scale
         result.codes[span], result.scales[span] = round_rows(scaled, method)
     return result
 

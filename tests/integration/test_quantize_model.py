@@ -22,7 +22,7 @@ from tests.integration.checkpoints import (
     write_with_tower,
 )
 from tests.nvfp4_linear.support import same_state
-from tests.weight_tools.tiny import FAMILIES, open_model, write_prose, write_tiny
+from tests.weight_tools.tiny import open_model, write_prose, write_tiny
 from weight_tools.calibration.text import text_windows
 from weight_tools.cli import main
 
@@ -87,7 +87,7 @@ def test_vllm_serves_what_save_pretrained_wrote(run, original, family, tmp_path)
     assert_matches_model(run(engine.ask, tmp_path).value, model)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_oss"])
 def test_gptq_is_as_accurate_as_the_tools(family, tmp_path):
     folder, text = write_tiny(tmp_path / "tiny", family), write_prose(tmp_path / "text", seed=0)
     options = "--method", "gptq", "--calibration", text, "--calibration-tokens", 512
