@@ -117,3 +117,10 @@ def model_of(llm):
 
 def held_tensors(llm):
     return {name: tensor.data.clone() for name, tensor in model_of(llm).state_dict().items()}
+
+
+def compile_without_cpp():
+    """Have Inductor call ATen, since a C++ compiler would take most of a minute over a model."""
+    from torch._inductor import config
+
+    config.fallback_by_default = True

@@ -139,13 +139,18 @@ def test_a_named_backend_is_used(run, quantized):
     assert "asked for by name" in outcome.log
 
 
+def compiled(serve, folder):
+    engine.compile_without_cpp()
+    return serve(folder, enforce_eager=False)
+
+
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs g++ on a CPU")
 def test_compiled_graphs_are_right_and_are_cached_by_backend_and_layout(run, quantized, tmp_path):
     """vLLM's own config is the same in all four runs."""
     shutil.copytree(quantized("qwen3"), tmp_path, dirs_exist_ok=True)
 
     def cache_key(serve):
-        outcome = run(serve, tmp_path, enforce_eager=False)
+        outcome = run(compiled, serve, tmp_path)
         assert_matches_transformers(outcome.value[0], tmp_path)
         (key,) = set(re.findall(r"torch_aot_compile/(\w+)", outcome.log))
         return key

@@ -19,11 +19,7 @@ DENSE = {ADD: 3, NORMALIZE | ACTIVATE: 2, NORMALIZE: 1}
 
 
 def compile_as_on_a_gpu():
-    """vLLM's CPU platform would leave out its own compiler passes, and LoRA would turn all off.
-
-    Inductor calls ATen for what is left, as a C++ compiler would take most of a minute over it.
-    """
-    from torch._inductor import config as inductor
+    """vLLM's CPU platform would leave out its own compiler passes, and LoRA would turn all off."""
     from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
     from vllm.config import CompilationMode
     from vllm.platforms import current_platform
@@ -36,7 +32,7 @@ def compile_as_on_a_gpu():
         config.compilation_config.ir_enable_torch_wrap = True
         config.compilation_config.compile_sizes = []
 
-    inductor.fallback_by_default = True
+    engine.compile_without_cpp()
     platform.check_and_update_config = staticmethod(keep_passes)
     FixFunctionalizationPass.__call__ = lambda *_: None  # it looks up vLLM's CUDA ops
 
