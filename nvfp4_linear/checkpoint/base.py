@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib import metadata
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -11,11 +12,13 @@ from torch import Tensor
 
 from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.checkpoint.layer import Layer
+from nvfp4_linear.checkpoint.names import is_head
 from nvfp4_linear.checkpoint.scheme import MXFP8, UNQUANTIZED, W4A16, WHOLE, Scheme, Storage, Tile
 from nvfp4_linear.checkpoint.validation import Section, validated
 from nvfp4_linear.format import BLOCK
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
 
+PACKAGE = "nvfp4-tl"
 FP8_KV_CACHE = {"dynamic": False, "num_bits": 8, "type": "float"}  # a kv_cache_scheme
 
 FP8_BY_HEAD = "FP8 by attn_head"  # as a `Description.kv_cache`
@@ -54,7 +57,8 @@ class Contents:
         layers: dict[Scheme, list[str]] = {}
         for layer, scheme in self.schemes.items():
             layers.setdefault(scheme, []).append(layer)
-        return layers if len(layers) > 1 else {scheme: ["Linear"] for scheme in layers}
+        heads = list(filter(is_head, self.schemes))  # in vLLM, a head is no Linear
+        return layers if len(layers) > 1 else {scheme: ["Linear", *heads] for scheme in layers}
 
 
 class _Blocks(Section):
@@ -174,6 +178,14 @@ class Format(Description, ABC):
         if scheme == MXFP8:
             return scales.to(torch.float8_e8m0fnu).view(torch.uint8)
         return scales.reshape(cls.fp8_scale_shape(scheme, tuple(scales.shape)))
+
+
+def producer() -> dict[str, str]:
+    """This package, as an export names it."""
+    try:
+        return {"name": PACKAGE, "version": metadata.version(PACKAGE)}
+    except metadata.PackageNotFoundError:
+        return {"name": PACKAGE}
 
 
 def kv_cache_kind(scheme: Mapping[str, Any] | str | None) -> str | None:

@@ -11,7 +11,7 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from nvfp4_linear.checkpoint.base import Contents, Format, TensorNames, kv_cache_kind
+from nvfp4_linear.checkpoint.base import Contents, Format, TensorNames, kv_cache_kind, producer
 from nvfp4_linear.checkpoint.expressions import PREFIX, Expressions
 from nvfp4_linear.checkpoint.names import spellings
 from nvfp4_linear.checkpoint.policy import is_head_or_router
@@ -159,6 +159,7 @@ class CompressedTensors(Format):
         kv_cache = contents.kv_cache_scheme
         return {
             "quant_method": cls.name,
+            "producer": producer(),
             "format": packings.pop() if len(packings) == 1 else _MIXED,
             "quantization_status": "compressed",
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from nvfp4_linear.checkpoint.base import FP8_KV_CACHE, Contents, Format, kv_cache_kind
+from nvfp4_linear.checkpoint.base import FP8_KV_CACHE, Contents, Format, kv_cache_kind, producer
 from nvfp4_linear.checkpoint.expressions import refuse_long_patterns
 from nvfp4_linear.checkpoint.headers import LONGEST_NAME
 from nvfp4_linear.checkpoint.names import spellings
@@ -41,8 +41,8 @@ ALGORITHMS = {
 }
 _ALGORITHM_OF = {scheme: algorithm for algorithm, scheme in ALGORITHMS.items()}
 _READ = ALGORITHMS | {"FP8_BLOCK_SCALES": ALGORITHMS["FP8_PB_WO"], "MXFP4": MXFP4}
-# Whose layout we write. Engines test the name.
-_PRODUCER = {"name": "modelopt", "version": "0.49.0"}
+# Whose layout we write. hf_quant_config.json names no method, so engines test this name there.
+_LAYOUT = {"name": "modelopt", "version": "0.49.0"}
 
 
 class _Recipe(Section):
@@ -137,11 +137,16 @@ class ModelOpt(Format):
             f"group_{number}": _group(scheme) | {"targets": targets}
             for number, (scheme, targets) in enumerate(contents.targets().items())
         }
-        return {"quant_method": cls.name, "producer": _PRODUCER, "config_groups": groups} | settings
+        return {
+            "quant_method": cls.name,
+            "producer": producer(),
+            "config_groups": groups,
+        } | settings
 
     @classmethod
     def other_files(cls, contents: Contents) -> dict[str, dict[str, Any]]:
-        return {SETTINGS_FILE: {"producer": _PRODUCER, "quantization": _settings(contents)}}
+        maker = _LAYOUT | {"written_by": producer()}
+        return {SETTINGS_FILE: {"producer": maker, "quantization": _settings(contents)}}
 
 
 def _runs(layer: str, from_start: bool = False) -> list[str]:

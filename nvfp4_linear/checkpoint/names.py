@@ -20,6 +20,7 @@ FUSED_SIBLINGS = (
     ("in_proj_b", "in_proj_a"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
 )
+_TOKEN_TABLES = "embed_tokens", "embed_in", "wte", "word_embeddings", "tok_embeddings"
 _ATTENTION_SCALE = re.compile(
     r"(.+?)\.(?:(?:\w+_proj\.)?(q|k|v|kv|prob)_scale"
     r"|([qkv])_proj\.output_scale|(prob)_output_scale"  # in vLLM's first FP8 checkpoints, and AMD's
@@ -49,6 +50,16 @@ def fused_group(layer: str) -> str:
 def unit_of(layer: str) -> str:
     """A key that is equal for layers that engines run together, in one precision."""
     return expert.mixture if (expert := expert_of(layer)) else fused_group(layer)
+
+
+def is_head(layer: str) -> bool:
+    """Whether this is the layer that gives a language model's logits."""
+    return layer == "output" or layer.rpartition(".")[2] in ("lm_head", "embed_out")
+
+
+def is_token_table(layer: str) -> bool:
+    """Whether these are the embeddings of a language model's tokens."""
+    return layer.rpartition(".")[2] in _TOKEN_TABLES
 
 
 def layer_name(tensor: str) -> str:

@@ -130,8 +130,8 @@ def write_with_tower(folder):
     return folder
 
 
-def write_quantized(original, folder, ignore=()):
-    quantize_checkpoint(str(original), folder, "search", list(ignore))
+def write_quantized(original, folder, ignore=(), **options):
+    quantize_checkpoint(str(original), folder, "search", list(ignore), **options)
     return folder
 
 

@@ -15,9 +15,10 @@ from tests.integration.engine import FLAG
 from weight_tools.rewrite.from_nvfp4 import convert_checkpoint
 
 
-def test_conv1d_layers(run, quantized):
-    answer, _ = run(engine.serve, quantized("gpt2")).value
-    assert_matches_model(answer, dequantized_model(quantized("gpt2")))
+def test_conv1d_layers_and_included_embeddings_that_are_also_the_head(run, original, tmp_path):
+    folder = write_quantized(original("gpt2"), tmp_path / "out", include=["lm_head"])
+    answer, _ = run(engine.serve, folder).value
+    assert_matches_model(answer, dequantized_model(folder))
 
 
 @pytest.mark.parametrize("target", ["nvfp4_tl", "compressed-tensors"])

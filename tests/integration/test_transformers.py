@@ -237,3 +237,13 @@ def test_a_lora_adapter_trains_and_vllm_serves_it(run, quantized, model_type, tm
     again = peft.PeftModel.from_pretrained(load(folder), tmp_path)
     expected = again(torch.tensor([tokens])).logits[0].log_softmax(dim=-1)
     torch.testing.assert_close(served, expected, atol=TOLERANCE, rtol=0)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "llama"])  # the second ties them
+def test_an_included_head_and_embeddings(original, model_type, tmp_path):
+    include = ["lm_head", "embed_tokens"]
+    folder = write_quantized(original(model_type), tmp_path / "out", include=include)
+    model, expected = load(folder), expected_logprobs(folder, PROMPT)
+    torch.testing.assert_close(logprobs(model), expected, atol=1e-4, rtol=0)
+    model.save_pretrained(tmp_path / "saved")
+    torch.testing.assert_close(logprobs(load(tmp_path / "saved")), expected, atol=1e-4, rtol=0)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nvfp4_linear.checkpoint.base import Format
+from nvfp4_linear.checkpoint.names import is_head, is_token_table
 from weight_tools.calibration.blockwise import Model, Streamer
 from weight_tools.calibration.gptq import BlockSequence
 from weight_tools.calibration.sensitivity import measure_harm
@@ -48,7 +49,8 @@ class Calibrator:
 
     def gptq(self, layers: list[str], draft: Path, form: Format) -> BlockSequence:
         sequence = BlockSequence(self._streamer, self.windows, layers, draft, form)
-        if unused := [layer for layer in layers if layer not in sequence]:
+        outside = [layer for layer in layers if layer not in sequence]
+        if unused := [n for n in outside if not is_head(n) and not is_token_table(n)]:
             self.warnings.append(
                 f"No text passes through {first_few(unused)}, so search was used there."
             )

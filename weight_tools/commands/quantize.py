@@ -88,6 +88,13 @@ def quantize(
             help="Also leave these layers alone: a name, a glob or re:REGEX. May be repeated.",
         ),
     ] = None,
+    include: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN",
+            help="Also quantize these layers, such as lm_head or embed_tokens. May be repeated.",
+        ),
+    ] = None,
     format_name: Annotated[
         FormatName, typer.Option("--format", help="The format to write.")
     ] = FormatName.NVFP4_TL,
@@ -105,6 +112,7 @@ def quantize(
         output,
         method.value,
         ignore or [],
+        include=include or [],
         format_name=format_name.value,
         text=Text(calibration, calibration_tokens, seed, tuple(columns or ())),
         keep_sensitive=keep_sensitive,

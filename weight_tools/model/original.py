@@ -1,6 +1,6 @@
 """A model in floats, FP8 or MXFP4, seen as float layers that are each [out, in]."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -79,6 +79,10 @@ class Original:
         model = cls(config.json, specs)
         model.encoded, model.attention_scales = encoded, index.attention_scales
         return model
+
+    def include(self, layers: Iterable[str]) -> None:
+        """Count these matrices, which are [out, in], among those that can be quantized."""
+        self.views |= {f"{layer}.weight": View(f"{layer}.weight") for layer in layers}
 
     def has(self, name: str) -> bool:
         return name in self.views or name in self.specs

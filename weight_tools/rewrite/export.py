@@ -27,10 +27,10 @@ def obstacle(target: type[Format], scheme: Scheme, columns: int, role: Role | No
     if not target.can_hold(scheme):
         holds_some = target is not Native and scheme.storage == Storage.FP8
         return f"it is {scheme}" + " with scales of another kind" * holds_some
-    if role == Role.EMBEDDING or (role == Role.HEAD_OR_ROUTER and target is Native):
-        return f"{role} are not quantized in it"
     if target is Native:
         return None
+    if role == Role.EMBEDDING:
+        return "embeddings, and a head that is tied to them, are not quantized in it"
     if role == Role.CONV1D:
         return "it is a Conv1D, which that format's loaders do not know"
     if scheme.storage == Storage.NVFP4 and columns % BLOCK:

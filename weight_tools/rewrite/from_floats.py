@@ -15,7 +15,7 @@ from nvfp4_linear.checkpoint.compressed_tensors import CompressedTensors
 from nvfp4_linear.checkpoint.formats import FORMATS
 from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.checkpoint.mxfp4 import exact_global_scale, recode
-from nvfp4_linear.checkpoint.names import ignore_rules, layer_name
+from nvfp4_linear.checkpoint.names import ignore_rules, is_head
 from nvfp4_linear.checkpoint.native import Native
 from nvfp4_linear.checkpoint.policy import by_reason, ignore_list
 from nvfp4_linear.checkpoint.scheme import W4A16
@@ -33,6 +33,7 @@ from weight_tools.rewrite.export import (
     new_config,
     obstacle,
 )
+from weight_tools.rewrite.include import included_layers, tied_heads, tied_table
 from weight_tools.rewrite.plan import Budget, Plan, make_plan, most_sensitive
 from weight_tools.storage.files import TransientError
 from weight_tools.storage.job import Job, Outcome, Step, Write, run_job
@@ -80,6 +81,7 @@ def quantize_checkpoint(
     method: str = "search",
     ignore: Iterable[str] = (),
     *,
+    include: Iterable[str] = (),
     format_name: str = Native.name,
     text: Text = OWN_TEXT,
     keep_sensitive: str | None = None,
@@ -87,7 +89,7 @@ def quantize_checkpoint(
     dry_run: bool = False,
 ) -> Report:
     """Quantize `model`, a folder or a hub name. Cheap checks come before slow steps."""
-    rules, target = ignore_rules(ignore), FORMATS[format_name]
+    rules, wanted, target = ignore_rules(ignore), ignore_rules(include), FORMATS[format_name]
     budget = None if keep_sensitive is None else Budget.parse(keep_sensitive)
     if text != OWN_TEXT and method != GPTQ and not budget:
         raise NVFP4Error(
@@ -101,10 +103,11 @@ def quantize_checkpoint(
 
     listing = source.listing() if dry_run and not budget else source.reader()
     original = Original.from_stored(config, listing.specs)
+    original.include(included_layers(original, wanted, rules))
     plan = make_plan(original, rules)
     scales = AttentionScales(target, original.attention_scales, listing)
     contents = _contents(original, plan, target, listing, scales)
-    device, tied = best_device(), _tied_heads(original, listing)
+    device, tied = best_device(), tied_heads(original, plan.layers, listing)
     quantizer = Quantizer(original, scales, target, method, device)
     recipe, tokens = method, 0
     warnings: list[str] = []
@@ -118,6 +121,7 @@ def quantize_checkpoint(
                 extra = budget.extra_bytes(quantizer.size(plan, tied))
                 kept = most_sensitive(calibrator.harm(), quantizer.savings(plan), extra)
                 plan = make_plan(original, rules, kept)
+                tied = tied_heads(original, plan.layers, listing)
                 contents = _contents(original, plan, target, listing, scales)
                 warnings += [] if kept else [NOTHING_KEPT_WARNING]
             if method == GPTQ:
@@ -147,11 +151,22 @@ def quantize_checkpoint(
         device=device,
         quantized_layers=len(plan.layers),
         layers=plan.layers,
-        left_alone=by_reason(plan.left_alone),
+        left_alone=by_reason(_still_in_floats(original, plan)),
         weight_error=None if dry_run else math.sqrt(error / total) if total else 0.0,
         calibration=str(text.path) if text.path else None,
         calibration_tokens=tokens,
     )
+
+
+def _still_in_floats(model: Original, plan: Plan) -> dict[str, str]:
+    """A head that is tied to quantized embeddings is quantized with them."""
+    if table := tied_table(model):
+        return {
+            n: why
+            for n, why in plan.left_alone.items()
+            if not (is_head(n) and table in plan.layers)
+        }
+    return plan.left_alone
 
 
 def _rounded_mxfp4(model: Original, plan: Plan, figures: list[list[float]]) -> list[str]:
@@ -181,13 +196,6 @@ def _contents(
         has_kv_scales=scales.has_kv,
         kv_by_head=scales.is_by_head,
     )
-
-
-def _tied_heads(model: Original, listing: Listing) -> set[str]:
-    """A .bin file names tied embeddings twice, where safetensors would hold them once."""
-    if not model.config.get("tie_word_embeddings", True):
-        return set()
-    return {name for name in listing.tied if layer_name(name).endswith("lm_head")}
 
 
 @dataclass(frozen=True)

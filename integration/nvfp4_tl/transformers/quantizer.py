@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -13,6 +13,7 @@ from nvfp4_linear import NVFP4Error
 from nvfp4_linear.checkpoint import base
 from nvfp4_linear.checkpoint.experts import expert_of
 from nvfp4_linear.checkpoint.formats import describe
+from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.checkpoint.index import Index
 from nvfp4_linear.checkpoint.native import Native
 from nvfp4_linear.checkpoint.policy import ignore_list
@@ -20,7 +21,7 @@ from nvfp4_linear.checkpoint.scheme import Storage
 from nvfp4_tl.completeness import lacking, missing_tensors
 from nvfp4_tl.transformers.contents import Contents
 from nvfp4_tl.transformers.experts import LoadingExperts
-from nvfp4_tl.transformers.layers import Loading
+from nvfp4_tl.transformers.layers import Loading, hold_codes
 
 
 class NVFP4Config(QuantizationConfigMixin):
@@ -81,15 +82,20 @@ class NVFP4Quantizer(HfQuantizer):
             return contents.module_name(layer)
 
         within_experts = tuple(f"{mixture}." for mixture in fused)
-        self._widened: dict[str, str] = {}  # FP8 linears, which are dequantized, by module name
+        self._widened: dict[str, str] = {}  # FP8 linears and embeddings, by module name
+        self._tables: dict[str, Spec] = {}  # what NVFP4 embeddings become
         for layer, stored in index.layers.items():
             if layer.startswith(within_experts) or not (name := module_name(layer)):
                 continue
-            if stored.scheme.storage == Storage.FP8:
+            module = model.get_submodule(name)
+            if stored.scheme.storage == Storage.FP8 or isinstance(module, nn.Embedding):
                 self._widened[name] = layer
-                unused.add(re.escape(str(stored.parts.scales).removeprefix(layer)) + "$")
+                scales = filter(None, (stored.parts.scales, stored.parts.global_scale))
+                unused |= {re.escape(scale.removeprefix(layer)) + "$" for scale in scales}
+                if stored.scheme.storage == Storage.NVFP4:
+                    self._tables[name] = hold_codes(layer, module, contents)
             else:
-                model.set_submodule(name, Loading(layer, model.get_submodule(name), contents))
+                model.set_submodule(name, Loading(layer, module, contents))
         if missing:
             raise lacking(missing)
         self._optional_scales: dict[str, Tensor] = {}
@@ -116,8 +122,11 @@ class NVFP4Quantizer(HfQuantizer):
                 model.set_submodule(name, loading.finish(activations))
         with self._contents.reading() as read, torch.no_grad():
             for name, layer in self._widened.items():
-                values = index.layers[layer].dequantize(read)
-                model.get_parameter(f"{name}.weight").copy_(values)
+                weight = model.get_parameter(f"{name}.weight")  # a head may be tied to it
+                if table := self._tables.get(name):
+                    weight.data = weight.new_empty(table.shape, dtype=table.dtype)
+                for rows, values in index.layers[layer].slices(read):
+                    weight[rows] = values[:, : weight.shape[1]]
         model.config.quantization_config = NVFP4Config(**_as_saved(index))
         del self._contents
         return model

@@ -1,12 +1,19 @@
 """Embeddings, or a head that must be in floats, that are stored in NVFP4 and dequantized."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nvfp4_linear.weight import STORED_NAMES, row_spans
+from nvfp4_linear.checkpoint.headers import Spec
+from nvfp4_linear.checkpoint.layer import part_of
+from nvfp4_linear.checkpoint.names import is_head, is_token_table
+from nvfp4_linear.checkpoint.scheme import Storage
+from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight, row_spans
+from nvfp4_tl.vllm.layers import Layers
 from nvfp4_tl.vllm.loader import Loader
 from nvfp4_tl.vllm.shard import Shard
 from nvfp4_tl.vllm_internals import (
@@ -46,11 +53,7 @@ class DequantizedEmbeddingMethod(QuantizeMethodBase):
         if getattr(layer, PROCESSED, False) or is_weights_pre_processed():
             return
         weight = self.loader.finish(layer, self.is_dummy)
-        shape = weight.out_features, weight.in_features
-        table = weight.codes.new_empty(shape, dtype=layer.params_dtype)
-        for span in row_spans(*shape, _CHUNK_WEIGHTS):
-            table[span] = weight.rows(span).dequantize()
-        replace_parameter(layer, "weight", table)
+        replace_parameter(layer, "weight", _as_floats(weight, layer.params_dtype))
         replace_parameter(layer, "weight_scale", weight.scales.new_empty(0))
         setattr(layer, PROCESSED, True)
 
@@ -68,3 +71,38 @@ class DequantizedEmbeddingMethod(QuantizeMethodBase):
 
 class DequantizedHeadMethod(DequantizedEmbeddingMethod, UnquantizedEmbeddingMethod):
     """By this base vLLM knows that it may read the head's `weight` itself."""
+
+
+def with_float_tables(
+    layers: Layers, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype
+) -> Iterator[tuple[str, Tensor]]:
+    """Many models build their embeddings or head without asking for a method. They get floats."""
+    tables = {
+        name: layer
+        for name, layer in layers.index.layers.items()
+        if (is_token_table(name) or is_head(name)) and name not in layers.claimed
+        if layer.scheme.storage == Storage.NVFP4
+    }
+    held: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in weights:
+        table = tables.get(part_of(name)[0])
+        is_floats = tensor.ndim == 2 and Spec.of(tensor).is_wide_float  # as a trainer sends it
+        if table is None or name not in table.parts or is_floats:
+            yield name, tensor
+        elif name != table.parts.input_scale:
+            held[table.name][name] = tensor.clone()  # a loader may reuse its buffer
+            if len(held[table.name]) == len(STORED_NAMES):
+                weight = table.nvfp4(partial(_take, held.pop(table.name)))
+                yield f"{table.name}.weight", _as_floats(weight, dtype)
+
+
+def _take(tensors: dict[str, Tensor], name: str, _: int | None = None) -> Tensor:
+    return tensors[name]
+
+
+def _as_floats(weight: NVFP4Weight, dtype: torch.dtype) -> Tensor:
+    shape = weight.out_features, weight.in_features
+    table = weight.codes.new_empty(shape, dtype=dtype)
+    for span in row_spans(*shape, _CHUNK_WEIGHTS):
+        table[span] = weight.rows(span).dequantize()
+    return table

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
 from nvfp4_linear.checkpoint.config import QUANT_METHOD
@@ -41,7 +42,9 @@ def install() -> None:
         layers = (module for module in model.modules() if hasattr(module, "quant_method"))
         configs = filter(None, (getattr(layer, "quant_config", None) for layer in layers))
         if config := next((each for each in configs if each.get_name() == QUANT_METHOD), None):
-            model.load_weights = functools.partial(_load_weights, config, model, model.load_weights)
+            model.load_weights = functools.partial(
+                _load_weights, config, model, model_config.dtype, model.load_weights
+            )
             model.nvfp4_config = config
             if sharded.is_sharded(vllm_config):
                 sharded.expect_mark(model)
@@ -53,17 +56,19 @@ def install() -> None:
 def _load_weights(
     config: "NVFP4Config",
     model: nn.Module,
+    dtype: torch.dtype,
     load: Callable[[Weights], set[str] | None],
     weights: Weights,
 ) -> set[str] | None:
     """Gives the names of the parameters that were loaded, if the model does."""
+    from nvfp4_tl.vllm.embedding import with_float_tables
     from nvfp4_tl.vllm.experts.direct import DirectExperts
     from nvfp4_tl.vllm.translate import Translator
 
     experts, translate = DirectExperts(model), Translator(config.layers, model)
 
     def for_the_model() -> Iterator[tuple[str, Tensor]]:
-        for stored in weights:
+        for stored in with_float_tables(config.layers, weights, dtype):
             for single in experts.split(*stored):
                 is_claimed = part_of(single[0])[0] in config.layers.claimed
                 for name, tensor in translate(*single):

@@ -118,7 +118,8 @@ def test_our_modelopt_config_is_the_one_that_modelopt_writes(convert, name, twin
     def configs(folder):
         older = json.loads((folder / "hf_quant_config.json").read_text())
         older["quantization"]["exclude_modules"] = None
-        return older, read_settings(folder) | {"ignore": None}
+        older["producer"]["written_by"] = None
+        return older, read_settings(folder) | {"ignore": None, "producer": None}
 
     assert configs(convert(OTHER_TOOLS / name, "modelopt")) == configs(OTHER_TOOLS / twin)
 
