@@ -5,6 +5,7 @@ what it would pass to each of them, and once to turn the last block's output int
 between, the caller takes all the text through one block after another.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -57,6 +58,27 @@ class Model:
             layer: self.module.get_submodule(name.removesuffix(".weight"))
             for name in self._inside(block)
             if (layer := self._sources[name].removesuffix(".weight")) in self.weights.linears
+        }
+
+    def outer_linears(self) -> dict[str, nn.Linear]:
+        """Likewise, outside the blocks: a head, unless it is tied to the embeddings."""
+        holders = self.holders(None).items()
+        return {n: x for x, n in holders if n in self.weights.linears and isinstance(x, nn.Linear)}
+
+    def holders(self, block: int | None) -> dict[nn.Module, str]:
+        """The stored name of each module with tensors of its own, in a block or outside them."""
+        uses = Counter(self._sources.values())
+        return {
+            self.module.get_submodule(name.rpartition(".")[0]): stored.rpartition(".")[0]
+            for name in (self._outside if block is None else self._inside(block))
+            if uses[stored := self._sources[name]] == 1
+        }
+
+    def parents(self, block: int) -> dict[str, nn.Module]:
+        """The modules of a block that hold its layers, by their stored names."""
+        return {
+            self._sources[name].rsplit(".", 2)[0]: self.module.get_submodule(name.rsplit(".", 2)[0])
+            for name in self._inside(block)
         }
 
     @contextmanager

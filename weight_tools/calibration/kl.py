@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from nvfp4_linear.backends.reference import rounded_tokens, rounded_weight
 from nvfp4_linear.calibration.hooks import on_input
-from nvfp4_linear.checkpoint.scheme import Storage
+from nvfp4_linear.checkpoint.scheme import W4A4, Storage
 from nvfp4_linear.checkpoint.settings import setting as config_setting
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools.calibration.blockwise import Model, Streamer
+from weight_tools.calibration.static_inputs import StaticInputs
 from weight_tools.calibration.text import text_windows
 from weight_tools.gpu.device import best_device, explaining_gpu_failures
 from weight_tools.model.checkpoint import Checkpoint
@@ -23,6 +24,7 @@ from weight_tools.model.weights import Weights
 from weight_tools.storage.source import Source
 from weight_tools.terminal import progress
 
+STATIC = "fp4-static"  # the setting in which the stored input scales are used
 TEXT_SEED = 2**32 - 1  # above every --seed of `quantize`, so never the text that calibrated
 
 
@@ -66,6 +68,11 @@ def evaluate_checkpoint(
     original_weights = _original_weights(Source.find(original))
     checkpoint = Checkpoint.open(Source.find(quantized))
     checkpoint.check()
+    if STATIC in settings and not any(x.scheme == W4A4 for x in checkpoint.layers.values()):
+        raise NVFP4Error(
+            f"{quantized} has no input scales, which {STATIC} needs. Make it with "
+            "`weight_tools quantize --activations fp4`."
+        )
     quantized_weights = Weights.of_checkpoint(checkpoint)
     _check_kinship(original_weights, quantized_weights)
     device = best_device()
@@ -144,7 +151,8 @@ def _measure(
             truth = predictions(original.logits(batch))
             surprises.append(surprise(truth, batch.tokens))
             for setting, batches in found.items():
-                guess = predictions(quantized.logits(batches[at]))
+                with _at_precision(quantized.model.outer_linears(), checkpoint, setting):
+                    guess = predictions(quantized.logits(batches[at]))
                 rows[setting].append(compare(truth, guess, batch.tokens))
             advance(1, "the output head")
     perplexity = float(torch.cat(surprises).double().mean().exp())
@@ -165,7 +173,15 @@ def _at_precision(
     def round_input(_name: str, x: Tensor) -> Tensor:
         return rounded_tokens(x.reshape(-1, x.shape[-1]), activations).reshape(x.shape)
 
-    with on_input(nvfp4, round_input):
+    if activations == STATIC:
+        static = [name for name in nvfp4 if checkpoint.layers[name].scheme == W4A4]
+        scales = {
+            n: checkpoint.input_scale(n) or checkpoint.input_scale_of_peers(n) for n in static
+        }
+        rounding = StaticInputs({n: float(scale) for n, scale in scales.items()}).attached(nvfp4)
+    else:
+        rounding = on_input(nvfp4, round_input)
+    with rounding:
         yield
 
 

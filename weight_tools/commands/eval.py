@@ -18,6 +18,10 @@ class Activations(StrEnum):
     A16 = "a16"
     FP8 = "fp8"
     FP4 = "fp4"
+    FP4_STATIC = "fp4-static"
+
+
+USUAL = Activations.A16, Activations.FP8, Activations.FP4
 
 
 def evaluate(
@@ -38,7 +42,9 @@ def evaluate(
     tokens: Annotated[int, typer.Option(min=16, help="How much of the text to use.")] = 8192,
     activations: Annotated[
         list[Activations] | None,
-        typer.Option(help="Measure only this setting. May be repeated.  [default: all]"),
+        typer.Option(
+            help="Measure only this setting. May be repeated.  [default: a16, fp8 and fp4]"
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -47,7 +53,7 @@ def evaluate(
     check_text("--text", text, columns)
     from weight_tools.calibration.kl import evaluate_checkpoint
 
-    settings = [each.value for each in Activations if not activations or each in activations]
+    settings = [each.value for each in Activations if each in (activations or USUAL)]
     report = evaluate_checkpoint(original, quantized, text, tokens, settings, columns or ())
     show(as_json, asdict(report), _table(report))
 

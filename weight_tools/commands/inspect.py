@@ -68,6 +68,8 @@ def _rows(summary: "Summary") -> Iterator[str]:
         yield row("KV cache", summary.kv_cache)
     if summary.weight_error is not None:
         yield row("Weight error", f"{summary.weight_error:.4f}")
+        if any(layer.scheme.endswith("W4A4") for layer in summary.layers):
+            yield row("Warning", "If it was smoothed, that counts as error here. Use `eval`.")
 
 
 def _bars(errors: Mapping[str, float]) -> Iterator[str]:

@@ -34,6 +34,15 @@ class Method(StrEnum):
     GPTQ = "gptq"
 
 
+class Activations(StrEnum):
+    A16 = "a16"
+    FP4 = "fp4"
+
+
+class KVCache(StrEnum):
+    FP8 = "fp8"
+
+
 class FormatName(StrEnum):
     NVFP4_TL = "nvfp4_tl"
     MODELOPT = "modelopt"
@@ -55,6 +64,13 @@ def quantize(
             "the errors of rounding, which is slower and by far the most accurate."
         ),
     ] = Method.SEARCH,
+    activations: Annotated[
+        Activations,
+        typer.Option(help="fp4 smooths the model for FP4 activations, and writes input scales."),
+    ] = Activations.A16,
+    kv_cache: Annotated[
+        KVCache | None, typer.Option(help="Calibrate and write the scales of an FP8 KV cache.")
+    ] = None,
     calibration: Annotated[
         Path | None,
         typer.Option(
@@ -116,6 +132,8 @@ def quantize(
         format_name=format_name.value,
         text=Text(calibration, calibration_tokens, seed, tuple(columns or ())),
         keep_sensitive=keep_sensitive,
+        fp4_activations=activations == Activations.FP4,
+        fp8_kv_cache=kv_cache == KVCache.FP8,
         overwrite=overwrite,
         dry_run=dry_run,
     )
@@ -131,6 +149,11 @@ def _summary(report: "Report", commands: dict[str, str]) -> Iterator[str]:
         for kind, count in Counter(name.rpartition(".")[2] for name in report.layers).items():
             yield row("Quantize", f"{count} x {kind}")
     yield from left_alone_rows(report.left_alone)
+    if report.input_scales:
+        smoothed = "" if report.dry_run else f", {report.smoothed_layers} smoothed"
+        yield row("Activations", f"FP4: {report.input_scales} layers with input scales{smoothed}")
+    if report.kv_cache:
+        yield row("KV cache", report.kv_cache.upper())
     if report.calibration_tokens:
         source = report.calibration or "text that the model wrote"
         yield row("Calibration", f"{report.calibration_tokens} tokens of {source}")

@@ -19,6 +19,7 @@ from nvfp4_linear.checkpoint.scheme import MXFP4, Storage
 from nvfp4_linear.checkpoint.settings import model_type
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools.model.settings import describe_folder, model_dtype, quantization_settings
+from weight_tools.model.smoothing import Smoothing
 from weight_tools.storage.reader import Reader, read_config
 from weight_tools.storage.shards import config_file
 
@@ -50,6 +51,7 @@ class Original:
         self.specs = {name: specs[name] for name in in_block_order(specs)}  # as floats
         self.encoded: dict[str, Layer] = {}  # those of `specs` that are stored in FP8 or MXFP4
         self.attention_scales: dict[str, str] = {}  # which stay true whatever the weights become
+        self.smoothing = Smoothing()  # which `read` applies
         self.roles = find_roles(config, self.specs)
         # Each tensor of a layer that can be quantized, under the name that it will be stored by.
         self.views = {
@@ -98,7 +100,8 @@ class Original:
     def read(self, reader: Reader, name: str) -> Tensor:
         """A layer's weight or bias. What is encoded comes as float32, to be rounded only once."""
         view = self.views.get(name, View(name))
-        return view.cut(self.read_stored(reader, view.tensor, view.expert))
+        values = view.cut(self.read_stored(reader, view.tensor, view.expert))
+        return self.smoothing.apply(name, values)
 
     def read_stored(self, reader: Reader, name: str, expert: int | None) -> Tensor:
         """A tensor of `specs`, or one expert's share of it."""

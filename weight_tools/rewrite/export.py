@@ -59,11 +59,26 @@ def copy_step(name: str, spec: Spec) -> Step:
     return Step({name: spec}, run)
 
 
-class AttentionScales:
-    """A source's, on their way to `target`. As in vLLM, a lone scale serves both K and V."""
+def constant_step(name: str, values: torch.Tensor) -> Step:
+    return Step({name: Spec.of(values)}, lambda _, write: write(name, values))
 
-    def __init__(self, target: type[Format], stored: Mapping[str, str], source: Listing) -> None:
-        self._target, self._stored = target, dict(stored)
+
+class AttentionScales:
+    """A source's, on their way to `target`. As in vLLM, a lone scale serves both K and V.
+
+    `calibrated` K and V scales, by our names for them, replace the source's.
+    """
+
+    def __init__(
+        self,
+        target: type[Format],
+        stored: Mapping[str, str],
+        source: Listing,
+        calibrated: Mapping[str, float] | None = None,
+    ) -> None:
+        if calibrated:
+            stored = {n: x for n, x in stored.items() if not n.endswith(("k_scale", "v_scale"))}
+        self._target, self._stored, self._calibrated = target, dict(stored), calibrated or {}
         for ours, name in stored.items():
             for own, twin in (
                 ("k_proj.k_scale", "v_proj.v_scale"),
@@ -76,7 +91,8 @@ class AttentionScales:
             obstacles = dict.fromkeys(by_head, "it has a scale for each head")
             raise cannot_hold(target, obstacles, "Choose another --format.")
         keys = [name for ours, name in self._stored.items() if ours.endswith("k_scale")]
-        self.has_kv, self.is_by_head = bool(keys), any(self._heads[name] > 1 for name in keys)
+        self.has_kv = bool(keys or calibrated)
+        self.is_by_head = any(self._heads[name] > 1 for name in keys)
 
     def steps(self) -> list[Step]:
         steps = []
@@ -84,6 +100,9 @@ class AttentionScales:
             new_name, heads = self._target.stored_attention_name(ours), self._heads[name]
             spec = Spec(torch.float32, (heads, 1, 1) if heads > 1 else self._target.scalar_shape)
             steps.append(Step({new_name: spec}, partial(_copy_scales, name, new_name)))
+        for ours, scale in self._calibrated.items():
+            values = torch.full(self._target.scalar_shape, scale, dtype=torch.float32)
+            steps.append(constant_step(self._target.stored_attention_name(ours), values))
         return steps
 
 

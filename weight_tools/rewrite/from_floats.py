@@ -28,6 +28,7 @@ from weight_tools.rewrite.export import (
     ROTARY_ORDER,
     AttentionScales,
     cannot_hold,
+    constant_step,
     copy_step,
     has_rotary_pairs,
     new_config,
@@ -35,6 +36,7 @@ from weight_tools.rewrite.export import (
 )
 from weight_tools.rewrite.include import included_layers, tied_heads, tied_table
 from weight_tools.rewrite.plan import Budget, Plan, make_plan, most_sensitive
+from weight_tools.rewrite.scales import Scales, cached_attentions
 from weight_tools.storage.files import TransientError
 from weight_tools.storage.job import Job, Outcome, Step, Write, run_job
 from weight_tools.storage.output import Output
@@ -47,6 +49,9 @@ if TYPE_CHECKING:
 
 GPTQ = "gptq"
 NOTHING_KEPT_WARNING = "No layer fits the budget of --keep-sensitive, so none was kept."
+SMOOTHED_WARNING = (
+    "Smoothing rescaled its channels, so LoRA adapters of the original do not fit it."
+)
 GPU_WORKERS = 4  # a GPU outruns one thread's reading and writing
 
 
@@ -73,6 +78,9 @@ class Report(Outcome):
     weight_error: float | None  # |quantized - original| / |original|; None in a dry run
     calibration: str | None  # the file, if there was one
     calibration_tokens: int  # 0 if the model was not run
+    input_scales: int  # how many layers have one
+    smoothed_layers: int
+    kv_cache: str | None
 
 
 def quantize_checkpoint(
@@ -85,13 +93,16 @@ def quantize_checkpoint(
     format_name: str = Native.name,
     text: Text = OWN_TEXT,
     keep_sensitive: str | None = None,
+    fp4_activations: bool = False,
+    fp8_kv_cache: bool = False,
     overwrite: bool = False,
     dry_run: bool = False,
 ) -> Report:
     """Quantize `model`, a folder or a hub name. Cheap checks come before slow steps."""
     rules, wanted, target = ignore_rules(ignore), ignore_rules(include), FORMATS[format_name]
     budget = None if keep_sensitive is None else Budget.parse(keep_sensitive)
-    if text != OWN_TEXT and method != GPTQ and not budget:
+    needs_text = method == GPTQ or fp4_activations or fp8_kv_cache
+    if text != OWN_TEXT and not needs_text and not budget:
         raise NVFP4Error(
             f"--method {method} uses no calibration text. Add --method {GPTQ}, or drop "
             "--calibration, --calibration-tokens and --seed."
@@ -105,37 +116,44 @@ def quantize_checkpoint(
     original = Original.from_stored(config, listing.specs)
     original.include(included_layers(original, wanted, rules))
     plan = make_plan(original, rules)
-    scales = AttentionScales(target, original.attention_scales, listing)
-    contents = _contents(original, plan, target, listing, scales)
-    device, tied = best_device(), tied_heads(original, plan.layers, listing)
-    quantizer = Quantizer(original, scales, target, method, device)
+    # Smoothing changes V, so a source's KV scales would no longer fit.
+    is_stale = fp4_activations and any(n.endswith("v_scale") for n in original.attention_scales)
+    attentions = cached_attentions(original) if fp8_kv_cache or is_stale else []
+    scales = Scales.foreseen(plan.layers if fp4_activations else [], attentions)
+    device = best_device()
+    quantizer = Quantizer(original, listing, scales, target, method, device)
+    quantizer.contents(plan)  # for its refusals
     recipe, tokens = method, 0
     warnings: list[str] = []
-    if budget or (method == GPTQ and not dry_run):
+    if budget or (needs_text and not dry_run):
         from weight_tools.calibration.calibrator import Calibrator  # needs transformers
 
         assert isinstance(listing, Reader)
         with explaining_gpu_failures("quantize"):
             calibrator = Calibrator(original, listing, device, *text)
+            recipe, tokens = f"{method} on {calibrator.text_name}", calibrator.windows.numel()
             if budget:
-                extra = budget.extra_bytes(quantizer.size(plan, tied))
+                extra = budget.extra_bytes(quantizer.size(plan))
                 kept = most_sensitive(calibrator.harm(), quantizer.savings(plan), extra)
                 plan = make_plan(original, rules, kept)
-                tied = tied_heads(original, plan.layers, listing)
-                contents = _contents(original, plan, target, listing, scales)
                 warnings += [] if kept else [NOTHING_KEPT_WARNING]
+            if (fp4_activations or attentions) and not dry_run:
+                scaled = dict.fromkeys(plan.layers if fp4_activations else [])
+                scales = Scales(*calibrator.scales(scaled, attentions))
+                quantizer = replace(quantizer, scales=scales)
+                recipe += f" with {scales} after {original.smoothing.digest()}"
             if method == GPTQ:
-                form = target(target.quantization_config(contents))
+                form = target(target.quantization_config(quantizer.contents(plan)))
                 layers = [layer for layer in plan.layers if not original.is_mxfp4(layer)]
-                gptq = calibrator.gptq(layers, destination.draft, form)
+                gptq = calibrator.gptq(layers, destination.draft, form, scales.inputs)
                 quantizer = replace(quantizer, gptq=gptq)
-        recipe, tokens = f"{method} on {calibrator.text_name}", calibrator.windows.numel()
-        warnings += calibrator.warnings
+        warnings += calibrator.warnings + [SMOOTHED_WARNING] * bool(original.smoothing.columns)
+    contents = quantizer.contents(plan)
     job = Job(
         recipe=recipe,
         config=new_config(target, config.json, contents),
         other_json=target.other_files(contents),
-        steps=list(quantizer.steps(plan, tied)),
+        steps=list(quantizer.steps(plan)),
         warnings=warnings,
         workers=GPU_WORKERS if device == "cuda" and method != GPTQ else 1,
     )
@@ -155,6 +173,9 @@ def quantize_checkpoint(
         weight_error=None if dry_run else math.sqrt(error / total) if total else 0.0,
         calibration=str(text.path) if text.path else None,
         calibration_tokens=tokens,
+        input_scales=sum(layer in scales.inputs for layer in plan.layers),
+        smoothed_layers=len(original.smoothing.columns),
+        kv_cache="fp8" if contents.has_kv_scales else None,
     )
 
 
@@ -179,48 +200,58 @@ def _rounded_mxfp4(model: Original, plan: Plan, figures: list[list[float]]) -> l
     ]
 
 
-def _contents(
-    model: Original, plan: Plan, target: type[Format], source: Listing, scales: AttentionScales
-) -> Contents:
-    columns = {layer: model.shape(f"{layer}.weight")[1] for layer in plan.layers}
-    found = {n: obstacle(target, W4A16, k, model.roles.get(n)) for n, k in columns.items()}
-    if target is CompressedTensors:
-        found |= {layer: ROTARY_ORDER for layer in columns if has_rotary_pairs(source, layer)}
-    if obstacles := {layer: reason for layer, reason in found.items() if reason}:
-        remedy = f"Use --format {Native.name}, or leave such layers alone with --ignore."
-        raise cannot_hold(target, obstacles, remedy)
-    return Contents(
-        schemes=dict.fromkeys(columns, W4A16),
-        in_features=columns,
-        ignore=ignore_list({layer: model.roles[layer] for layer in plan.left_alone}),
-        has_kv_scales=scales.has_kv,
-        kv_by_head=scales.is_by_head,
-    )
-
-
 @dataclass(frozen=True)
 class Quantizer:
     """The steps that turn an original's tensors into a quantized checkpoint's."""
 
     model: Original
-    attention_scales: AttentionScales
+    source: Listing
+    scales: Scales
     target: type[Format]
     method: str
     device: str
     gptq: "BlockSequence | None" = None
 
-    def steps(self, plan: Plan, dropped: set[str]) -> Iterator[Step]:
+    @property
+    def attention_scales(self) -> AttentionScales:
+        stored = self.model.attention_scales
+        return AttentionScales(self.target, stored, self.source, self.scales.kv)
+
+    def contents(self, plan: Plan) -> Contents:
+        """Refuses what the format cannot hold."""
+        model, target, attention = self.model, self.target, self.attention_scales
+        columns = {layer: model.shape(f"{layer}.weight")[1] for layer in plan.layers}
+        found = {n: obstacle(target, W4A16, k, model.roles.get(n)) for n, k in columns.items()}
+        if target is CompressedTensors:
+            found |= {n: ROTARY_ORDER for n in columns if has_rotary_pairs(self.source, n)}
+        if obstacles := {layer: reason for layer, reason in found.items() if reason}:
+            remedy = f"Use --format {Native.name}, or leave such layers alone with --ignore."
+            raise cannot_hold(target, obstacles, remedy)
+        return Contents(
+            schemes={layer: self.scales.scheme(layer) for layer in columns},
+            in_features=columns,
+            ignore=ignore_list({layer: model.roles[layer] for layer in plan.left_alone}),
+            has_kv_scales=attention.has_kv,
+            kv_by_head=attention.is_by_head,
+        )
+
+    def steps(self, plan: Plan) -> Iterator[Step]:
         """Copies come first: they are quick, and may find damage."""
-        model = self.model
+        model, dropped = self.model, tied_heads(self.model, plan.layers, self.source)
         split_biases = [name for layer in plan.layers if (name := f"{layer}.bias") in model.views]
         views = [*split_biases, *(f"{layer}.weight" for layer in plan.layers)]
         not_copied = {model.views[name].tensor for name in views} | dropped
         for name, spec in model.specs.items():
             if name in model.encoded and name not in not_copied:
                 yield Step({name: spec}, partial(self._widen, name))
+            elif name in model.smoothing.vectors:
+                yield constant_step(name, model.smoothing.vectors[name])
             elif name not in not_copied:
                 yield copy_step(name, spec)
         yield from self.attention_scales.steps()
+        for layer in filter(self.scales.inputs.__contains__, plan.layers):
+            scale = self.target.stored_scale(torch.tensor(self.scales.inputs[layer]).float())
+            yield constant_step(f"{layer}.{self.target.names.input_scale}", scale)
         for name in split_biases:
             spec = Spec(model.specs[model.views[name].tensor].dtype, model.shape(name))
             yield Step({name: spec}, partial(self._copy_view, name, spec))
@@ -232,9 +263,9 @@ class Quantizer:
             block = self.gptq.block_name(group[0]) if self.gptq else None
             yield Step(outputs, partial(self._quantize, group), stage, block)
 
-    def size(self, plan: Plan, dropped: set[str]) -> int:
+    def size(self, plan: Plan) -> int:
         """The bytes of all that the steps write."""
-        steps = self.steps(plan, dropped)
+        steps = self.steps(plan)
         return sum(spec.nbytes for step in steps for spec in step.outputs.values())
 
     def savings(self, plan: Plan) -> dict[str, int]:

@@ -103,6 +103,9 @@ def test_the_json_report_tells_the_truth(quantize, source, work):
         "weight_error": pytest.approx(weight_error(llama_tensors(), work / "a/b")),
         "calibration": None,
         "calibration_tokens": 0,
+        "input_scales": 0,
+        "smoothed_layers": 0,
+        "kv_cache": None,
         "serve_command": "vllm serve ./a/b --quantization nvfp4_tl",
     }
 

@@ -1,0 +1,182 @@
+"""`weight_tools quantize --activations fp4` and `--kv-cache fp8`."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+from nvfp4_linear.calibration.block import BlockQuantizer
+from nvfp4_linear.quantize import quantize as quantize_matrix
+from tests.weight_tools.support import contents, read_settings, read_tensors, write_model
+from tests.weight_tools.tiny import reference_logits, write_prose, write_tiny
+from weight_tools.calibration.calibrator import Calibrator
+from weight_tools.calibration.kl import evaluate_checkpoint
+from weight_tools.calibration.static_inputs import round_static
+from weight_tools.model.checkpoint import Checkpoint
+from weight_tools.model.original import Original, OriginalConfig
+from weight_tools.storage.reader import Reader
+from weight_tools.storage.source import Source
+
+TEXT = "--calibration", "text.txt", "--calibration-tokens", 256
+FP4, KV = ("--activations", "fp4"), ("--kv-cache", "fp8")
+BLOCK = "model.layers.1"
+
+
+@pytest.fixture(autouse=True)
+def _text(work):
+    write_prose(work / "text.txt", seed=0)
+
+
+def rewritten(folder, change, to):
+    config = json.loads((folder / "config.json").read_text())
+    return write_model(
+        to, {n: change(n, x).clone() for n, x in read_tensors(folder).items()}, config
+    )
+
+
+def smoothed(folder, to):
+    """A float model with the smoothing in it, the smoothing, and the calibration text."""
+    reader = Reader(folder)
+    original = Original.from_stored(OriginalConfig(folder), reader.specs)
+    calibrator = Calibrator(original, reader, "cpu", folder.parent / "text.txt", 256, 0)
+    calibrator.scales([name.removesuffix(".weight") for name in original.views], [])
+
+    def change(name, values):
+        is_conv1d = name in original.views and original.views[name].transposed
+        return (
+            original.read(reader, name).T.contiguous()
+            if is_conv1d
+            else original.smoothing.apply(name, values)
+        )
+
+    return rewritten(folder, change, to), original.smoothing, calibrator.windows
+
+
+def test_static_rounding_is_plain_nvfp4_under_the_given_scale():
+    x = torch.randn(8, 40, generator=torch.Generator().manual_seed(0))
+    x[0], x[1], x[2] = 0, x[1] * 1e4, x[2] * 1e-9  # the second saturates
+    expected = quantize_matrix(x, "rtn", torch.tensor(2.0**-9)).dequantize()
+    assert round_static(x, 2.0**-9).equal(expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "layers"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True}, 7),
+        ("gemma3_text", {}, 7),  # its norms multiply by 1 + weight
+        ("gpt2", {}, 2),  # LayerNorm has a bias, and GELU lets no factor through
+        ("mixtral", {}, 4),  # the router reads the second norm too
+        ("olmo2", {}, 2),  # no norm comes before a linear
+    ],
+)
+def test_smoothing_keeps_the_models_function(work, family, changes, layers):
+    folder = write_tiny(work / "tiny", family, **changes)
+    result, smoothing, tokens = smoothed(folder, work / "smooth")
+    assert len(smoothing.columns) == 2 * layers
+    expected = reference_logits(folder, tokens)
+    torch.testing.assert_close(reference_logits(result, tokens), expected, atol=1e-4, rtol=0)
+
+
+def test_smoothing_does_not_raise_an_inputs_peak(quantize, work):
+    def with_a_sink(name, values):
+        if "embed_tokens" in name:  # only the opening token has channel 0, and has nothing else
+            values[:, 0] *= 1e-3
+            values[0] = torch.eye(64)[0]
+        return values
+
+    rewritten(write_tiny(work / "tiny"), with_a_sink, work / "tiny")
+    quantize("tiny", "-o", "out", *FP4, *TEXT)
+    scale = read_tensors(work / "out")["model.layers.0.self_attn.q_proj.input_scale"]
+    assert float(scale) * 6 * 448 <= 64**0.5  # what RMSNorm makes of that token
+
+
+@pytest.mark.parametrize("form", ["nvfp4_tl", "modelopt", "compressed-tensors"])
+def test_the_scales_are_those_of_what_the_model_computes(quantize, faults, work, form):
+    folder = write_tiny(work / "tiny", "qwen3", head_dim=16)
+    quantize("tiny", "-o", "out", *FP4, *KV, *TEXT, "--format", form, "--include", "lm_head")
+    assert not faults("out")
+    checkpoint = Checkpoint.open(Source.find("out"))
+    assert checkpoint.index.description.kv_cache == "FP8"
+    assert {str(layer.scheme) for layer in checkpoint.layers.values()} == {"NVFP4 W4A4"}
+
+    floats, smoothing, tokens = smoothed(folder, work / "smooth")
+    model, largest = transformers.AutoModelForCausalLM.from_pretrained(floats), {}
+    for layer in checkpoint.layers:
+        model.get_submodule(layer).register_forward_pre_hook(
+            lambda _, x, layer=layer: largest.update({layer: x[0].abs().max()})
+        )
+    with torch.no_grad():
+        cache = model(tokens, use_cache=True).past_key_values.layers[1]
+    for layer in checkpoint.layers:
+        torch.testing.assert_close(checkpoint.input_scale(layer) * 6 * 448, largest[layer])
+    for kind, entries in ("k", cache.keys), ("v", cache.values):
+        name = checkpoint.index.attention_scales[f"{BLOCK}.self_attn.{kind}_proj.{kind}_scale"]
+        scale = checkpoint.reader.read(name).reshape(())
+        torch.testing.assert_close(scale * 448, entries.abs().max())
+    assert all(checkpoint.reader.read(n).equal(x) for n, x in smoothing.vectors.items())
+
+
+def test_a_kv_cache_alone_changes_no_weight_and_a_dry_run_foretells_it(quantize, work):
+    write_tiny(work / "tiny")
+    quantize("tiny", "-o", "plain")
+    plan = json.loads(quantize("tiny", "-o", "kv", *KV, "--dry-run", "--json"))
+    report = json.loads(quantize("tiny", "-o", "kv", *KV, "--calibration-tokens", 32, "--json"))
+    assert plan["bytes_after"] == report["bytes_after"]
+    plain, kv = read_tensors(work / "plain"), read_tensors(work / "kv")
+    assert all(kv[name].equal(values) for name, values in plain.items())
+    assert len(kv) == len(plain) + 4
+
+
+def test_every_expert_has_its_peers_input_scale(quantize, work):
+    write_tiny(work / "tiny", "mixtral", num_local_experts=32, num_experts_per_tok=1)
+    quantize("tiny", "-o", "out", *FP4, *TEXT[:3], 16, "--format", "modelopt")
+    written = read_tensors(work / "out")
+    names = [f"{BLOCK}.block_sparse_moe.experts.{e}.w2.input_scale" for e in range(32)]
+    assert len({float(written[name]) for name in names}) == 1
+    assert read_settings(work / "out")["quant_algo"] == "NVFP4"
+
+
+def test_each_step_lowers_the_kl_of_fp4_activations(quantize, work):
+    def with_outliers(name, values):
+        if "layernorm" in name:
+            values[::16] *= 16
+        elif any(f"{leaf}_proj" in name for leaf in ("q", "k", "v", "gate", "up")):
+            values[:, ::16] /= 16
+        return values
+
+    rewritten(write_tiny(work / "tiny"), with_outliers, work / "tiny")
+    text, kl = write_prose(work / "held-out.txt", seed=1), {}
+    gptq = "--method", "gptq", *TEXT[:3], 1024
+    for name, options in {"gptq": gptq, "smooth": FP4 + TEXT, "both": FP4 + gptq}.items():
+        quantize("tiny", "-o", name, *options)
+        settings = ["fp4", "fp4-static"] if name == "both" else ["fp4"]
+        scores = evaluate_checkpoint("tiny", name, text, 512, settings).activations
+        kl[name] = max(each.kl for each in scores.values())
+    assert kl["both"] < 0.8 * kl["smooth"] < 0.4 * kl["gptq"]
+
+
+def test_a_resumed_run_writes_the_same_bytes(quantize, run, work, monkeypatch):
+    write_tiny(work / "tiny")
+    arguments = "tiny", "--method", "gptq", *FP4, *KV, *TEXT
+    quantize(*arguments, "-o", "whole")
+    real = BlockQuantizer.run
+
+    def interrupted(self, *feeds):
+        if self.layers[0].startswith(BLOCK):
+            raise KeyboardInterrupt
+        return real(self, *feeds)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(BlockQuantizer, "run", interrupted)
+        assert run("quantize", *arguments, "-o", "resumed").status != 0
+    assert "Resumed" in quantize(*arguments, "-o", "resumed")
+    assert contents(work / "whole") == contents(work / "resumed")
+
+
+def test_refusals(quantize, refusal, work):
+    write_tiny(work / "tiny", "gpt2")
+    assert "has no k_proj or qkv_proj" in refusal("tiny", *KV)
+    quantize("tiny", "-o", "out")
+    static = "tiny", "out", "--activations", "fp4-static"
+    assert "has no input scales" in refusal(*static, command="eval")
