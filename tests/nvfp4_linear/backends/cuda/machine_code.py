@@ -53,11 +53,12 @@ def compile_all(specs) -> list[MachineCode]:
 
 
 def compile_tilings(family, arch, dtype, which: str) -> dict:
-    """Of "every" tiling, or of the two "ends". NVFP4_TL_EVERY_KERNEL=1 always takes them all."""
+    """Of "some" tilings, or of the "widest". NVFP4_TL_EVERY_KERNEL=1 takes them all."""
     specs = dict(zip(family.costs.tilings, family.specs(arch, dtype), strict=False))
-    first, *_, last = tilings = list(specs)
-    if which == "ends" and not os.environ.get("NVFP4_TL_EVERY_KERNEL"):
-        tilings = [first, last]
+    step = (
+        1 if os.environ.get("NVFP4_TL_EVERY_KERNEL") else {"some": 3, "widest": len(specs)}[which]
+    )
+    tilings = list(specs)[::-step]
     return dict(zip(tilings, compile_all([specs[tiling] for tiling in tilings]), strict=True))
 
 

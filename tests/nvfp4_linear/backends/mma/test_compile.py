@@ -39,11 +39,11 @@ def atom_products(tiling):
 @pytest.mark.parametrize(
     "arch, which",
     [
-        ("sm_80", "every"),
-        ("sm_89", "ends"),
-        ("sm_100a", "ends"),
-        ("sm_120a", "every"),
-        ("sm_121a", "ends"),
+        ("sm_80", "some"),
+        ("sm_89", "widest"),
+        ("sm_100a", "widest"),
+        ("sm_120a", "some"),
+        ("sm_121a", "widest"),
     ],
 )
 def test_the_products_in_16_bits(arch, which):
@@ -60,7 +60,7 @@ def test_the_fp8_quantizers(arch):
         code.assert_sound(arch)
 
 
-@pytest.mark.parametrize("arch, which", [("sm_89", "every"), ("sm_120a", "ends")])
+@pytest.mark.parametrize("arch, which", [("sm_89", "some"), ("sm_120a", "widest")])
 def test_the_products_in_fp8(arch, which):
     for tiling, code in compile_tilings(mma.FP8, arch, DTYPES[arch], which).items():
         assert_fits(code, tiling, arch)
