@@ -95,6 +95,11 @@ class _Loader:
         """A new layer, if the folder has this float module quantized under any of its names."""
         if isinstance(module, QuantizedLayer):
             return None
+        if isinstance(module, nn.Embedding) and self._find(names, "weight", STORED_NAMES[1:]):
+            raise NVFP4Error(
+                f"{self._folder} has the embeddings {names[0]} in NVFP4, which load does not read. "
+                "Use transformers' from_pretrained, or quantize the model without including them."
+            )
         if floats.is_linear(module):
             starts = self._find(names, "weight", STORED_NAMES[1:])
         elif "down_proj" in module._parameters:

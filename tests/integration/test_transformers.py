@@ -5,6 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
 
+import nvfp4_linear
 import nvfp4_tl.transformers  # noqa: F401
 from nvfp4_linear import NVFP4Error, NVFP4Experts, NVFP4Linear
 from tests.integration import engine
@@ -247,3 +248,5 @@ def test_an_included_head_and_embeddings(original, model_type, tmp_path):
     torch.testing.assert_close(logprobs(model), expected, atol=1e-4, rtol=0)
     model.save_pretrained(tmp_path / "saved")
     torch.testing.assert_close(logprobs(load(tmp_path / "saved")), expected, atol=1e-4, rtol=0)
+    with pytest.raises(NVFP4Error, match=r"embeddings model\.embed_tokens in NVFP4"):
+        nvfp4_linear.load(load(original(model_type)), folder)

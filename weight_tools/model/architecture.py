@@ -58,8 +58,10 @@ def empty_model(config: Mapping[str, Any], tensors: int, *, sdpa: bool = False) 
         )
     try:
         with torch.device("meta"), warnings.catch_warnings(action="ignore"), _bounded(tensors):
+            # transformers writes an infinity as an object, and decodes that only from a file.
+            settings = model_class.config_class._decode_special_floats(unquantized(config))
             return model_class._from_config(
-                model_class.config_class.from_dict(unquantized(config)),
+                model_class.config_class.from_dict(settings),
                 dtype=torch.float32,
                 # Left to config.json, these two could name code on the hub.
                 attn_implementation="sdpa" if sdpa and model_class._supports_sdpa else "eager",

@@ -72,3 +72,8 @@ def test_work_between_the_blocks_is_noticed(tmp_path):
     model.blocks[1].register_forward_pre_hook(lambda _, args: (2 * args[0], *args[1:]))
     with pytest.raises(NVFP4Error, match="pass on more than their hidden states"):
         Streamer(model)
+
+
+def test_a_config_with_an_infinity_in_it_opens(tmp_path):
+    folder = write_tiny(tmp_path, upper_limit=float("inf"))  # as in Mamba 2's time_step_limit
+    assert open_model(folder).module.config.upper_limit == float("inf")
