@@ -77,10 +77,8 @@ class Calibrator:
             )
         return inputs, ranges.kv_scales()
 
-    def gptq(
-        self, layers: list[str], draft: Path, form: Format, input_scales: Mapping[str, float]
-    ) -> BlockSequence:
-        sequence = BlockSequence(self._streamer, self.windows, layers, draft, form, input_scales)
+    def gptq(self, layers: list[str], draft: Path, form: Format) -> BlockSequence:
+        sequence = BlockSequence(self._streamer, self.windows, layers, draft, form)
         outside = [layer for layer in layers if layer not in sequence]
         if unused := [n for n in outside if not is_head(n) and not is_token_table(n)]:
             self.warnings.append(

@@ -1,6 +1,6 @@
 """GPTQ over a model on disk. Each block is quantized when the first of its layers is asked for."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,6 @@ from nvfp4_linear.checkpoint.base import Format
 from nvfp4_linear.checkpoint.layer import Parts, recognize
 from nvfp4_linear.weight import NVFP4Weight
 from weight_tools.calibration.blockwise import Batch, Streamer
-from weight_tools.calibration.static_inputs import StaticInputs
 from weight_tools.storage.reader import Reader
 
 
@@ -20,21 +19,11 @@ class BlockSequence:
 
     A resumed job skips those that it has written to `draft`, in the format `form`. The text is then
     taken through them as they are stored, so the result is that of a job that never stopped.
-
-    Layers with an input scale get their inputs rounded in the quantized model only. That error is
-    then a part of the drift, which each layer takes back as far as it can.
     """
 
     def __init__(
-        self,
-        streamer: Streamer,
-        windows: Tensor,
-        layers: Iterable[str],
-        draft: Path,
-        form: Format,
-        input_scales: Mapping[str, float],
+        self, streamer: Streamer, windows: Tensor, layers: Iterable[str], draft: Path, form: Format
     ) -> None:
-        self._inputs = StaticInputs(input_scales)
         self._streamer, self._draft, self._format = streamer, draft, form
         self._layers, model = set(layers), streamer.model
         self._block_of = {
@@ -54,15 +43,12 @@ class BlockSequence:
     def weight(self, layer: str) -> NVFP4Weight:
         model = self._streamer.model
         while (number := self._next) <= self._block_of[layer]:
-            with model.loaded(number), self._inputs.attached(model.linears(number)):
+            with model.loaded(number):
                 linears = {n: x for n, x in model.linears(number).items() if n in self._layers}
                 block = BlockQuantizer(model.blocks[number], linears, global_scales(linears))
                 original, quantized = (
-                    [
-                        _Feed(self._streamer, number, batch, self._inputs, rounds)
-                        for batch in batches
-                    ]
-                    for batches, rounds in ((self._original, False), (self._quantized, True))
+                    [_Feed(self._streamer, number, batch) for batch in batches]
+                    for batches in (self._original, self._quantized)
                 )
                 if number == self._block_of[layer]:
                     self._ready = block.run(original, quantized)
@@ -86,17 +72,13 @@ class _Feed:
     streamer: Streamer
     block: int
     batch: Batch
-    inputs: StaticInputs
-    rounds_inputs: bool
 
     def input(self) -> Tensor:
         return self.batch.hidden.to(self.streamer.model.device)
 
     def output(self) -> Tensor:
-        self.inputs.is_on = self.rounds_inputs
         return self.streamer.output(self.block, self.batch)
 
     def advance(self) -> Tensor:
-        self.inputs.is_on = self.rounds_inputs
         self.streamer.advance(self.block, [self.batch])
         return self.batch.hidden

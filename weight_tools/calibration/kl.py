@@ -15,7 +15,7 @@ from nvfp4_linear.checkpoint.scheme import W4A4, Storage
 from nvfp4_linear.checkpoint.settings import setting as config_setting
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools.calibration.blockwise import Model, Streamer
-from weight_tools.calibration.static_inputs import StaticInputs
+from weight_tools.calibration.static_inputs import static_inputs
 from weight_tools.calibration.text import text_windows
 from weight_tools.gpu.device import best_device, explaining_gpu_failures
 from weight_tools.model.checkpoint import Checkpoint
@@ -178,7 +178,7 @@ def _at_precision(
         scales = {
             n: checkpoint.input_scale(n) or checkpoint.input_scale_of_peers(n) for n in static
         }
-        rounding = StaticInputs({n: float(scale) for n, scale in scales.items()}).attached(nvfp4)
+        rounding = static_inputs(nvfp4, {n: float(scale) for n, scale in scales.items()})
     else:
         rounding = on_input(nvfp4, round_input)
     with rounding:

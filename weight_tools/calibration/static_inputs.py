@@ -1,7 +1,7 @@
 """Inputs rounded as other engines round them in a W4A4 layer: under its stored input scale."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, nn
@@ -22,16 +22,9 @@ def round_static(x: Tensor, scale: float) -> Tensor:
     return codes.mul_(steps).copysign_(blocks).flatten(-2)[..., :columns]
 
 
-class StaticInputs:
-    """Rounds the inputs of the layers that have a scale, while it `is_on`."""
-
-    def __init__(self, scales: Mapping[str, float]) -> None:
-        self._scales, self.is_on = scales, True
-
-    @contextmanager
-    def attached(self, linears: Mapping[str, nn.Module]) -> Iterator[None]:
-        with on_input({n: x for n, x in linears.items() if n in self._scales}, self._round):
-            yield
-
-    def _round(self, layer: str, x: Tensor) -> Tensor | None:
-        return round_static(x, self._scales[layer]) if self.is_on else None
+def static_inputs(
+    linears: Mapping[str, nn.Module], scales: Mapping[str, float]
+) -> AbstractContextManager[None]:
+    """Round the inputs of the layers that have a scale."""
+    scaled = {layer: linear for layer, linear in linears.items() if layer in scales}
+    return on_input(scaled, lambda layer, x: round_static(x, scales[layer]))

@@ -145,7 +145,7 @@ def quantize_checkpoint(
             if method == GPTQ:
                 form = target(target.quantization_config(quantizer.contents(plan)))
                 layers = [layer for layer in plan.layers if not original.is_mxfp4(layer)]
-                gptq = calibrator.gptq(layers, destination.draft, form, scales.inputs)
+                gptq = calibrator.gptq(layers, destination.draft, form)
                 quantizer = replace(quantizer, gptq=gptq)
         warnings += calibrator.warnings + [SMOOTHED_WARNING] * bool(original.smoothing.columns)
     contents = quantizer.contents(plan)
