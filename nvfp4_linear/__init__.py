@@ -3,10 +3,8 @@
 from nvfp4_linear.errors import CompileError, KernelError, NVFP4Error
 from nvfp4_linear.experts import NVFP4Experts
 from nvfp4_linear.linear import NVFP4Linear
-from nvfp4_linear.loading import load
-from nvfp4_linear.model import quantize_model, skipped_layers
+from nvfp4_linear.model import load, quantize_model, save, skipped_layers
 from nvfp4_linear.moe import Activation
-from nvfp4_linear.saving import save
 
 __all__ = [
     "Activation",

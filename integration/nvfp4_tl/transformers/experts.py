@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from nvfp4_linear import NVFP4Error
-from nvfp4_linear.fused_experts import Experts, FusedExperts
+from nvfp4_linear.model.fused_experts import Experts, FusedExperts
 from nvfp4_tl.transformers.contents import Contents
 
 

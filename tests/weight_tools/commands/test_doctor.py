@@ -124,5 +124,5 @@ def test_one_gpu_of_each_kind_is_checked(doctor, in_process, monkeypatch):
     assert doctor()["gpus"] == gpus
     assert checked == [
         *(("mi300", "cuda:0", "bfloat16", setting) for setting in ("auto", "a16", "fp8")),
-        *(("mma", "cuda:2", "bfloat16", setting) for setting in ("auto", "a16")),
+        *(("mma", "cuda:2", "bfloat16", setting) for setting in ("auto", "a16", "fp8")),
     ]

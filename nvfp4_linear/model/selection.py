@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from nvfp4_linear import floats, pretrained
+from nvfp4_linear import floats
 from nvfp4_linear.checkpoint.names import IgnoreRule, ignore_rules
 from nvfp4_linear.checkpoint.policy import (
     IGNORED,
@@ -18,10 +18,11 @@ from nvfp4_linear.checkpoint.policy import (
     spared_linears,
 )
 from nvfp4_linear.experts import NVFP4Experts
-from nvfp4_linear.fused_experts import FusedExperts
 from nvfp4_linear.layer import QuantizedLayer
 from nvfp4_linear.linear import NVFP4Linear
-from nvfp4_linear.weight_reads import reader_of
+from nvfp4_linear.model import pretrained
+from nvfp4_linear.model.fused_experts import FusedExperts
+from nvfp4_linear.model.weight_reads import reader_of
 
 logger = logging.getLogger("nvfp4_linear")
 _LISTED = 8  # layers in a line of the log

@@ -9,19 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nvfp4_linear import floats, pretrained
+from nvfp4_linear import floats
 from nvfp4_linear.backends import check_settings
 from nvfp4_linear.checkpoint.layer import REMEDY
 from nvfp4_linear.checkpoint.names import attention_scale_names
 from nvfp4_linear.errors import NVFP4Error
-from nvfp4_linear.folder import read_folder
 from nvfp4_linear.format import padded_columns
-from nvfp4_linear.fused_experts import FusedExperts
 from nvfp4_linear.layer import QuantizedLayer
 from nvfp4_linear.linear import NVFP4Linear
-from nvfp4_linear.model import Model, swap, uncompiled
-from nvfp4_linear.saving import ACTIVATIONS, TIED, unlisted_tensors
-from nvfp4_linear.selection import listed, names_of_modules
+from nvfp4_linear.model import pretrained
+from nvfp4_linear.model.folder import read_folder
+from nvfp4_linear.model.fused_experts import FusedExperts
+from nvfp4_linear.model.quantizing import Model, swap, uncompiled
+from nvfp4_linear.model.saving import ACTIVATIONS, TIED, unlisted_tensors
+from nvfp4_linear.model.selection import listed, names_of_modules
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight, describe
 
 _SAME_MODEL = "Build the model as it was before it was quantized and saved."

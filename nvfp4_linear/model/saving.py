@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nvfp4_linear import pretrained
 from nvfp4_linear.checkpoint.headers import DTYPES
 from nvfp4_linear.errors import NVFP4Error
-from nvfp4_linear.folder import check_writable, write_folder
 from nvfp4_linear.layer import QuantizedLayer
-from nvfp4_linear.model import uncompiled
+from nvfp4_linear.model import pretrained
+from nvfp4_linear.model.folder import check_writable, write_folder
+from nvfp4_linear.model.quantizing import uncompiled
 
 # Notes in the weights' header, each a JSON object.
 TIED = "nvfp4_tl.tied"  # from a matrix that is left out, to the one that it is

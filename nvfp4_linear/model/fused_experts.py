@@ -7,8 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from nvfp4_linear.activation_probe import activation_of, alternates
 from nvfp4_linear.experts import NVFP4Experts
+from nvfp4_linear.model.activation_probe import activation_of, alternates
 from nvfp4_linear.moe import Activation
 
 _STACKS = "gate_up_proj", "up_proj", "down_proj"

@@ -18,9 +18,9 @@ from nvfp4_linear.checkpoint.experts import DOWN, released_name
 from nvfp4_linear.checkpoint.native import Native
 from nvfp4_linear.checkpoint.policy import is_head_or_router
 from nvfp4_linear.experts import NVFP4Experts
-from nvfp4_linear.fused_experts import FusedExperts
 from nvfp4_linear.layer import QuantizedLayer
 from nvfp4_linear.linear import NVFP4Linear
+from nvfp4_linear.model.fused_experts import FusedExperts
 
 
 def is_pretrained(module: nn.Module) -> bool:
