@@ -64,7 +64,9 @@ def empty_model(config: Mapping[str, Any], tensors: int, *, sdpa: bool = False) 
                 model_class.config_class.from_dict(settings),
                 dtype=torch.float32,
                 # Left to config.json, these two could name code on the hub.
-                attn_implementation="sdpa" if sdpa and model_class._supports_sdpa else "eager",
+                attn_implementation=None
+                if sdpa
+                else "eager",  # None: SDPA in each part that has it
                 experts_implementation="eager",
             )
     except OversizedError:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from nvfp4_linear.checkpoint.base import Contents, Format
+from nvfp4_linear.checkpoint.compressed_tensors import CompressedTensors
+from nvfp4_linear.checkpoint.experts import expert_of
 from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.checkpoint.layer import checked_scales
 from nvfp4_linear.checkpoint.modelopt import ModelOpt
@@ -36,6 +38,17 @@ def obstacle(target: type[Format], scheme: Scheme, columns: int, role: Role | No
     if scheme.storage == Storage.NVFP4 and columns % BLOCK:
         return f"its {columns} columns are not a multiple of {BLOCK}"
     return None
+
+
+def known_faults(target: type[Format], contents: Contents) -> list[str]:
+    """Warnings of what an engine that reads this format is known to get wrong."""
+    experts = (scheme for layer, scheme in contents.schemes.items() if expert_of(layer))
+    if target is CompressedTensors and any(it.storage == Storage.NVFP4 for it in experts):
+        return [
+            "transformers gives wrong output for NVFP4 experts in compressed-tensors; vLLM does "
+            "not. For transformers, use the nvfp4_tl format."
+        ]
+    return []
 
 
 def has_rotary_pairs(source: Listing, layer: str) -> bool:

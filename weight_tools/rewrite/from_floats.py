@@ -31,6 +31,7 @@ from weight_tools.rewrite.export import (
     constant_step,
     copy_step,
     has_rotary_pairs,
+    known_faults,
     new_config,
     obstacle,
 )
@@ -154,7 +155,7 @@ def quantize_checkpoint(
         config=new_config(target, config.json, contents),
         other_json=target.other_files(contents),
         steps=list(quantizer.steps(plan)),
-        warnings=warnings,
+        warnings=warnings + known_faults(target, contents),
         workers=GPU_WORKERS if device == "cuda" and method != GPTQ else 1,
     )
     with explaining_gpu_failures("quantize"):  # outside the job, which then keeps its draft

@@ -32,6 +32,7 @@ from weight_tools.rewrite.export import (
     cannot_hold,
     copy_step,
     has_rotary_pairs,
+    known_faults,
     new_config,
     obstacle,
 )
@@ -95,7 +96,7 @@ def _format_job(source: Checkpoint, target: type[Format]) -> Job:
     steps = [copy_step(name, source.listing.specs[name]) for name in source.index.plain]
     steps += scales.steps()
     steps += [_layer_step(source, target, layer) for layer in source.layers.values()]
-    warnings = []
+    warnings = known_faults(target, contents)
     if target is not Native and not isinstance(source.listing, Reader):
         warnings.append(f"Headers do not show unequal global scales, which {target.name} refuses.")
     if source.index.description.kv_cache and not scales.has_kv:

@@ -10,6 +10,7 @@ from nvfp4_linear.errors import NVFP4Error
 from tests.weight_tools.support import read_tensors
 from tests.weight_tools.tiny import CONTEXT, FAMILIES, open_model, reference_logits, write_tiny
 from weight_tools.calibration.blockwise import Streamer
+from weight_tools.model.architecture import empty_model
 
 
 def change_config(folder, **changes):
@@ -77,3 +78,14 @@ def test_work_between_the_blocks_is_noticed(tmp_path):
 def test_a_config_with_an_infinity_in_it_opens(tmp_path):
     folder = write_tiny(tmp_path, upper_limit=float("inf"))  # as in Mamba 2's time_step_limit
     assert open_model(folder).module.config.upper_limit == float("inf")
+
+
+def test_a_tower_without_sdpa_leaves_it_to_the_language_model():
+    from transformers import Gemma4Config
+
+    text = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    config = Gemma4Config(text_config=text, audio_config={"num_hidden_layers": 1}).to_dict()
+    config["architectures"] = ["Gemma4ForConditionalGeneration"]
+    built = empty_model(config, tensors=1000, sdpa=True).config
+    assert built.text_config._attn_implementation == "sdpa"
+    assert built.audio_config._attn_implementation == "eager"

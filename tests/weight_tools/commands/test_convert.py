@@ -190,6 +190,16 @@ def test_an_unquantized_model_is_sent_to_quantize(refusal, source):
     assert "weight_tools quantize" in convert_refusal(refusal, source, "modelopt")
 
 
+@pytest.mark.parametrize("layer", ["layers.0.mlp.experts.0.up_proj", "layers.0.mlp.up_proj"])
+@pytest.mark.parametrize("target", ["compressed-tensors", "modelopt"])
+def test_an_export_that_transformers_gets_wrong_says_so(run, work, layer, target):
+    tensors = encode(layer, torch.randn(8, 16), "modelopt")[0]
+    source = write_model(work / "tiny", tensors, {"quantization_config": {"quant_algo": "NVFP4"}})
+    result = run("convert", source, "-o", work / "out", "--format", target)
+    is_wrong = "experts" in layer and target == "compressed-tensors"
+    assert result.status == 0 and ("transformers gives wrong output" in result.stdout) == is_wrong
+
+
 def test_an_expert_that_calibration_missed_borrows_an_input_scale_only_for_export(convert, work):
     tensors, expert = {}, "layers.0.mlp.experts.{}.up_proj"
     for number, scale in enumerate([0.5, 2.0, None, 0.0]):
