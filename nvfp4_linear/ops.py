@@ -12,14 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import (
-    _after_autograd_keyset,
-    _any_requires_grad,
-    _are_functorch_transforms_active,
-    _AutoDispatchBelowAutograd,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
 from torch.autograd import forward_ad
 from torch.overrides import has_torch_function_unary
 
@@ -54,9 +46,9 @@ def choose_linear(x: Tensor, weight: Any, bias: Tensor | None) -> Callable[..., 
         or x.is_meta
         or (torch.is_grad_enabled() and (x.requires_grad or getattr(bias, "requires_grad", False)))
         or has_torch_function_unary(x)
-        or _len_torch_dispatch_stack()
-        or _are_functorch_transforms_active()
-        or _is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
         or forward_ad._current_level >= 0
     )
     return linear if is_watched else _linear
@@ -120,16 +112,16 @@ def _linear_autograd(keys: torch.DispatchKeySet, *arguments: Any) -> Tensor:
 
     torch.library.register_autograd would drop tangents in silence, and refuse torch.func.
     """
-    keys = keys & _after_autograd_keyset
+    keys = keys & torch._C._after_autograd_keyset
     x, bias = arguments[0], arguments[4]
-    needs_grad = torch.is_grad_enabled() and _any_requires_grad(x, bias)
-    is_transformed = _are_functorch_transforms_active()
+    needs_grad = torch.is_grad_enabled() and torch._C._any_requires_grad(x, bias)
+    is_transformed = torch._C._are_functorch_transforms_active()
     may_be_dual = is_transformed or forward_ad._current_level >= 0
     if (needs_grad and is_transformed) or (may_be_dual and any(map(_has_tangent, (x, bias)))):
         return _with_any_derivative(*arguments)
     if needs_grad:
         return _WithGradient.apply(keys, *arguments)
-    with _AutoDispatchBelowAutograd():
+    with torch._C._AutoDispatchBelowAutograd():
         return linear.redispatch(keys, *arguments)
 
 
