@@ -17,11 +17,12 @@ from nvfp4_linear import NVFP4Linear
 from nvfp4_linear.backends import BACKENDS
 from nvfp4_linear.backends.kernel_cache import CACHE_VARIABLE, compile_jobs
 from nvfp4_linear.quantize import quantize
+from weight_tools import gpu
 from weight_tools.gpu.contenders import Layer, contenders
-from weight_tools.gpu.shapes import Shape
+from weight_tools.gpu.shapes import Shape, parse_shapes
 
 FP8 = torch.float8_e4m3fn
-LLAMA_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+LLAMA_8B = parse_shapes(gpu.LLAMA_8B)
 WARM_UP = """
 import time, torch
 from nvfp4_linear.backends import BACKENDS

@@ -64,9 +64,7 @@ def empty_model(config: Mapping[str, Any], tensors: int, *, sdpa: bool = False) 
                 model_class.config_class.from_dict(settings),
                 dtype=torch.float32,
                 # Left to config.json, these two could name code on the hub.
-                attn_implementation=None
-                if sdpa
-                else "eager",  # None: SDPA in each part that has it
+                attn_implementation=None if sdpa else "eager",  # None: SDPA where a part has it
                 experts_implementation="eager",
             )
     except OversizedError:

@@ -58,9 +58,6 @@ class CostModel:
         rounded = problem._replace(tokens=ceildiv(problem.tokens, unit) * unit)
         return _choose_plan(self, rounded, chip, batch_invariant)
 
-    def least_nanoseconds(self, problem: Problem, chip: Chip) -> float:
-        return self.nanoseconds(problem, self.choose_plan(problem, chip, False), chip)
-
     def candidate_plans(self, problem: Problem, sms: int) -> list[Plan]:
         """Every schedule of the tilings that are neither far too wide nor far too narrow."""
         widest = max(problem.tokens * 2, 16, min(tiling.block_m for tiling in self.tilings))

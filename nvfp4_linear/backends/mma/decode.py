@@ -44,16 +44,30 @@ def raise_scales(scale_bytes: PrimExpr, mma_type: str) -> PrimExpr:
 
 
 @T.macro
+def scale_codes(
+    pair_of: Callable[[PrimExpr, int, str], PrimExpr],  # as `code_pair`, for the layout's bits
+    codes: Buffer,
+    row_scales: PrimExpr,
+    s: PrimExpr,
+    half: PrimExpr,
+    operands: Buffer,
+    mma_type: str,
+) -> None:
+    """A step's 16-bit operands, from a word of codes in each of the lane's two rows."""
+    for r in T.unroll(2):
+        word, at = codes[s, 2 * half + r], s * STEP_WORDS + r
+        operands[at] = scale_pair(pair_of(word, 0, mma_type), row_scales, r, mma_type)
+        operands[at + 2] = scale_pair(pair_of(word, 1, mma_type), row_scales, r, mma_type)
+        operands[at + 4] = scale_pair(pair_of(word, 2, mma_type), row_scales, r, mma_type)
+        operands[at + 6] = scale_pair(pair_of(word, 3, mma_type), row_scales, r, mma_type)
+
+
+@T.macro
 def _decode_to_16_bits(
     codes: Buffer, scales: Buffer, s: PrimExpr, half: PrimExpr, operands: Buffer, mma_type: str
 ) -> None:
     row_scales = raise_scales(pick_bytes(scales[s, 0], 0, 0x4140), mma_type)
-    for r in T.unroll(2):
-        word, at = codes[s, 2 * half + r], s * STEP_WORDS + r
-        operands[at] = scale_pair(code_pair(word, 0, mma_type), row_scales, r, mma_type)
-        operands[at + 2] = scale_pair(code_pair(word, 1, mma_type), row_scales, r, mma_type)
-        operands[at + 4] = scale_pair(code_pair(word, 2, mma_type), row_scales, r, mma_type)
-        operands[at + 6] = scale_pair(code_pair(word, 3, mma_type), row_scales, r, mma_type)
+    scale_codes(code_pair, codes, row_scales, s, half, operands, mma_type)
 
 
 @T.macro

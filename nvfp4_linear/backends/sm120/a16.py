@@ -8,9 +8,9 @@ from functools import partial
 import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr
 
-from nvfp4_linear.backends.cuda.intrinsics import both_halves, pick_bytes, scale_pair
+from nvfp4_linear.backends.cuda.intrinsics import both_halves, pick_bytes
 from nvfp4_linear.backends.mma import kernel
-from nvfp4_linear.backends.mma.decode import MANTISSA_BITS, STEP_WORDS, TO_16_BITS, raise_scales
+from nvfp4_linear.backends.mma.decode import MANTISSA_BITS, TO_16_BITS, raise_scales, scale_codes
 
 
 @T.macro
@@ -20,12 +20,7 @@ def _decode(
     block = 2 * half + T.get_thread_binding() % 4 // 2
     selector = block * 0x1111 + 0xC480  # each row's byte under zeros, since no scale is negative
     row_scales = raise_scales(pick_bytes(scales[s, 0], scales[s, 1], selector), mma_type)
-    for r in T.unroll(2):
-        word, at = codes[s, 2 * half + r], s * STEP_WORDS + r
-        operands[at] = scale_pair(_code_pair(word, 0, mma_type), row_scales, r, mma_type)
-        operands[at + 2] = scale_pair(_code_pair(word, 1, mma_type), row_scales, r, mma_type)
-        operands[at + 4] = scale_pair(_code_pair(word, 2, mma_type), row_scales, r, mma_type)
-        operands[at + 6] = scale_pair(_code_pair(word, 3, mma_type), row_scales, r, mma_type)
+    scale_codes(_code_pair, codes, row_scales, s, half, operands, mma_type)
 
 
 def _code_pair(word: PrimExpr, pair: int, mma_type: str) -> PrimExpr:
