@@ -46,7 +46,11 @@ def write_tiny(folder: Path, family: str = "llama", **changes) -> Path:
         if name.endswith("bias"):
             parameter.data.normal_(std=0.1)
     model.save_pretrained(folder)
+    write_tokenizer(folder)
+    return folder
 
+
+def write_tokenizer(folder: Path) -> None:
     vocabulary = {token: at for at, token in enumerate([*SPECIAL, *CHARACTERS])}
     inner = Tokenizer(models.BPE(vocabulary, []))
     inner.add_special_tokens(SPECIAL)
@@ -54,7 +58,6 @@ def write_tiny(folder: Path, family: str = "llama", **changes) -> Path:
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=inner, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
     ).save_pretrained(folder)
-    return folder
 
 
 def write_prose(path: Path, seed: int, characters: int = 4000) -> Path:

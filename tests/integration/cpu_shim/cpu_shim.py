@@ -13,4 +13,5 @@ def platform():
 
 def install_ops():
     importlib.import_module("cpu_shim_ops")  # first, since what the next imports binds those ops
+    importlib.import_module("cpu_shim_recurrent")
     importlib.import_module("cpu_shim_experts")

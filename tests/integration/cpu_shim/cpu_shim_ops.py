@@ -1,5 +1,6 @@
 """Plain-PyTorch stand-ins for the native ops that vLLM's standalone CPU runner calls."""
 
+from functools import partial
 from unittest import mock
 
 import torch
@@ -32,6 +33,7 @@ def op(fn):
     """Replace the native op of the same name."""
     assert hasattr(_cpu_ops, fn.__name__), fn.__name__
     setattr(_cpu_ops, fn.__name__, fn)
+    return fn
 
 
 def reqs(idx, qsl):
@@ -70,6 +72,14 @@ def prepare_pos_seq_lens_cpu(idx, qsl, computed, pos, seq_lens):
         c = int(computed[r])
         seq_lens[b] = c + e - s
         pos[s:e] = torch.arange(c, c + e - s)
+
+
+@op
+def prepare_mrope_positions_cpu(pos, prefill_pos, delta, idx, qsl, prefill_len, computed):
+    for _, r, s, e in reqs(idx, qsl):
+        c, own = int(computed[r]), prefill_pos[r * len(pos) : (r + 1) * len(pos)]
+        is_prefill = c < prefill_len[r]
+        pos[:, s:e] = own[:, c : c + e - s] if is_prefill else torch.arange(c, c + e - s) + delta[r]
 
 
 @op
@@ -174,7 +184,7 @@ def cpu_attention_with_kv_cache(
     v_scale,
     **kw,
 ):
-    assert causal and alibi_slopes is None and not softcap
+    assert causal
     q, bs = query_start_loc.tolist(), key_cache.shape[2]
     for b, (s, e, n) in enumerate(zip(q, q[1:], seq_lens.tolist(), strict=False)):
         if s == e:
@@ -186,15 +196,16 @@ def cpu_attention_with_kv_cache(
         )
         dist = torch.arange(n - (e - s), n)[:, None] - torch.arange(n)
         mask = (dist >= 0) & (dist < (sliding_window if sliding_window > 0 else n))
+        k, v = (t[0].repeat_interleave(query.shape[1] // t.shape[1], dim=0) for t in (k, v))
+        scores = query[s:e].transpose(0, 1).float() @ k.mT * scale
+        if softcap:
+            scores = softcap * (scores / softcap).tanh()
+        if alibi_slopes is not None:
+            scores -= alibi_slopes.view(-1, 1, 1) * dist
+        scores = scores.masked_fill(~mask, -torch.inf)
         if s_aux is not None:  # a head's sink is a key with that score, and a value of 0
-            sinks = s_aux.float().view(-1, 1, 1).expand(-1, e - s, 1)
-            scores = torch.where(mask, 0.0, -torch.inf).expand(len(sinks), -1, -1)
-            mask = torch.cat([scores, sinks], dim=2)
-            k, v = (F.pad(t, (0, 0, 0, 1)) for t in (k, v))
-        o = F.scaled_dot_product_attention(
-            query[s:e].transpose(0, 1)[None].float(), k, v, mask, scale=scale, enable_gqa=True
-        )
-        output[s:e] = o[0].transpose(0, 1)
+            scores = torch.cat([scores, s_aux.float().view(-1, 1, 1).expand(-1, e - s, 1)], dim=2)
+        output[s:e] = (scores.softmax(-1)[:, :, :n] @ v).transpose(0, 1)
 
 
 @op
@@ -212,7 +223,16 @@ def apply_logit_bias_cpu(
 
 @op
 def cpu_prepack_moe_weight(weight, isa):
-    return weight  # enough to load unquantized experts, though not to run them
+    return weight
+
+
+@op
+def cpu_fused_moe(out, x, w13, w2, w13_bias, w2_bias, weights, ids, act, isa, skip_weighted=False):
+    assert w13_bias is None and w2_bias is None
+    activation = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
+    gate, up = (x @ w13.mT).chunk(2, dim=-1)
+    y = ((activation[act](gate) * up) @ w2.mT)[ids, torch.arange(len(x))[:, None]]
+    out.copy_((y if skip_weighted else y * weights[..., None]).sum(dim=1))
 
 
 @op
