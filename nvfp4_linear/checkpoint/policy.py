@@ -26,6 +26,7 @@ class Role(StrEnum):
     HEAD_OR_ROUTER = "output heads and routers"
     TOWER = "vision and audio layers"
     STEERING = "small layers that steer a recurrence or a whole stack"
+    SHARED = "layers that several blocks share"
     DRAFT_INPUT = "the inputs of draft heads"
     ADAPTER = "adapters"
     CONV1D = "Conv1D layers"
@@ -40,7 +41,8 @@ _ROUTERS = frozenset({"router", "shared_expert_gate", "indexer"})  # an indexer 
 _ROUTER_PARENTS = frozenset({"mlp", "moe", "block_sparse_moe", "feed_forward", "ffn", "mixer"})
 _TOWER = re.compile(
     r"vision|visual|image|video|audio|speech|vqmodel|projector|connector|merger|resampler|qformer"
-    r"|perceiver|(^|\.)(vpm|vit|apm|mlp1)\."
+    r"|perceiver|perception|timestamp|(^|\.)(vpm|vit|apm|mlp1)\."
+    r"|(^|\.)encoder\.layers\.\d+\.ff[12]\."  # a conformer's
 )
 # Each is a sliver of the weights, and its errors compound over the tokens or over the blocks.
 _STEERING = re.compile(
@@ -49,17 +51,18 @@ _STEERING = re.compile(
     r"|(per_layer_|altup|laurel)[\w.]*)$"  # Gemma 3n's and Gemma 4's side streams
 )
 _DRAFT_INPUT = re.compile(r"(^|\.)(mtp\.fc\w*|eh_proj)$")  # all that a draft learns of its target
+_SHARED = re.compile(r"(^|\.)shared_transf(ormer)?\.")  # Zamba's attention block
 _ADAPTER = re.compile(r"(^|\.)(lora_[AB]|modules_to_save)\.")  # as PEFT names what it trains
 
 _LINEAR_NAMES = (
     # attention
     "q_proj k_proj v_proj o_proj g_proj qkv_proj out_proj query key value query_key_value dense "
-    "wq wk wv wo wqkv Wqkv Wo W_pack q k v o q_lin k_lin v_lin out_lin "
+    "wq wk wv wo wqkv Wqkv Wo W_pack q k v o q_lin k_lin v_lin out_lin att_proj attn_out "
     # latent attention, linear attention and state-space mixers
     "q_a_proj q_b_proj kv_a_proj_with_mqa kv_b_proj in_proj in_proj_qkv in_proj_qkvz in_proj_z "
     # feed-forward
     "gate_proj up_proj down_proj gate_up_proj dense_h_to_4h dense_4h_to_h fc1 fc2 fc_in fc_out "
-    "w1 w2 w3 Wi wi wi_0 wi_1 lin1 lin2 c_fc_0 c_fc_1 input_linear output_linear"
+    "w1 w2 w3 Wi wi wi_0 wi_1 lin1 lin2 c_fc_0 c_fc_1 input_linear output_linear ff_proj ff_out"
 )
 _LINEARS = frozenset(_LINEAR_NAMES.split())
 _TYPES_WITH_CONV1D = ("btlm", "decision_transformer", "gpt2", "imagegpt", "jais", "openai-gpt")
@@ -96,6 +99,8 @@ def linear_role(layer: str) -> Role:
         return Role.TOWER
     if _STEERING.search(layer):
         return Role.STEERING
+    if _SHARED.search(layer):
+        return Role.SHARED
     return Role.DRAFT_INPUT if _DRAFT_INPUT.search(layer) else Role.LINEAR
 
 

@@ -69,6 +69,8 @@ SPARED = [
     "model.per_layer_model_projection",
     "model.layers.61.eh_proj",
     "mtp.fc",
+    "model.layers.5.shared_transformer.self_attn.q_proj",
+    "encoder.layers.0.ff1.up_proj",
     "visual.blocks.0.attn.qkv",
 ]
 
