@@ -3,9 +3,8 @@
 import dis
 import functools
 import inspect
-import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import CodeType
 
 from torch import nn
@@ -20,18 +19,27 @@ def reader_of(model: nn.Module, name: str, is_strict: bool) -> str | None:
 
     Unless `is_strict`, only code that `forward` can reach counts.
     """
-    *path, leaf = name.split(".")
     weights = _WEIGHTS if hasattr(model.get_submodule(name), "down_proj") else {"weight"}
+    return _reader(model, name, weights, is_strict)
+
+
+def takes_weight_type(model: nn.Module, name: str) -> bool:
+    """Whether a `forward` above the layer `name` asks for its weight's dtype, as T5's does."""
+    return _reader(model, name, {"weight.dtype"}, is_strict=False) is not None
+
+
+def _reader(model: nn.Module, name: str, wanted: Collection[str], is_strict: bool) -> str | None:
+    *path, leaf = name.split(".")
     for depth in reversed(range(len(path) + 1)):
         ancestor: type = type(model.get_submodule(".".join(path[:depth])))
-        if any((leaf, weight) in _reads(ancestor, is_strict) for weight in weights):
+        if any((leaf, weight) in _reads(ancestor, is_strict) for weight in wanted):
             return ancestor.__name__
     return None
 
 
 @functools.cache
 def _reads(kind: type, is_strict: bool) -> frozenset[tuple[str, str]]:
-    """Each `.child.weight` in the class's code."""
+    """Each `.child.weight` and `.child.weight.dtype` in the class's code."""
     methods = _methods(kind)
     names = {name for name in methods if is_strict and _SET_UP.isdisjoint(name.split("_"))}
     reached, waiting = set(), ["forward"]
@@ -42,9 +50,10 @@ def _reads(kind: type, is_strict: bool) -> frozenset[tuple[str, str]]:
     reads = set()
     for code in (code for name in names | reached for code in methods[name]):
         steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
-        for first, second in itertools.pairwise(steps):
-            if first.opname == second.opname == "LOAD_ATTR" and second.argval in _WEIGHTS:
-                reads.add((first.argval, second.argval))
+        loaded = [step.argval if step.opname == "LOAD_ATTR" else None for step in steps]
+        for child, weight, after in zip(loaded, loaded[1:], loaded[2:], strict=False):
+            if child and weight in _WEIGHTS:
+                reads |= {(child, weight), (child, f"{weight}.{after}")}
     return frozenset(reads)
 
 

@@ -37,6 +37,9 @@ class Contents:
         stored = {name: headers[path][name] for name, path in self._paths.items()}
         self.index = Index(model.config.to_dict(), description, stored)
         self.index.check()
+        # For each linear that transformers merges or splits: into what, and by which pattern.
+        routes = {layer: self._route(layer) for layer in self.index.layers if not expert_of(layer)}
+        self.reshaped = {n: route for n, route in routes.items() if all(route)}
 
     def mixtures(self) -> dict[str, set[str]]:
         """Each mixture that has quantized experts, and what their layers are called."""
@@ -82,18 +85,23 @@ class Contents:
         return name and name.removesuffix(".down_proj")
 
     def module_name(self, layer: str) -> str | None:
-        """Where the model keeps a quantized layer, or None if it has no use for it."""
-        name, converter = rename_source_key(
-            f"{layer}.weight", self._renamings, self._converters, self._prefix, self._expected
-        )
-        known = next((n for n in (name, f"{layer}.weight") if n in self._expected), None)
-        is_merged = converter is not None and known is not None
-        if is_merged or (known is None and self._has_block_of(layer)):
+        """Where the model keeps a quantized layer, or None if it has no module for it."""
+        if layer in self.reshaped:
+            return None
+        known, pattern = self._route(layer)
+        if (known and pattern) or (known is None and self._has_block_of(layer)):
             raise NVFP4Error(
                 f"{layer} is quantized, but transformers merges or reshapes it as it loads. "
                 + _CONVERT
             )
         return known and known.removesuffix(".weight")
+
+    def _route(self, layer: str) -> tuple[str | None, str | None]:
+        """The parameter that a layer's weight goes to, and the pattern of any conversion."""
+        name, pattern = rename_source_key(
+            f"{layer}.weight", self._renamings, self._converters, self._prefix, self._expected
+        )
+        return next((n for n in (name, f"{layer}.weight") if n in self._expected), None), pattern
 
     def _renamed(self, name: str) -> str:
         return rename_source_key(name, self._renamings, [], self._prefix, self._expected)[0]

@@ -42,6 +42,8 @@ class LoadingExperts(nn.Module):
             raise NVFP4Error(f"{name} holds more than the {count} experts that config.json gives.")
         size = sum(buffer.nbytes for buffer in blank.buffers())
         self.register_buffer("room", torch.empty(size, dtype=torch.uint8, device="meta"), False)
+        for leaf, stack in original.named_parameters(recurse=False):  # a model may initialise them
+            setattr(self, leaf, stack.detach())
 
     def finish(self, contents: Contents, activations: str) -> Experts:
         """Read the experts, check their values and put them in their device's layout."""

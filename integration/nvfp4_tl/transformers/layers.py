@@ -4,7 +4,6 @@ import torch
 from torch import nn
 
 from nvfp4_linear import NVFP4Error, NVFP4Linear
-from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.floats import matrix_of
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
 from nvfp4_tl.transformers.contents import Contents
@@ -41,13 +40,3 @@ class Loading(nn.Module):
         layer = NVFP4Linear.from_weight(weight, activations=activations)
         layer.bias = self.bias
         return layer.train(self.training)
-
-
-def hold_codes(name: str, embedding: nn.Embedding, contents: Contents) -> Spec:
-    """Let embeddings hold their codes until they are dequantized. Gives what they were."""
-    floats, (rows, columns) = Spec.of(embedding.weight), embedding.weight.shape
-    contents.check(name, rows, columns, has_bias=False)
-    dtype, shape = contents.index.specs[f"{name}.weight"]
-    codes = torch.empty(shape, dtype=dtype, device="meta")
-    embedding.weight = nn.Parameter(codes, requires_grad=False)
-    return floats

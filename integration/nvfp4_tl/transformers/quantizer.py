@@ -1,11 +1,13 @@
 """The hooks that `from_pretrained` and `save_pretrained` call."""
 
+import logging
 import re
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.core_model_loading import WeightConverter
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -16,12 +18,16 @@ from nvfp4_linear.checkpoint.formats import describe
 from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.checkpoint.index import Index
 from nvfp4_linear.checkpoint.native import Native
-from nvfp4_linear.checkpoint.policy import ignore_list
+from nvfp4_linear.checkpoint.policy import by_reason, ignore_list
 from nvfp4_linear.checkpoint.scheme import Storage
+from nvfp4_linear.model.selection import listed
 from nvfp4_tl.completeness import lacking, missing_tensors
 from nvfp4_tl.transformers.contents import Contents
 from nvfp4_tl.transformers.experts import LoadingExperts
-from nvfp4_tl.transformers.layers import Loading, hold_codes
+from nvfp4_tl.transformers.layers import Loading
+from nvfp4_tl.transformers.widening import RESHAPED, Dequantizing, hold_codes, is_tied, needs_floats
+
+logger = logging.getLogger("nvfp4_linear")
 
 
 class NVFP4Config(QuantizationConfigMixin):
@@ -62,7 +68,7 @@ class NVFP4Quantizer(HfQuantizer):
                 "its hub name, and no state_dict."
             )
         description = describe(self.quantization_config.to_dict())
-        self._contents = contents = Contents(model, description, checkpoint_files)
+        self.contents = contents = Contents(model, description, checkpoint_files)
         index = contents.index
         is_whole_model = type(model).__name__ in (model.config.architectures or ())
         missing = missing_tensors(index, model) if is_whole_model else None
@@ -71,6 +77,11 @@ class NVFP4Quantizer(HfQuantizer):
         fused: dict[str, str] = {}
         for mixture, leaves in contents.mixtures().items():
             if name := contents.fused_name(mixture):
+                if is_tied(model, f"{name}.down_proj"):
+                    raise NVFP4Error(
+                        f"{mixture} is quantized, but this model ties it to other experts. Load a "
+                        "copy made by `weight_tools convert --format bf16`."
+                    )
                 experts = LoadingExperts(mixture, leaves, model.get_submodule(name), contents)
                 model.set_submodule(name, experts)
                 fused[mixture] = name
@@ -82,45 +93,56 @@ class NVFP4Quantizer(HfQuantizer):
             return contents.module_name(layer)
 
         within_experts = tuple(f"{mixture}." for mixture in fused)
-        self._widened: dict[str, str] = {}  # FP8 linears and embeddings, by module name
-        self._tables: dict[str, Spec] = {}  # what NVFP4 embeddings become
+        self._widened: dict[str, str] = {}  # the layers that become floats, by module name
+        self._tables: dict[str, Spec] = {}  # what those in NVFP4 become
+        reasons = dict.fromkeys(contents.reshaped, RESHAPED)
         for layer, stored in index.layers.items():
             if layer.startswith(within_experts) or not (name := module_name(layer)):
                 continue
             module = model.get_submodule(name)
-            if stored.scheme.storage == Storage.FP8 or isinstance(module, nn.Embedding):
+            if stored.scheme.storage == Storage.FP8:
                 self._widened[name] = layer
-                scales = filter(None, (stored.parts.scales, stored.parts.global_scale))
-                unused |= {re.escape(scale.removeprefix(layer)) + "$" for scale in scales}
-                if stored.scheme.storage == Storage.NVFP4:
-                    self._tables[name] = hold_codes(layer, module, contents)
+            elif (reason := needs_floats(model, name)) or isinstance(module, nn.Embedding):
+                self._widened[name], self._tables[name] = layer, hold_codes(layer, module, contents)
+                reasons |= {layer: reason} if reason else {}
             else:
                 model.set_submodule(name, Loading(layer, module, contents))
         if missing:
             raise lacking(missing)
+        for reason, layers in by_reason(reasons).items():
+            logger.warning("nvfp4_tl holds %s as floats: %s", listed(layers), reason)
+        for layer in (*self._widened.values(), *contents.reshaped):
+            scales = filter(None, index.layers[layer].parts[1:3])
+            unused |= {re.escape(scale.removeprefix(layer)) + "$" for scale in scales}
         self._optional_scales: dict[str, Tensor] = {}
         with contents.reading() as read:
             for tensor in _optional(index):
                 layer, _dot, kind = tensor.rpartition(".")
-                name = module_name(layer)
-                self._optional_scales[f"{name or layer}.{kind}"] = read(tensor).clone()
+                if layer not in reasons:
+                    name = module_name(layer) or layer
+                    self._optional_scales[f"{name}.{kind}"] = read(tensor).clone()
         model._keys_to_ignore_on_load_unexpected = unused.union(
             model._keys_to_ignore_on_load_unexpected or ()
         )
 
+    def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
+        if not self.contents.reshaped:
+            return conversions
+        return [Dequantizing.of(c) if isinstance(c, WeightConverter) else c for c in conversions]
+
     def _process_model_after_weight_loading(
         self, model: PreTrainedModel, **_: Any
     ) -> PreTrainedModel:
-        index, given = self._contents.index, getattr(self.quantization_config, "activations", None)
+        index, given = self.contents.index, getattr(self.quantization_config, "activations", None)
         activations = given or index.activations or "auto"
         names = [n for n, m in model.named_modules() if isinstance(m, Loading | LoadingExperts)]
         for name in names:  # by name, so that each layer's stored tensors are freed in turn
             loading = model.get_submodule(name)
             if isinstance(loading, LoadingExperts):
-                model.set_submodule(name, loading.finish(self._contents, activations))
+                model.set_submodule(name, loading.finish(self.contents, activations))
             else:
                 model.set_submodule(name, loading.finish(activations))
-        with self._contents.reading() as read, torch.no_grad():
+        with self.contents.reading() as read, torch.no_grad():
             for name, layer in self._widened.items():
                 weight = model.get_parameter(f"{name}.weight")  # a head may be tied to it
                 if table := self._tables.get(name):
@@ -128,7 +150,7 @@ class NVFP4Quantizer(HfQuantizer):
                 for rows, values in index.layers[layer].slices(read):
                     weight[rows] = values[:, : weight.shape[1]]
         model.config.quantization_config = NVFP4Config(**_as_saved(index))
-        del self._contents
+        del self.contents
         return model
 
     def get_state_dict_and_metadata(

@@ -1,0 +1,69 @@
+"""transformers holds as floats the linears that an NVFP4Linear cannot stand in for."""
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP
+
+import nvfp4_tl.transformers  # noqa: F401
+from nvfp4_linear import NVFP4Linear
+from tests.integration.architectures import write_tiny
+from tests.integration.checkpoints import PROMPT, dequantized_model, randomize, write_quantized
+from weight_tools.model.faults import verify_checkpoint
+
+
+@pytest.fixture
+def check(tmp_path, caplog):
+    def check(original, warning, include=(), **inputs):
+        folder = write_quantized(original, tmp_path / "nvfp4", include=include)
+        reference, inputs = dequantized_model(folder), inputs | {"use_cache": False}
+        expected = reference(torch.tensor([PROMPT]), **inputs).logits
+        for source in folder, tmp_path / "saved":
+            model = type(reference).from_pretrained(source, dtype=torch.float32)
+            assert any(isinstance(module, NVFP4Linear) for module in model.modules())
+            found = model(torch.tensor([PROMPT]), **inputs).logits
+            torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+            if source == folder:
+                model.save_pretrained(tmp_path / "saved")
+        assert not verify_checkpoint(str(tmp_path / "saved")).faults
+        assert warning in caplog.text
+
+    return check
+
+
+def test_t5_which_casts_to_a_weights_type(check, tmp_path):
+    config = transformers.T5Config(vocab_size=128, d_model=64, d_kv=16, d_ff=96, num_layers=1)
+    randomize(transformers.T5ForConditionalGeneration(config)).save_pretrained(tmp_path / "t5")
+    warning = "DenseReluDense.wo' as floats: the model computes in the weight's type"
+    check(tmp_path / "t5", warning, decoder_input_ids=torch.tensor([PROMPT]))
+
+
+def test_a_subclass_with_its_own_forward(check, original, monkeypatch):
+    class Doubling(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    def init(self, config, usual=Qwen3MLP.__init__):
+        usual(self, config)
+        self.up_proj = Doubling(config.hidden_size, config.intermediate_size, bias=False)
+
+    folder = original("qwen3")
+    monkeypatch.setattr(Qwen3MLP, "__init__", init)
+    check(folder, "up_proj' as floats: Doubling has a forward of its own")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "warning"),
+    [
+        ("MiniMaxM3SparseForConditionalGeneration", "up_proj' as floats: transformers merges"),
+        ("HrmTextForCausalLM", "gate_up_proj' as floats: transformers merges or splits"),
+    ],
+)
+def test_linears_that_are_merged_or_split(check, tmp_path, architecture, warning):
+    check(write_tiny(tmp_path / "original", architecture), warning)
+
+
+def test_linears_that_are_tied(check, tmp_path):
+    original = write_tiny(tmp_path / "original", "Zamba2ForCausalLM")
+    check(original, "as floats: the weight is tied", include=["shared_transformer.self_attn"])
