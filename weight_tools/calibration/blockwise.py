@@ -6,9 +6,9 @@ between, the caller takes all the text through one block after another.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from nvfp4_linear.calibration.hooks import StopForward
 from nvfp4_linear.checkpoint.settings import setting
+from nvfp4_linear.errors import NVFP4Error
 from weight_tools.calibration.skeleton import blaming_the_config, build_skeleton, cannot_run
 from weight_tools.model.weights import Weights
 from weight_tools.terminal import Advance, progress
@@ -30,7 +31,8 @@ class Model:
 
     def __init__(self, weights: Weights, device: str) -> None:
         skeleton = build_skeleton(weights, device)
-        self.weights, self.device, self.module = weights, device, skeleton.module
+        self.weights, self.device, self.module = skeleton.weights, device, skeleton.module
+        self.has_head = skeleton.has_head
         self.blocks: nn.ModuleList = self.module.get_submodule(skeleton.blocks_path)
         self._sources, self._blocks_path = skeleton.sources, skeleton.blocks_path
         self._outside = [n for n in self._sources if not n.startswith(f"{self._blocks_path}.")]
@@ -146,6 +148,7 @@ class Batch:
     tokens: Tensor  # [windows, length]
     hidden: Tensor  # the next block's input, on the CPU
     calls: list[tuple[tuple, dict[str, Any]]]  # each block's other arguments
+    passed: dict[int | str, Tensor] = field(default_factory=dict)  # those from the last, on the CPU
 
 
 class Streamer:
@@ -154,10 +157,14 @@ class Streamer:
     def __init__(self, model: Model) -> None:
         self.model = model
         self._extras: list[tuple | None] = []  # what each block returns beside its hidden states
+        # For each block, which of those the next is given, by the argument's place or name.
+        self._links: list[dict[int | str, int]] = []
         tokens = torch.arange(PROBE_TOKENS).unsqueeze(0)
         checking = progress("Checking the model", 2 * len(model.blocks), "block")
         with blaming_the_config(model.weights), checking as advance:
             expected = model.logits(tokens, partial(self._probe, advance))
+            if len(self._extras) != len(model.blocks):
+                raise self._out_of_order()
             if not expected.isfinite().all():
                 raise cannot_run(model.weights, "its logits are not finite")
             [batch] = self.start(tokens)
@@ -166,7 +173,7 @@ class Streamer:
                     self.advance(block, [batch])
                 advance(1, model.block_name(block))
         if (self.logits(batch) - expected).norm() > 1e-4 * expected.norm():
-            raise cannot_run(model.weights, "its blocks pass on more than their hidden states")
+            raise cannot_run(model.weights, "it computes something between its blocks")
 
     def start(self, windows: Tensor) -> list[Batch]:
         """`windows` of tokens, brought as far as the first block."""
@@ -174,15 +181,14 @@ class Streamer:
 
     def output(self, block: int, batch: Batch) -> Tensor:
         """What a loaded block makes of `batch`."""
-        args, kwargs = batch.calls[block]
-        hidden = batch.hidden.to(self.model.device, copy=True)  # a block may add to it in place
-        output = self.model.run_block(block, hidden, *args, **kwargs)
-        return output if isinstance(output, Tensor) else output[0]
+        return self._results(block, batch)[0]
 
     def advance(self, block: int, batches: list[Batch]) -> None:
         """Take `batches` through a loaded block."""
         for batch in batches:
-            batch.hidden = self.output(block, batch).cpu()
+            hidden, *extras = self._results(block, batch)
+            batch.hidden = hidden.cpu()
+            batch.passed = {key: extras[at].cpu() for key, at in self._links[block].items()}
 
     def logits(self, batch: Batch) -> Tensor:
         """Of a batch that has passed every block."""
@@ -190,6 +196,15 @@ class Streamer:
         return self.model.logits(
             batch.tokens, lambda block, *_, **__: self._as_output(block, hidden)
         )
+
+    def _results(self, block: int, batch: Batch) -> Sequence[Any]:
+        (args, kwargs), device = batch.calls[block], self.model.device
+        passed = {key: tensor.to(device) for key, tensor in batch.passed.items()}
+        args = tuple(passed.get(at, value) for at, value in enumerate(args))
+        kwargs = {name: passed.get(name, value) for name, value in kwargs.items()}
+        hidden = batch.hidden.to(device, copy=True)  # a block may add to it in place
+        output = self.model.run_block(block, hidden, *args, **kwargs)
+        return [output] if isinstance(output, Tensor) else output
 
     def _start(self, tokens: Tensor) -> Batch:
         batch = Batch(tokens, torch.empty(0), [])
@@ -206,15 +221,24 @@ class Streamer:
             self.model.logits(tokens, record)
         return batch
 
-    def _probe(self, advance: Advance, block: int, /, *args: Any, **kwargs: Any) -> Any:
+    def _probe(
+        self, advance: Advance, block: int, /, hidden_states: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
         if block != len(self._extras):
-            raise cannot_run(self.model.weights, "its blocks do not run once each, in order")
+            raise self._out_of_order()
+        for at, extra in enumerate(self._extras[-1] or ()) if block else ():
+            arguments = (*enumerate(args), *kwargs.items()) if isinstance(extra, Tensor) else ()
+            self._links[-1] |= {key: at for key, value in arguments if value is extra}
         with self.model.loaded(block):
-            output = self.model.run_block(block, *args, **kwargs)
-        self._extras.append(None if isinstance(output, Tensor) else (None,) * (len(output) - 1))
+            output = self.model.run_block(block, hidden_states, *args, **kwargs)
+        self._extras.append(None if isinstance(output, Tensor) else tuple(output[1:]))
+        self._links.append({})
         advance(1, self.model.block_name(block))
         return output
 
+    def _out_of_order(self) -> NVFP4Error:
+        return cannot_run(self.model.weights, "its blocks do not run once each, in order")
+
     def _as_output(self, block: int, hidden: Tensor) -> Any:
         extras = self._extras[block]
-        return hidden if extras is None else (hidden, *extras)
+        return hidden if extras is None else (hidden, *[None] * len(extras))

@@ -54,6 +54,7 @@ class Report:
     window_tokens: int
     original_perplexity: float
     activations: dict[str, Scores]
+    has_head: bool = True  # if not, the embeddings stood in for one
 
 
 def evaluate_checkpoint(
@@ -91,6 +92,7 @@ def evaluate_checkpoint(
         window_tokens=windows.shape[1],
         original_perplexity=perplexity,
         activations=scores,
+        has_head=first.model.has_head,
     )
 
 

@@ -6,7 +6,7 @@ that can be quantized becomes an nn.Linear.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,27 +14,28 @@ from typing import Any
 import torch
 from rich.filesize import decimal
 from torch import Tensor, nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.pytorch_utils import Conv1D
 
 from nvfp4_linear.checkpoint.experts import expert_of
 from nvfp4_linear.checkpoint.policy import is_tower
 from nvfp4_linear.errors import NVFP4Error
+from weight_tools.calibration.single_layers import MergedLinears, SingleExperts
+from weight_tools.calibration.sources import find_sources
 from weight_tools.model.architecture import OversizedError, empty_model
 from weight_tools.model.weights import Weights
 from weight_tools.terminal import gist
 
 MOST_BUFFER_BYTES = 10**9
-_DOWN = ("down_proj", "w2")
-_GATE = ("gate_proj", "w1")
 
 
 @dataclass(frozen=True)
 class Skeleton:
     module: Any  # a PreTrainedModel, with its parameters on the meta device
+    weights: Weights  # with the tensors that transformers makes from stored ones
     blocks_path: str  # of the list of decoder blocks
     sources: dict[str, str]  # the stored name of each tensor that text passes through
+    has_head: bool  # if not, the embeddings stand in for one
 
 
 def cannot_run(weights: Weights, reason: str) -> NVFP4Error:
@@ -57,32 +58,54 @@ def blaming_the_config(weights: Weights) -> Iterator[None]:
 
 
 def build_skeleton(weights: Weights, device: str) -> Skeleton:
+    model = _language_model(weights)
+    with blaming_the_config(weights):
+        sources, weights = find_sources(model, weights)
+        for name, tensor in model.state_dict().items():  # before wrong sizes cost any memory
+            shape = weights.shapes.get(sources.get(name, ""))
+            if shape is not None and math.prod(shape) != tensor.numel() and not is_tower(name):
+                raise _misfit(model, weights, sources[name], tensor)
+        _compute_buffers(model, weights, device)
+        _use_linears(model, weights, sources)
+        paths = {module: path for path, module in model.named_modules()}
+        table, head = paths[model.get_input_embeddings()], paths.get(model.get_output_embeddings())
+    model.eval().requires_grad_(False)
+    for first, second in model.all_tied_weights_keys.items():
+        if shared := sources.get(first) or sources.get(second):
+            sources = {first: shared, second: shared} | sources
+    # Saved as the base model, or as another class that has no use for a head.
+    is_bare = f"{table.partition('.')[2]}.weight" in weights.shapes
+    is_bare |= type(model).__name__ not in weights.config["architectures"]
+    lacks_head = is_bare and f"{head}.weight" not in sources and f"{table}.weight" in sources
+    if lacks_head:
+        sources[f"{head}.weight"] = sources[f"{table}.weight"]
+
+    needed = {name: tensor for name, tensor in model.state_dict().items() if not is_tower(name)}
+    for name, tensor in needed.items():
+        if weights.shapes.get(sources.get(name, "")) != tensor.shape:
+            raise _misfit(model, weights, sources.get(name, name), tensor)
+    for name, parameter in model.named_parameters():
+        if name not in needed:  # a model takes its first parameter's device for its own
+            torch.utils.swap_tensors(parameter, nn.Parameter(torch.empty(0, device=device), False))
+    blocks = _blocks_path(model, weights, table.rpartition(".")[0])
+    return Skeleton(model, weights, blocks, {n: sources[n] for n in needed}, not lacks_head)
+
+
+def _language_model(weights: Weights) -> Any:
+    """A decoder that was saved without its head is built with one."""
     try:
         model = empty_model(weights.config, len(weights.shapes), sdpa=True)
+        whole = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model.config.model_type)
+        if not model.can_generate() and whole and getattr(model.config, "is_decoder", True):
+            config = {**weights.config, "architectures": [whole]}
+            model = empty_model(config, len(weights.shapes), sdpa=True)
     except OversizedError as reason:
         raise cannot_run(weights, f"its config.json {reason}") from None
     except NVFP4Error as reason:
         raise cannot_run(weights, str(reason)) from None
     if not model.can_generate() or getattr(model.config, "is_encoder_decoder", False):
         raise cannot_run(weights, f"{type(model).__name__} is not a decoder-only language model")
-    with blaming_the_config(weights):
-        stored_names = _stored_names(model, weights)
-        for name, tensor in model.state_dict().items():  # before wrong sizes cost any memory
-            shape = weights.shapes.get(stored_names.get(name, ""))
-            if shape is not None and math.prod(shape) != tensor.numel() and not is_tower(name):
-                raise _misfit(model, weights, stored_names[name], tensor)
-        _compute_buffers(model, weights, device)
-        _use_linears(model, weights, stored_names)
-    model.eval().requires_grad_(False)
-    for first, second in model.all_tied_weights_keys.items():
-        if shared := stored_names.get(first) or stored_names.get(second):
-            stored_names = {first: shared, second: shared} | stored_names
-
-    needed = {name: tensor for name, tensor in model.state_dict().items() if not is_tower(name)}
-    for name, tensor in needed.items():
-        if weights.shapes.get(stored_names.get(name, "")) != tensor.shape:
-            raise _misfit(model, weights, stored_names.get(name, name), tensor)
-    return Skeleton(model, _blocks_path(model, weights), {n: stored_names[n] for n in needed})
+    return model
 
 
 def _misfit(model: Any, weights: Weights, name: str, tensor: Tensor) -> NVFP4Error:
@@ -92,26 +115,11 @@ def _misfit(model: Any, weights: Weights, name: str, tensor: Tensor) -> NVFP4Err
     return cannot_run(weights, f"{name} {state}, where {expected}")
 
 
-def _stored_names(model: Any, weights: Weights) -> dict[str, str]:
-    """By the model's names for them. Tensors that transformers would rearrange are left out."""
-    transforms, state = get_model_conversion_mapping(model), model.state_dict()
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
-    names = {}
-    for stored in weights.shapes:
-        is_expert = expert_of(stored.rpartition(".")[0])  # these stay single
-        name, converter = rename_source_key(
-            stored, renamings, [] if is_expert else converters, model.base_model_prefix, state
-        )
-        if converter is None:
-            names[stored if stored in state and name not in state else name] = stored
-    return names
-
-
-def _use_linears(model: Any, weights: Weights, stored_names: dict[str, str]) -> None:
+def _use_linears(model: Any, weights: Weights, sources: dict[str, str]) -> None:
     modules = dict(model.named_modules())
     mixtures: dict[str, dict[int, dict[str, nn.Linear]]] = defaultdict(lambda: defaultdict(dict))
-    for name, stored in stored_names.items():
+    merged: dict[str, MergedLinears] = defaultdict(MergedLinears)
+    for name, stored in sources.items():
         path, layer = name.removesuffix(".weight"), stored.removesuffix(".weight")
         if layer not in weights.linears:
             continue
@@ -122,6 +130,8 @@ def _use_linears(model: Any, weights: Weights, stored_names: dict[str, str]) -> 
         elif expert_of(path) and path not in modules:
             mixture, number, leaf = path.rsplit(".", 2)
             mixtures[mixture][int(number)][leaf] = linear
+        elif isinstance(modules.get(parent := path.rpartition(".")[0]), nn.Linear):
+            model.set_submodule(parent, merged[parent].append(linear))
 
     for path in mixtures.keys() & modules.keys():
         fused, experts = modules[path], mixtures[path]
@@ -131,7 +141,7 @@ def _use_linears(model: Any, weights: Weights, stored_names: dict[str, str]) -> 
             counts = f"{len(experts)} experts, where config.json gives {len(fused.down_proj)}"
             raise cannot_run(weights, f"{path} has {counts}")
         in_order = [experts[number] for number in range(len(experts))]
-        if any(len(expert) != 2 + fused.has_gate for expert in in_order):
+        if any(len(expert) != 2 + getattr(fused, "has_gate", True) for expert in in_order):
             raise cannot_run(weights, f"some of the layers of {path} are missing")
         model.set_submodule(path, SingleExperts(fused, in_order))
 
@@ -149,43 +159,13 @@ def _compute_buffers(model: Any, weights: Weights, device: str) -> None:
     model.initialize_weights()
 
 
-def _blocks_path(model: Any, weights: Weights) -> str:
+def _blocks_path(model: Any, weights: Weights, decoder: str) -> str:
+    """The largest list of modules; beside the embeddings, if there is one."""
     sizes = {
-        path: sum(parameter.numel() for parameter in module.parameters())
+        path: (path.startswith(decoder), sum(each.numel() for each in module.parameters()))
         for path, module in model.named_modules()
         if isinstance(module, nn.ModuleList) and not is_tower(path)
     }
     if not sizes:
         raise cannot_run(weights, "it has no list of decoder blocks")
     return max(sizes, key=sizes.__getitem__)
-
-
-class SingleExperts(nn.ModuleList):
-    """Ordinary linear layers, which can be watched and changed one by one.
-
-    Stands in for `fused`, a module in which transformers holds experts as 3-D tensors.
-    """
-
-    def __init__(self, fused: Any, experts: Sequence[Mapping[str, nn.Linear]]) -> None:
-        super().__init__(map(nn.ModuleDict, experts))
-        self._interleaved = not fused.is_concatenated
-        self._activate = fused._apply_gate if fused.has_gate else fused.act_fn.forward
-
-    @staticmethod
-    def can_replace(module: nn.Module) -> bool:
-        """Whether `module` follows transformers' common interface for experts, and adds nothing."""
-        return hasattr(module, "has_gate") and not getattr(module, "has_post_expert_norm", False)
-
-    def forward(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        output = torch.zeros_like(hidden)
-        for number in top_k_index.unique().tolist():
-            tokens, ranks = torch.where(top_k_index == number)
-            answer = self._run(self[number], hidden[tokens]) * top_k_weights[tokens, ranks, None]
-            output.index_add_(0, tokens, answer.to(output.dtype))
-        return output
-
-    def _run(self, expert: nn.Module, x: Tensor) -> Tensor:
-        layers = sorted(expert.named_children(), key=lambda n: (n[0] in _DOWN, n[0] not in _GATE))
-        *gate_and_up, down = (layer for _, layer in layers)
-        parts = torch.stack([layer(x) for layer in gate_and_up], dim=2 if self._interleaved else 1)
-        return down(self._activate(parts.flatten(1)))

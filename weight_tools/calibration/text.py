@@ -101,6 +101,11 @@ def _write_text(
     model: Model, tokenizer: Tokenizer, count: int, length: int, seed: int, option: str
 ) -> Tensor:
     """[count, length] tokens, without the tokenizer's opening."""
+    if not model.has_head:
+        raise NVFP4Error(
+            f"{model.weights.folder} has no output head, so it cannot write its own text. Give a "
+            f"text file with {option}."
+        )
     has_bfloat16 = model.device != "cpu" and torch.cuda.is_bf16_supported()
     dtype = torch.bfloat16 if has_bfloat16 else torch.float32  # most CPUs are slow in 16 bits
     _check_memory(model, dtype, option)

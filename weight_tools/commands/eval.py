@@ -21,6 +21,10 @@ class Activations(StrEnum):
     FP4_STATIC = "fp4-static"
 
 
+NO_HEAD = (
+    "The model has no output head, so its embeddings stood in. KL then only ranks checkpoints of "
+    "this model, and perplexity means nothing."
+)
 USUAL = Activations.A16, Activations.FP8, Activations.FP4
 
 
@@ -68,3 +72,5 @@ def _table(report: "Report") -> Iterator[str]:
         error = "" if scores.kl_error is None else f" +- {scores.kl_error:.4f}"
         kl = f"{scores.kl:.4f}{error}"
         yield row(setting, f"{kl:20}{scores.top1_agreement:7.1%}{scores.perplexity:13.3f}")
+    if not report.has_head:
+        yield row("Warning", NO_HEAD)

@@ -4,9 +4,11 @@ import json
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
 from nvfp4_linear.errors import NVFP4Error
+from tests.integration import architectures
 from tests.weight_tools.support import read_tensors
 from tests.weight_tools.tiny import CONTEXT, FAMILIES, open_model, reference_logits, write_tiny
 from weight_tools.calibration.blockwise import Streamer
@@ -16,6 +18,15 @@ from weight_tools.model.architecture import empty_model
 def change_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def streamed_logits(folder, tokens):
+    streamer = Streamer(model := open_model(folder))
+    [batch] = streamer.start(tokens)
+    for block in range(len(model.blocks)):
+        with model.loaded(block):
+            streamer.advance(block, [batch])
+    return streamer.logits(batch)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -30,6 +41,41 @@ def test_logits_equal_those_of_transformers(tmp_path, family, device):
     logits = torch.cat([streamer.logits(batch) for batch in batches]).cpu()
     torch.testing.assert_close(logits, reference_logits(folder, tokens), atol=1e-4, rtol=1e-4)
     assert all(p.is_meta for p in model.blocks.parameters())
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        "Llama4ForCausalLM",  # experts that are given no routing
+        "MuseSparkForConditionalGeneration",  # experts with a norm
+        "Step3p7ForConditionalGeneration",  # experts that the model knows only as stacks
+        "OlmoHybridForCausalLM",  # convolutions that are merged as they load
+        "MiniMaxM3SparseForConditionalGeneration",  # linears, likewise
+        "ZayaForCausalLM",  # blocks that pass on a second tensor, by its place
+        "HYV4ForCausalLM",  # and by name
+        "Idefics3ForConditionalGeneration",  # takes its tower's device for its own
+        "GraniteSpeechForConditionalGeneration",  # a tower with more weights than the decoder
+    ],
+)
+def test_an_unusual_model_gives_the_logits_of_transformers(tmp_path, architecture):
+    folder, tokens = architectures.write_tiny(tmp_path, architecture), torch.randint(64, (2, 16))
+    whole = getattr(transformers, architecture).from_pretrained(folder, dtype=torch.float32)
+    expected = whole(input_ids=tokens, use_cache=False).logits
+    torch.testing.assert_close(streamed_logits(folder, tokens), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+@pytest.mark.parametrize("saved_as", ["LlamaModel", "LlamaForCausalLM"])
+def test_the_embeddings_are_the_head_of_a_model_that_was_saved_without_one(
+    tmp_path, saved_as, is_tied
+):
+    base = transformers.AutoModel.from_pretrained(write_tiny(tmp_path, tie_word_embeddings=is_tied))
+    base.save_pretrained(folder := tmp_path / "base")
+    change_config(folder, architectures=[saved_as])
+    tokens = torch.randint(64, (2, 16))
+    expected = base(tokens).last_hidden_state @ base.embed_tokens.weight.T
+    torch.testing.assert_close(streamed_logits(folder, tokens), expected, atol=1e-4, rtol=1e-4)
+    assert open_model(folder).has_head == is_tied
 
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
@@ -56,6 +102,7 @@ def test_a_models_own_code_is_never_run(tmp_path):
     ("family", "name", "message"),
     [
         ("llama", "model.norm.weight", "model.norm.weight is missing"),
+        ("mixtral", "lm_head.weight", "lm_head.weight is missing"),
         ("mixtral", "model.layers.1.block_sparse_moe.experts.3.w3.weight", "experts are missing"),
     ],
 )
@@ -71,7 +118,7 @@ def test_a_missing_tensor_is_refused(tmp_path, family, name, message):
 def test_work_between_the_blocks_is_noticed(tmp_path):
     model = open_model(write_tiny(tmp_path))
     model.blocks[1].register_forward_pre_hook(lambda _, args: (2 * args[0], *args[1:]))
-    with pytest.raises(NVFP4Error, match="pass on more than their hidden states"):
+    with pytest.raises(NVFP4Error, match="computes something between its blocks"):
         Streamer(model)
 
 
