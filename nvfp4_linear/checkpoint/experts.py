@@ -42,7 +42,7 @@ _INTERLEAVED = ("gpt_oss",)
 _NUMBERED_ONLY = ("deepseek_v4", "kimi_linear", "lfm2_moe", "minimax", "mixtral", "phimoe")
 _STACKED_ONLY = (  # transformers loads their experts in no other form
     *(*_TRANSPOSED, *_GRANITE, *_STEP),
-    *("diffusion_gemma", "gemma4", "hy_v4", "lara_mini", "mistral4"),
+    *("diffusion_gemma", "gemma4", "hy_v4", "inkling", "lara_mini", "mistral4"),
     *("mistral_large4", "muse_spark", "qwen3_5_moe", "qwen4_exp", "zaya"),
 )
 
@@ -99,7 +99,8 @@ def expert_of(layer: str) -> Expert | None:
 def released_name(config: Mapping[str, Any], layer: str) -> str:
     """llm-compressor renames the experts' w1, w3 and w2, and transformers then misses them."""
     expert = expert_of(layer)
-    if expert and expert.leaf in NUMBERED and model_type(config).startswith(_NUMBERED_ONLY):
+    is_numbered = model_type(config).startswith(_NUMBERED_ONLY) and not _is_stacked_only(config)
+    if expert and expert.leaf in NUMBERED and is_numbered:
         return layer.removesuffix(expert.leaf) + NUMBERED[expert.leaf]
     return layer
 
@@ -156,10 +157,10 @@ def stacked_specs(config: Mapping[str, Any], singles: Mapping[str, Spec]) -> dic
     kind, stacked = model_type(config), {}
     experts = filter(None, (expert_of(name.removesuffix(".weight")) for name in singles))
     counts = {mixture: number + 1 for mixture, number, _ in sorted(experts)}
-    for mixture, count in counts.items() if kind.startswith(_STACKED_ONLY) else ():
+    for mixture, count in counts.items() if _is_stacked_only(config) else ():
         parent, suffix = mixture, ""
         stacks = ["gate_up_proj" if f"{mixture}.0.{GATE}.weight" in singles else UP, DOWN]
-        if kind.startswith(_GRANITE + _STEP):
+        if kind.startswith(_GRANITE + _STEP) and kind != "granitemoe_swa":
             parent, suffix = mixture.removesuffix(".experts"), ".weight"
             stacks = [*NUMBERED] if kind.startswith(_STEP) else ["input_linear", "output_linear"]
         for stack in stacks:
@@ -170,6 +171,11 @@ def stacked_specs(config: Mapping[str, Any], singles: Mapping[str, Spec]) -> dic
                     shape = shape[::-1] if kind.startswith(_TRANSPOSED) else shape
                     stacked[f"{parent}.{stack}{ending}"] = Spec(spec.dtype, (count, *shape))
     return stacked
+
+
+def _is_stacked_only(config: Mapping[str, Any]) -> bool:
+    is_bare_minimax = config.get("model_type") == "minimax_m3_vl_text"  # without its tower
+    return is_bare_minimax or model_type(config).startswith(_STACKED_ONLY)
 
 
 def _refuse_countless(layouts: Mapping[str, Layout], names: Iterable[str]) -> None:

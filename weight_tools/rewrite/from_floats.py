@@ -43,7 +43,7 @@ from weight_tools.storage.job import Job, Outcome, Step, Write, run_job
 from weight_tools.storage.output import Output
 from weight_tools.storage.reader import Listing, Reader, check_values
 from weight_tools.storage.source import Source
-from weight_tools.terminal import first_few
+from weight_tools.terminal import first_few, note
 
 if TYPE_CHECKING:
     from weight_tools.calibration.gptq import BlockSequence
@@ -123,7 +123,9 @@ def quantize_checkpoint(
     scales = Scales.foreseen(plan.layers if fp4_activations else [], attentions)
     device = best_device()
     quantizer = Quantizer(original, listing, scales, target, method, device)
-    quantizer.contents(plan)  # for its refusals
+    faults = known_faults(target, config.json, quantizer.contents(plan))  # which may also refuse
+    for fault in () if dry_run else faults:
+        note(f"Warning: {fault}")
     recipe, tokens = method, 0
     warnings: list[str] = []
     if budget or (needs_text and not dry_run):
@@ -155,7 +157,7 @@ def quantize_checkpoint(
         config=new_config(target, config.json, contents),
         other_json=target.other_files(contents),
         steps=list(quantizer.steps(plan)),
-        warnings=warnings + known_faults(target, contents),
+        warnings=warnings + faults,
         workers=GPU_WORKERS if device == "cuda" and method != GPTQ else 1,
     )
     with explaining_gpu_failures("quantize"):  # outside the job, which then keeps its draft

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from torch.nn.functional import cross_entropy, kl_div
-from transformers import AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM
 
 from nvfp4_linear import NVFP4Linear
 from nvfp4_linear.checkpoint.formats import FORMATS
@@ -32,6 +32,17 @@ def evaluate(run, work):
         return json.loads(result.stdout)
 
     return evaluate
+
+
+def test_a_model_without_a_head_needs_a_text_and_is_warned_of(run, quantize, work):
+    AutoModel.from_pretrained(write_tiny(work / "tiny", tie_word_embeddings=False)).save_pretrained(
+        "tiny"
+    )
+    text = write_prose(work / "test.txt", seed=1)
+    quantize("tiny", "--method", "gptq", "--calibration", text, "--calibration-tokens", 64)
+    assert "has no output head" in run("eval", "tiny", "tiny-nvfp4").stderr
+    result = run("eval", "tiny", "tiny-nvfp4", "--text", text, "--tokens", 32)
+    assert result.status == 0 and "its embeddings stood in" in result.stdout
 
 
 def test_the_figures_are_those_of_transformers(evaluate, quantize, work):

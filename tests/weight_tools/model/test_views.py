@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
+from tests.integration.architectures import write_tiny
 from tests.weight_tools.support import contents, read_settings, read_tensors, write_model
 
 transformers = pytest.importorskip("transformers")
@@ -78,6 +79,31 @@ def test_a_model_verifies_and_comes_back_in_bf16(quantize, convert, run, work, k
     assert back.dtype == torch.bfloat16
     for name, parameter in model.named_parameters():
         assert is_near(back.get_parameter(name).float(), parameter), name
+
+
+@pytest.mark.parametrize(
+    "architecture", ["GraniteMoeSWAForCausalLM", "InklingForCausalLM", "MiniMaxM3VLForCausalLM"]
+)
+def test_experts_are_stacked_again_under_the_names_that_transformers_loads(
+    quantize, convert, run, work, architecture
+):
+    load = getattr(transformers, architecture).from_pretrained
+    model = load(write_tiny(work / "tiny", architecture))
+    quantize("tiny")
+    assert run("verify", "tiny-nvfp4").status == 0
+    back = load(convert("tiny-nvfp4", "bf16"))
+    for name, parameter in model.named_parameters():
+        assert is_near(back.get_parameter(name).float(), parameter.float()), name
+
+
+def test_experts_that_transformers_cannot_load_are_announced_before_the_work(run, work):
+    result = run("quantize", write_tiny(work / "tiny", "MuseSparkForConditionalGeneration"))
+    assert result.status == 0
+    assert result.stderr.partition("Warning: ")[2].startswith("transformers cannot load")
+    assert (
+        "transformers cannot load"
+        not in run("quantize", "tiny", "--ignore", "experts", "--dry-run", "-o", "other").stdout
+    )
 
 
 def test_experts_that_llm_compressor_renamed_get_their_names_back(quantize, convert, run, work):
