@@ -30,27 +30,44 @@ _CAPS = {
     r"d_model|n_embd|adapter_(in_dim|out_dim|input_size)": HIDDEN,
     r"(mamba_)?chunk_size": 16,
 }
-# What the rules above get wrong, or a default config leaves out, by model type.
+# What the rules above get wrong, or a default config lacks and released ones have, by model type.
 _ONE_HEAD = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": HIDDEN}  # for M-RoPE
 _HYBRID = ["linear_attention", "full_attention"] * 2
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
+_SIGMOID = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+_LFM = {"layer_types": ["conv", "full_attention"] * 2}
+_TOWER = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
 _CHANGES = {
-    **dict.fromkeys(("cosmos3_edge_text", "ernie4_5_vl_moe_text", "glm4v_moe_text"), _ONE_HEAD),
+    **dict.fromkeys(("cosmos3_edge_text", "ernie4_5_vl_moe_text"), _ONE_HEAD),
     **dict.fromkeys(("paddleocr_vl_text", "qwen2_5_omni_text"), _ONE_HEAD),
     **dict.fromkeys(("qwen2_5_vl_text", "qwen2_vl_text"), _ONE_HEAD),
-    "cohere_compass_text": _ONE_HEAD | {"rope_parameters": {"full_attention": _ROPE}},
+    "cohere_compass_text": _ONE_HEAD
+    | {"rope_parameters": {"full_attention": _ROPE}, "tie_word_embeddings": True},
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
-    "deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    "deepseek_v3": _SIGMOID,
+    "cohere_compass": {"tie_word_embeddings": True},
+    "gemma4": {"vision_config": _TOWER},
+    "gemma4_unified": {"vision_config": {"mm_embed_dim": 64, "output_proj_dims": 64}},
+    "glm4_moe": {"head_dim": 64},
+    "glm4_moe_lite": _SIGMOID | {"first_k_dense_replace": 1},
+    "hy_v3": {"first_k_dense_replace": 1, "expert_hidden_dim": 64, "route_norm": True}
+    | {"qk_norm": True},
+    "longcat_flash": {"mla_scale_q_lora": True, "mla_scale_kv_lora": True}
+    | {"zero_expert_type": "identity"},
+    "minimax_m2": {"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True},
+    "muse_glimmer": {"out_hidden_size": 4 * HIDDEN},
     "deepseek_v2": {"num_experts_per_tok": 2, "n_group": 1, "topk_group": 1},
     "diffusion_gemma_text": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},
     "dory": {"n_input_layers": 2, "n_recurrent_layers": 2, "n_output_layers": 2}
     | {"num_hidden_layers": 6, "layer_types": ["full_attention", "mlp"] * 3},
     "dots3_note_text": {"per_layer_config": {}, "layer_types": ["indexed_attention"] * 4},
     "emu3_vqgan": {"base_channels": 32},
+    "glm4v_moe_text": _ONE_HEAD | {"use_qk_norm": False},
     "falcon": {"ffn_hidden_size": 4 * HIDDEN},
     "hunyuan_vl_text": _ONE_HEAD | {"rope_parameters": _ROPE | {"mrope_section": [16] * 4}},
     "qwen2_5_omni_thinker": {"vision_start_token_id": 250},
-    "qwen3_vl_moe_text": {"moe_intermediate_size": 96},  # transformers can't orient a square stack
+    # transformers cannot tell which way a square stack of its experts lies.
+    "qwen3_vl_moe_text": {"moe_intermediate_size": 96, "norm_topk_prob": True},
     "vibevoice_acoustic_tokenizer_encoder": {"num_filters": 2},
     "emu3": {"vocabulary_map": {"<image>": 250, "<|extra_200|>": 251}},
     "falcon_h1": {"mamba_d_ssm": HIDDEN, "mamba_d_head": 64},
@@ -67,8 +84,8 @@ _CHANGES = {
     "inkling_vision": {"patch_size": 4},
     "kolibri1_1": {"index_num_heads": 1, "index_layers": [3], "kv_source_layers": [0, 1, 2, 3]}
     | {"layer_types": ["sliding_attention"] * 3 + ["indexed_attention"]},
-    "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "full_attn_idxs": [1, 3]},
-    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2": _LFM | {"full_attn_idxs": [1, 3], "conv_dim": HIDDEN, "block_dim": HIDDEN},
+    "lfm2_moe": _LFM,
     "mamba2": {"num_heads": 4},
     "mimo_v2_flash": {"num_key_value_heads": 1, "head_dim": 192},
     "molmo2_adapter": {"vision_feature_layer": [3, 2]},
@@ -76,7 +93,7 @@ _CHANGES = {
     "nemotron": {"num_key_value_heads": 2},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 250},
     "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 64}
-    | {"indexer_budget": 64, "indexer_compress_ratio": 4},
+    | {"indexer_budget": 64, "indexer_compress_ratio": 4, "output_gate_type": "sigmoid"},
     "step3p5": {"sliding_window": 512},
     "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
     "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2, "hybrid_layer_ids": [1, 3]},
@@ -139,6 +156,8 @@ def _shrunk(settings, special):
             settings["per_layer_config"] = {new: own[old] for new, old in numbers.items()}
     if settings.get("head_dim", 0) is None:
         settings["head_dim"] = 64
+    if settings.get("tie_word_embeddings") and settings.get("text_config"):  # vLLM looks there
+        settings["text_config"]["tie_word_embeddings"] = True
     for key, value in settings.items():
         cap = next((cap for pattern, cap in _CAPS.items() if re.fullmatch(pattern, key)), None)
         if isinstance(value, dict) and key.endswith("config"):

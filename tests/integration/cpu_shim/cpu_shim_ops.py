@@ -17,6 +17,7 @@ def to_fp8(x, scale):
 
 
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
+torch.ops._C.gelu_quick = torch.ops._C.gelu_new = None  # looked up, and never called on a CPU
 torch.ops._C.static_scaled_fp8_quant = lambda out, x, scale, group: out.copy_(to_fp8(x, scale))
 RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
 cpu_attn._get_attn_isa = lambda *args, **kwargs: "vec16"  # the stand-ins take any head and cache
@@ -243,10 +244,11 @@ def mla_decode_kvcache_cpu(out, query, cache, scale, block_table, seq_lens):
 
 
 def topk_softmax(weights, ids, _, logits, renormalize=False, bias=None, is_padding=None):
-    assert bias is None and is_padding is None
-    top = logits.float().softmax(-1).topk(ids.shape[1])
-    weights.copy_(top.values / top.values.sum(-1, keepdim=True) if renormalize else top.values)
-    ids.copy_(top.indices)
+    assert is_padding is None
+    scores = logits.float().softmax(-1)
+    ids.copy_((scores if bias is None else scores + bias).topk(ids.shape[1]).indices)
+    top = scores.gather(1, ids.long())
+    weights.copy_(top / top.sum(-1, keepdim=True) if renormalize else top)
 
 
 _custom_ops.topk_softmax = topk_softmax

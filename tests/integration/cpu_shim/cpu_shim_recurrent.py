@@ -1,6 +1,8 @@
 """Stand-ins for the kernels of Mamba-2, gated delta nets and short convolutions, token by token."""
 
+import importlib
 import itertools
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +22,7 @@ def per_head(groups, heads):
 @op
 def causal_conv1d_update_cpu_vec(x, states, weight, bias, activation, rows, starts, pad):
     assert x.ndim == 2, "one token for each request"
-    past = weight.shape[1] - 1
+    past, rows = weight.shape[1] - 1, rows.flatten()
     window = torch.cat([states[rows, :, :past].to(x.dtype), x[:, :, None]], dim=2)
     states[rows, :, :past] = window[:, :, 1:].to(states.dtype)
     y = (window * weight).sum(dim=2) + (0 if bias is None else bias)
@@ -78,3 +80,8 @@ def fused_sigmoid_gating_delta_rule_update_cpu(
     gates = fused_gdn_gating_cpu(A_log, a, b, dt_bias)
     states = initial_state_source, cu_seqlens, initial_state_indices
     return chunk_gated_delta_rule_cpu(q, k, v, *gates, *states)[0].transpose(0, 1)
+
+
+# Last, since it binds the ops above. It insists on bfloat16, and the tests compute in float32.
+gdn_attention = importlib.import_module("vllm.model_executor.layers.mamba.ops.cpu.gdn_attention")
+gdn_attention.torch = SimpleNamespace(**vars(torch) | {"bfloat16": torch.float32})
