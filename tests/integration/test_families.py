@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.integration import engine
+from tests.integration.architectures import write_tiny
 from tests.integration.checkpoints import (
     assert_matches_model,
     dequantized_model,
@@ -19,6 +20,11 @@ def test_conv1d_layers_and_included_embeddings_that_are_also_the_head(run, origi
     folder = write_quantized(original("gpt2"), tmp_path / "out", include=["lm_head"])
     answer, _ = run(engine.serve, folder).value
     assert_matches_model(answer, dequantized_model(folder))
+
+
+def test_bloom_which_reorders_every_tensor_of_its_qkv(run, tmp_path):
+    folder = write_quantized(write_tiny(tmp_path / "bloom", "BloomForCausalLM"), tmp_path / "out")
+    assert_matches_model(run(engine.ask, folder).value, dequantized_model(folder))
 
 
 @pytest.mark.parametrize("target", ["nvfp4_tl", "compressed-tensors"])

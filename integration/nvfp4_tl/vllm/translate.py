@@ -32,6 +32,14 @@ class Translator:
             each for each in model.modules() if hasattr(each, "maybe_remap_mistral")
         )
         self._rotary_size = next((getattr(each.config, "head_dim", None) for each in mistral), None)
+        self._heads = next(
+            (
+                each.config.num_attention_heads
+                for each in model.modules()
+                if hasattr(each, "_repack_qkv")
+            ),
+            None,
+        )
 
     def __call__(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         if not self._index.is_nvfp4:
@@ -70,6 +78,9 @@ class Translator:
             if stored.parts.weight.endswith(".weight") and tensor.shape[:1] == stored.shape[:1]:
                 tensor = _rotary_halves(tensor, self._rotary_size)
             layer = f"{layer[:-2]}{layer[-1]}_proj"
+        if self._heads and layer.endswith(".query_key_value") and tensor.numel() == 1:
+            # vLLM's Bloom reorders every tensor of this layer by head, so one number is repeated.
+            tensor = tensor.reshape(()).expand(3 * self._heads)
         yield f"{layer}.{ending}", tensor
 
     def _storage_by_name(self, name: str, layer: str) -> Storage:
