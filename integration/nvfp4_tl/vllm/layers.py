@@ -58,6 +58,11 @@ class Origins:
         best = [other for other, value in likeness.items() if value == max(likeness.values())]
         return self.exact[best[0]] if len(best) == 1 else None
 
+    def namesakes(self, name: str) -> list[str]:
+        """The layers with this leaf, in any block."""
+        alike = (names for gist, names in self._alike.items() if gist[-2:] == _gist(name)[-2:])
+        return [self.exact[other] for names in alike for other in names]
+
 
 def _gist(name: str) -> tuple[object, ...]:
     leaf = name.rpartition(".")[2]
@@ -96,7 +101,7 @@ class Layers:
         parent, dot, leaf = prefix.rpartition(".")
         leaves = packed_modules.get(leaf) or _USUALLY_FUSED.get(leaf, [leaf])
         parts = [parent + dot + part for part in leaves]
-        for find in self._linears.exact.get, self._linears.nearest:
+        for find in self._linears.exact.get, self._linears.nearest, self._float_namesake:
             for names in [prefix], parts:
                 if any(origins := [find(name) for name in names]):
                     return [origin or name for origin, name in zip(origins, names, strict=True)]
@@ -138,6 +143,12 @@ class Layers:
         is_numbered = any(layer.endswith(".w2") for layer in layers)
         layouts = {parent: x for parent, x in self.index.layouts.items() if x.mixture == name}
         return Mixture(name, self.claim(layers), is_numbered, layouts)
+
+    def _float_namesake(self, name: str) -> str | None:
+        """For a layer whose block vLLM misnumbers, as in Zamba2, if all like it are floats."""
+        namesakes = self._linears.namesakes(name) if self.index.is_nvfp4 else []
+        is_plain = all(each in self.stored and each not in self.index.layers for each in namesakes)
+        return namesakes[0] if namesakes and is_plain else None
 
     def _missing_experts(self, mixture: str, layers: Iterable[str], count: int) -> list[str]:
         """vLLM's own methods would leave their weights unset."""

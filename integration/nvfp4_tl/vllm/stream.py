@@ -76,4 +76,11 @@ def _load_weights(
                         yield name, tensor if is_claimed else uncastable(name, tensor)
 
     loaded = load(for_the_model())
-    return None if loaded is None else {*loaded, *experts.loaded}
+    return None if loaded is None else _with_aliases(model, {*loaded, *experts.loaded})
+
+
+def _with_aliases(model: nn.Module, names: set[str]) -> set[str]:
+    """vLLM looks for a shared parameter under its first name, and may load it under another."""
+    held = {name: id(each) for name, each in model.named_parameters(remove_duplicate=False)}
+    loaded = {held[name] for name in names & held.keys()}
+    return names | {name for name, parameter in held.items() if parameter in loaded}

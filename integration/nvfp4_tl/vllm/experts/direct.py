@@ -12,7 +12,9 @@ from nvfp4_linear.checkpoint.experts import DOWN, GATE, UP, expert_of, split_sta
 from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.checkpoint.layer import REMEDY
 from nvfp4_linear.errors import NVFP4Error
+from nvfp4_tl.vllm.checks import FLOATS, expect
 
+_ROUTER_BIAS = "e_score_correction_bias"
 _SHARDS = {GATE: "w1", UP: "w3", DOWN: "w2", "w1": "w1", "w3": "w3", "w2": "w2"}
 
 
@@ -22,11 +24,15 @@ class DirectExperts:
     def __init__(self, model: nn.Module) -> None:
         self.loaded: set[str] = set()  # parameters, by their names in the model
         # A reload replaces a layer's parameters once it has enough, so they are looked up now.
-        self._layers = {
+        self._all_layers = {
             layer.nvfp4_mixture.name: (path, layer, dict(layer.named_parameters()))
             for path, layer in model.named_modules()
             if "nvfp4_mixture" in vars(layer)
-            and (layer.nvfp4_mixture.layouts or "base_layer" in path)
+        }
+        self._layers = {
+            name: (path, layer, parameters)
+            for name, (path, layer, parameters) in self._all_layers.items()
+            if layer.nvfp4_mixture.layouts or "base_layer" in path
         }
         mixtures = (layer.nvfp4_mixture for _, layer, _ in self._layers.values())
         self._layouts = {parent: layout for m in mixtures for parent, layout in m.layouts.items()}
@@ -42,6 +48,8 @@ class DirectExperts:
     def load(self, name: str, tensor: Tensor) -> bool:
         """Load a single expert's tensor, or tell that it is not for one of these layers."""
         stored, _, kind = name.rpartition(".")
+        if kind == _ROUTER_BIAS and stored in self._all_layers:
+            return self._load_router_bias(stored, name, tensor)
         expert = expert_of(stored)
         if not expert or expert.mixture not in self._layers or expert.leaf not in _SHARDS:
             return False
@@ -58,4 +66,14 @@ class DirectExperts:
         for replica in range(expert.number, moe.num_experts, moe.num_logical_experts):
             parameters[held].weight_loader(parameters[held], tensor, held, shard, replica)
         self.loaded.add(f"{path}.{held}")
+        return True
+
+    def _load_router_bias(self, mixture: str, name: str, tensor: Tensor) -> bool:
+        """Laguna stores it among the experts, where vLLM drops it."""
+        path, _, parameters = self._all_layers[mixture]
+        if (bias := parameters.get(_ROUTER_BIAS)) is None:
+            return False
+        expect(tensor, name, FLOATS, list(bias.shape))
+        getattr(bias, "weight_loader", lambda held, new: held.data.copy_(new))(bias, tensor)
+        self.loaded.add(f"{path}.{_ROUTER_BIAS}")
         return True

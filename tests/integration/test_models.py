@@ -1,0 +1,26 @@
+"""Some cells of docs/models.md are true. With NVFP4_TL_EVERY_MODEL=1, all of them are tried."""
+
+import os
+
+import pytest
+
+from tests.integration.sweep import FAILS, STAGES, Trial, published
+
+SAMPLE = {
+    "Gemma3nForCausalLM": ["vllm"],  # side streams that are spared
+    "GraniteMoeHybridForCausalLM": STAGES,  # Mamba-2 with experts
+    "LagunaForCausalLM": ["vllm"],  # a router's bias that is stored among the experts
+    "Llama4ForCausalLM": ["eval", "gptq"],
+    "Qwen3OmniMoeThinkerForConditionalGeneration": ["transformers"],  # initialises its experts
+    "Zamba2ForCausalLM": ["vllm"],  # blocks that vLLM misnumbers
+}
+ROWS = published()
+TRIED = dict.fromkeys(ROWS, STAGES) if os.getenv("NVFP4_TL_EVERY_MODEL") else SAMPLE
+
+
+@pytest.mark.parametrize("architecture", TRIED)
+def test_an_architecture_does_what_the_table_says(run, tmp_path, architecture):
+    trial = Trial(architecture, tmp_path, run)
+    for stage in TRIED[architecture]:
+        cell, reason = trial.verdict(stage)
+        assert cell == ROWS[architecture][STAGES.index(stage)] != FAILS, f"{stage}: {reason}"
