@@ -226,9 +226,10 @@ class Streamer:
     ) -> Any:
         if block != len(self._extras):
             raise self._out_of_order()
+        arguments: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
         for at, extra in enumerate(self._extras[-1] or ()) if block else ():
-            arguments = (*enumerate(args), *kwargs.items()) if isinstance(extra, Tensor) else ()
-            self._links[-1] |= {key: at for key, value in arguments if value is extra}
+            if isinstance(extra, Tensor):
+                self._links[-1] |= {key: at for key, value in arguments if value is extra}
         with self.model.loaded(block):
             output = self.model.run_block(block, hidden_states, *args, **kwargs)
         self._extras.append(None if isinstance(output, Tensor) else tuple(output[1:]))

@@ -28,18 +28,8 @@ _NVFP4_ENDINGS = frozenset({*OUR_NAMES[1:], *CompressedTensors.names})
 class Translator:
     def __init__(self, layers: Layers, model: nn.Module) -> None:
         self._index, self._claimed = layers.index, layers.claimed
-        mistral: Iterator[Any] = (
-            each for each in model.modules() if hasattr(each, "maybe_remap_mistral")
-        )
-        self._rotary_size = next((getattr(each.config, "head_dim", None) for each in mistral), None)
-        self._heads = next(
-            (
-                each.config.num_attention_heads
-                for each in model.modules()
-                if hasattr(each, "_repack_qkv")
-            ),
-            None,
-        )
+        self._rotary_size = _setting_of(model, "maybe_remap_mistral", "head_dim")
+        self._heads = _setting_of(model, "_repack_qkv", "num_attention_heads")
 
     def __call__(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         if not self._index.is_nvfp4:
@@ -89,6 +79,12 @@ class Translator:
             return Storage.UNQUANTIZED
         is_fp8 = self._index.description.scheme(layer).storage == Storage.FP8
         return Storage.FP8 if is_fp8 else Storage.NVFP4
+
+
+def _setting_of(model: nn.Module, method: str, key: str) -> Any:
+    """From the config of the part of `model` that has this method, if one has."""
+    configs = (each.config for each in model.modules() if hasattr(each, method))
+    return getattr(next(configs, None), key, None)
 
 
 def _rotary_halves(rows: Tensor, head_size: int) -> Tensor:
