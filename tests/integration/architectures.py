@@ -71,6 +71,7 @@ _CHANGES = {
     "vibevoice_acoustic_tokenizer_encoder": {"num_filters": 2},
     "emu3": {"vocabulary_map": {"<image>": 250, "<|extra_200|>": 251}},
     "falcon_h1": {"mamba_d_ssm": HIDDEN, "mamba_d_head": 64},
+    "gemma3n_vision": {"model_args": {"channel_multiplier": 0.05}},
     "gemma3n_text": {
         "num_kv_shared_layers": 2,
         "layer_types": ["sliding_attention", "full_attention"] * 2,

@@ -5,6 +5,7 @@ that can be quantized becomes an nn.Linear.
 """
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +28,7 @@ from weight_tools.model.weights import Weights
 from weight_tools.terminal import gist
 
 MOST_BUFFER_BYTES = 10**9
+_TOWER_TOKENS = re.compile(r"\bembed_(vision|audio)\.")  # Gemma 3n runs these on any text
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,11 @@ def build_skeleton(weights: Weights, device: str) -> Skeleton:
     if lacks_head:
         sources[f"{head}.weight"] = sources[f"{table}.weight"]
 
-    needed = {name: tensor for name, tensor in model.state_dict().items() if not is_tower(name)}
+    needed = {
+        name: tensor
+        for name, tensor in model.state_dict().items()
+        if not is_tower(name) or (name in sources and _TOWER_TOKENS.search(name))
+    }
     for name, tensor in needed.items():
         if weights.shapes.get(sources.get(name, "")) != tensor.shape:
             raise _misfit(model, weights, sources.get(name, name), tensor)

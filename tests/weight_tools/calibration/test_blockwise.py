@@ -1,6 +1,7 @@
 """Running block by block gives what transformers gives."""
 
 import json
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -55,6 +56,10 @@ def test_logits_equal_those_of_transformers(tmp_path, family, device):
         "HYV4ForCausalLM",  # and by name
         "Idefics3ForConditionalGeneration",  # takes its tower's device for its own
         "GraniteSpeechForConditionalGeneration",  # a tower with more weights than the decoder
+        pytest.param(  # runs a part of its towers on text
+            "Gemma3nForConditionalGeneration",
+            marks=pytest.mark.skipif(not find_spec("timm"), reason="needs timm"),
+        ),
     ],
 )
 def test_an_unusual_model_gives_the_logits_of_transformers(tmp_path, architecture):
