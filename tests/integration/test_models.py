@@ -13,6 +13,7 @@ SAMPLE = {
     "Llama4ForCausalLM": ["eval", "gptq"],
     "Qwen3OmniMoeThinkerForConditionalGeneration": ["transformers"],  # initialises its experts
     "Zamba2ForCausalLM": ["vllm"],  # blocks that vLLM misnumbers
+    "ZayaForCausalLM": ["vllm"],  # a loader that takes only stacks of experts
 }
 ROWS = published()
 TRIED = dict.fromkeys(ROWS, STAGES) if os.getenv("NVFP4_TL_EVERY_MODEL") else SAMPLE

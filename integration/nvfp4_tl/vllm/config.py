@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 _DRAFT = "draft_model."  # comes before the names of a speculative draft's layers
 _EAGLE = "eagle", "eagle3"
 _GPT_OSS = "gpt_oss"
-_TAKE_ONLY_STACKS = (_GPT_OSS, "llama4", "step3")  # the starts of model types
+_TAKE_ONLY_STACKS = (_GPT_OSS, "llama4", "step3", "zaya")  # the starts of model types
 
 
 class NVFP4Config(QuantizationConfig):

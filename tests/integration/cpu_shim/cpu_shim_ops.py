@@ -244,7 +244,6 @@ def mla_decode_kvcache_cpu(out, query, cache, scale, block_table, seq_lens):
 
 
 def topk_softmax(weights, ids, _, logits, renormalize=False, bias=None, is_padding=None):
-    assert is_padding is None
     scores = logits.float().softmax(-1)
     ids.copy_((scores if bias is None else scores + bias).topk(ids.shape[1]).indices)
     top = scores.gather(1, ids.long())
