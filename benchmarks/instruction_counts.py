@@ -26,7 +26,8 @@ from nvfp4_linear.backends.cuda.schedule import Problem
 from nvfp4_linear.backends.kernel_cache import KernelSpec, build_kernels
 from nvfp4_linear.backends.mi300 import compiler, tiling
 from nvfp4_linear.backends.mma.tiling import WarpTiling
-from nvfp4_linear.backends.sm120 import FP4
+from nvfp4_linear.backends.sm120 import FP4, FP4_SEARCH
+from nvfp4_linear.format import BLOCK
 
 DTYPE = torch.bfloat16
 RTX_5090 = Chip(sms=170, l2_bytes=96 << 20, bandwidth=1792)
@@ -105,10 +106,11 @@ def for_each_mma(file: Path) -> float:
 
 
 def sm120_rows(others: list[Path]) -> Iterator[tuple[str, float]]:
-    *products, quantizer = FP4.specs("sm_120a", DTYPE)
-    loop = inner_loop(list(read_sass(built(quantizer))), "STG")
-    values = 2 * count(loop, "F2FP.SATFINITE.E2M1")
-    yield "SM120's quantizer: instructions for eight values", loop.total() * 8 / values
+    for family in FP4, FP4_SEARCH:
+        *products, quantizer = family.specs("sm_120a", DTYPE)
+        loop = inner_loop(list(read_sass(built(quantizer))), "STG")  # which rounds one block
+        name = f"SM120's quantizer for {family.activations}"
+        yield f"{name}: instructions for eight values", loop.total() * 8 / BLOCK
 
     chosen = FP4.costs.choose_plan(Problem(8192, 8192, 8192), RTX_5090, False).tiling
     product = built(products[list(FP4.costs.tilings).index(chosen)])

@@ -26,7 +26,7 @@ class Backend(ABC):
 
     name: str
     summary: str  # what it runs, for the log
-    precisions: tuple[str, ...]  # the settings of `activations` that it has, beside "auto"
+    precisions: tuple[str, ...]  # those of precision.py that it has, beside "auto"
     needs: str  # the chips that `runs_on` accepts, in words
     groups_experts = False  # `experts` is more than a loop over `linear`
 

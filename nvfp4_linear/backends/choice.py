@@ -9,8 +9,9 @@ import torch
 
 from nvfp4_linear.backends.base import Backend
 from nvfp4_linear.backends.chips import architecture
-from nvfp4_linear.backends.registry import ACTIVATIONS, BACKENDS
+from nvfp4_linear.backends.registry import BACKENDS
 from nvfp4_linear.errors import KernelError, NVFP4Error
+from nvfp4_linear.precision import SETTINGS, precision_of
 
 logger = logging.getLogger("nvfp4_linear")
 
@@ -35,7 +36,7 @@ def check_settings(backend: str, activations: str) -> None:
     """Refuse a backend or an activation precision that this version does not have."""
     for setting, value, known in (
         ("backend", backend, ("auto", *BACKENDS)),
-        ("activations", activations, ACTIVATIONS),
+        ("activations", activations, SETTINGS),
     ):
         if value not in known:
             raise NVFP4Error(
@@ -47,10 +48,10 @@ def objection(backend: Backend, arch: str, activations: str = "auto") -> str | N
     """Why `backend` is not made for this architecture and precision, or None if it is."""
     if not backend.runs_on(arch):
         return f"{backend.name} needs {backend.needs}, and the device is {arch}"
-    if activations not in ("auto", *backend.precisions):
-        return f"{backend.name} has no {activations} activations"
-    if activations not in ("auto", *backend.precisions_on(arch)):
-        return f"{backend.name} has no {activations} activations on {arch}"
+    if (precision := precision_of(activations)) not in ("auto", *backend.precisions):
+        return f"{backend.name} has no {precision} activations"
+    if precision not in ("auto", *backend.precisions_on(arch)):
+        return f"{backend.name} has no {precision} activations on {arch}"
     return None
 
 
@@ -97,7 +98,7 @@ def choose_expert_backend(
 ) -> Choice:
     """As `choose_backend`. The choice's reason also says how the experts run, for the log."""
     choice = choose_backend(device, backend, activations, dtype)
-    if backend == activations == "auto" and choice.backend.name == "sm100":
+    if backend == precision_of(activations) == "auto" and choice.backend.name == "sm100":
         choice = choose_backend(device, backend, "a16", dtype)  # mma, which has grouped kernels
     how = "experts run in its grouped kernels"
     if not choice.backend.groups_experts:

@@ -8,6 +8,7 @@ from nvfp4_linear.backends.base import Backend
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.format import padded_columns
 from nvfp4_linear.fusion import Fusion, Step
+from nvfp4_linear.precision import precision_of, searches
 from nvfp4_linear.quantize.tokens import quantize_tokens
 from nvfp4_linear.weight import NVFP4Weight, Prepared, row_spans
 
@@ -58,7 +59,8 @@ class ReferenceBackend(Backend):
         self, fusion: Fusion, x: Tensor, prepared: Prepared, out_features: int, activations: str
     ) -> bool:
         """As on Hopper: a linear that rounds its input takes a whole norm, and others split it."""
-        norm = Step.ADD_NORM if activations in ("fp8", "fp4") else Step.ADD | Step.NORMALIZE
+        rounds = precision_of(activations) in ("fp8", "fp4")
+        norm = Step.ADD_NORM if rounds else Step.ADD | Step.NORMALIZE
         return fusion.steps in norm | Step.ACTIVATE
 
 
@@ -66,8 +68,8 @@ def rounded_tokens(x: Tensor, activations: str) -> Tensor:
     """The float32 values that stand for x [M, K] at this precision."""
     if activations == "fp8":
         return fp8.round_tokens(x).dequantize()
-    if activations == "fp4":
-        return quantize_tokens(x).dequantize()
+    if precision_of(activations) == "fp4":
+        return quantize_tokens(x, searches(activations)).dequantize()
     return x.float()
 
 

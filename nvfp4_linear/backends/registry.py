@@ -18,4 +18,3 @@ _PREFERRED_FIRST = (
     ReferenceBackend(),
 )
 BACKENDS: dict[str, Backend] = {backend.name: backend for backend in _PREFERRED_FIRST}
-ACTIVATIONS = ("auto", "a16", "fp8", "fp4")

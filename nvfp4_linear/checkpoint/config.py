@@ -7,6 +7,7 @@ from pydantic import Field, PositiveInt
 
 from nvfp4_linear.checkpoint.validation import Section, validated
 from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.precision import with_search
 
 QUANT_METHOD = "nvfp4_tl"
 FORMAT_VERSION = 1
@@ -19,6 +20,7 @@ class CheckpointConfig(Section):
     format_version: Literal[1] = 1
     ignore: list[str] = Field(default_factory=list)  # exact names of the linears left alone
     activations: Literal["auto", "a16", "fp8", "fp4"] | None = None
+    fp4_scales: Literal["search"] | None = None  # of activations
     in_features: dict[str, PositiveInt] | None = None  # the true K of each padded layer
     kv_cache_scheme: dict[str, Any] | None = None
 
@@ -33,6 +35,11 @@ class CheckpointConfig(Section):
                 + ("Upgrade nvfp4-tl." if newer else "Quantize the model again.")
             )
         return validated(cls, dict(config))
+
+    @property
+    def setting(self) -> str | None:
+        """The default for a layer's `activations`."""
+        return with_search(self.activations or "auto") if self.fp4_scales else self.activations
 
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(exclude_none=True)

@@ -91,7 +91,7 @@ class Index:
     def activations(self) -> str | None:
         """The default setting: it rounds no input of a layer that its maker left weight-only."""
         if isinstance(self.description, Native):
-            return self.description.config.activations
+            return self.description.config.setting
         weight_only = (name for name, layer in self.layers.items() if layer.scheme == W4A16)
         return "a16" if any(self.roles.get(n) != Role.EMBEDDING for n in weight_only) else None
 

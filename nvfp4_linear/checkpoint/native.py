@@ -10,6 +10,7 @@ from nvfp4_linear.checkpoint.config import QUANT_METHOD, CheckpointConfig
 from nvfp4_linear.checkpoint.layer import Layer
 from nvfp4_linear.checkpoint.scheme import UNQUANTIZED, W4A16, Scheme, Storage
 from nvfp4_linear.format import padded_columns
+from nvfp4_linear.precision import precision_of, searches
 from nvfp4_linear.weight import NVFP4Weight
 
 
@@ -47,9 +48,11 @@ class Native(Format):
     @classmethod
     def quantization_config(cls, contents: Contents) -> dict[str, Any]:
         padded = {layer: k for layer, k in contents.in_features.items() if k != padded_columns(k)}
+        setting = contents.activations
         settings = {
             "ignore": list(contents.ignore),
-            "activations": contents.activations,
+            "activations": setting and precision_of(setting),
+            "fp4_scales": "search" if setting and searches(setting) else None,
             "in_features": padded or None,
             "kv_cache_scheme": contents.kv_cache_scheme,
         }

@@ -23,6 +23,7 @@ from nvfp4_linear.model.fused_experts import FusedExperts
 from nvfp4_linear.model.quantizing import Model, swap, uncompiled
 from nvfp4_linear.model.saving import ACTIVATIONS, TIED, unlisted_tensors
 from nvfp4_linear.model.selection import listed, names_of_modules
+from nvfp4_linear.precision import settle
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight, describe
 
 _SAME_MODEL = "Build the model as it was before it was quantized and saved."
@@ -49,7 +50,7 @@ def load(
     modules = names_of_modules(root)
     layers: dict[nn.Module, nn.Module] = {}  # held aside, so that a refusal changes nothing
     for module, names in modules.items():
-        setting = activations or loader.activations(names[0]) or "auto"
+        setting = settle(activations, loader.activations(names[0]))
         layer = loader.quantized(module, names, {"backend": backend, "activations": setting})
         if layer is not None:
             layers[module] = layer
@@ -65,7 +66,8 @@ def load(
         if module in layers:
             swap(root, names, layers[module])
         elif isinstance(module, QuantizedLayer):
-            module.activations = activations or loader.activations(names[0]) or module.activations
+            saved = loader.activations(names[0])
+            module.activations = settle(activations, saved or module.activations)
     if device is not None:
         root.to(device)
     pretrained.declare_quantized(root)
@@ -88,7 +90,7 @@ class _Loader:
         self._renamed = pretrained.stored_names(model, [*self._expected, *probes])
 
     def activations(self, layer: str) -> str | None:
-        return self._activations.get(layer) or self._config.activations
+        return self._activations.get(layer) or self._config.setting
 
     def quantized(
         self, module: Any, names: list[str], settings: Mapping[str, str]

@@ -118,5 +118,5 @@ def declare_quantized(model: nn.Module) -> None:
         earlier = earlier if isinstance(earlier, Mapping) else earlier.to_dict()
         is_ours = earlier.get("quant_method", QUANT_METHOD) == QUANT_METHOD
         if is_ours and any(isinstance(module, QuantizedLayer) for module in part.modules()):
-            kept = {key: value for key, value in earlier.items() if key != "activations"}
+            kept = {k: v for k, v in earlier.items() if k not in ("activations", "fp4_scales")}
             part.config.quantization_config = kept | quantization_config(part, as_pretrained=True)

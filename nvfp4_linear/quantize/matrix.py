@@ -16,10 +16,11 @@ from nvfp4_linear.format import (
     pack_codes,
     padded_columns,
 )
-from nvfp4_linear.quantize.scales import plain_scales, searched_scales
+from nvfp4_linear.quantize.scales import four_or_six_scales, plain_scales, searched_scales
 from nvfp4_linear.weight import NVFP4Weight, row_spans
 
 METHODS = {"search": searched_scales, "rtn": plain_scales}
+_CHOOSERS = METHODS | {"four_or_six": four_or_six_scales}  # which is for activations
 
 
 def absmax(matrix: Tensor, name: str = "weight") -> Tensor:
@@ -76,7 +77,7 @@ def round_rows(scaled: Tensor, method: str) -> tuple[Tensor, Tensor]:
     """The packed codes and the scale bytes of rows that are divided by their global scale."""
     columns = padded_columns(scaled.shape[1])
     blocks = pad(scaled, (0, columns - scaled.shape[1])).unflatten(1, (columns // BLOCK, BLOCK))
-    scales = METHODS[method](blocks.abs())
+    scales = _CHOOSERS[method](blocks.abs())
     codes = encode_e2m1(blocks / decode_e4m3(scales).unsqueeze(2))
     is_used = codes.amax(dim=2) > 0  # a block of zeros is all zeros
     return pack_codes(codes.flatten(1)), scales * is_used

@@ -30,3 +30,22 @@ def searched_scales(magnitudes: Tensor) -> Tensor:
         best = torch.where(error < least, candidate, best)
         least = torch.minimum(error, least)
     return best.to(torch.uint8)
+
+
+def four_or_six_scales(magnitudes: Tensor) -> Tensor:
+    """The plain scale, unless putting the largest value on 4 leaves less squared error.
+
+    Two candidates (Cook et al., "Four Over Six", 2025) are few enough to try for every token.
+    """
+    plain, other = plain_scales(magnitudes), encode_e4m3(magnitudes.amax(dim=-1) / 4).clamp_(min=1)
+    return other.where(_ordered_error(magnitudes, other) < _ordered_error(magnitudes, plain), plain)
+
+
+def _ordered_error(magnitudes: Tensor, scale_bytes: Tensor) -> Tensor:
+    """Summed as a kernel's fused multiply-adds do it, so that the two settle near ties alike."""
+    step = decode_e4m3(scale_bytes).unsqueeze(-1)
+    errors = round_to_e2m1(magnitudes / step).mul_(step).sub_(magnitudes)
+    total = torch.zeros_like(scale_bytes, dtype=torch.float32)
+    for squares in errors.double().square_().unbind(dim=-1):
+        total = (squares + total).float()
+    return total

@@ -1,4 +1,4 @@
-"""Activations to NVFP4: what `activations="fp4"` computes, on every backend."""
+"""Activations to NVFP4: what `activations="fp4"` and `"fp4-search"` compute, on every backend."""
 
 import torch
 from torch import Tensor
@@ -7,8 +7,8 @@ from nvfp4_linear.quantize.matrix import global_scale_for, round_rows
 from nvfp4_linear.weight import NVFP4Weight
 
 
-def quantize_tokens(x: Tensor) -> NVFP4Weight:
-    """Round x [M, K] plainly, with a global scale for each token, so that none spoils another.
+def quantize_tokens(x: Tensor, search: bool = False) -> NVFP4Weight:
+    """Round x [M, K] with a global scale for each token, so that none spoils another.
 
     A token with an infinity or a NaN gets codes of 0 and a global scale of NaN.
     """
@@ -16,5 +16,6 @@ def quantize_tokens(x: Tensor) -> NVFP4Weight:
     largest = x.abs().amax(dim=1)
     is_finite = largest.isfinite()
     scale = global_scale_for(largest)
-    codes, scales = round_rows(torch.where(is_finite[:, None], x / scale[:, None], 0), "rtn")
+    scaled = torch.where(is_finite[:, None], x / scale[:, None], 0)
+    codes, scales = round_rows(scaled, "four_or_six" if search else "rtn")
     return NVFP4Weight(codes, scales, torch.where(is_finite, scale, torch.nan), x.shape[1])

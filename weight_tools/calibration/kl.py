@@ -14,6 +14,7 @@ from nvfp4_linear.calibration.hooks import on_input
 from nvfp4_linear.checkpoint.scheme import W4A4, Storage
 from nvfp4_linear.checkpoint.settings import setting as config_setting
 from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.precision import settle
 from weight_tools.calibration.blockwise import Model, Streamer
 from weight_tools.calibration.static_inputs import static_inputs
 from weight_tools.calibration.text import text_windows
@@ -170,8 +171,10 @@ def _at_precision(
         weight = checkpoint.nvfp4(name).to(layer.weight.device)
         layer.weight.copy_(rounded_weight(weight, activations))
 
+    setting = settle(activations, checkpoint.index.activations)
+
     def round_input(_name: str, x: Tensor) -> Tensor:
-        return rounded_tokens(x.reshape(-1, x.shape[-1]), activations).reshape(x.shape)
+        return rounded_tokens(x.reshape(-1, x.shape[-1]), setting).reshape(x.shape)
 
     if activations == STATIC:
         static = [name for name in nvfp4 if checkpoint.layers[name].scheme == W4A4]

@@ -13,6 +13,7 @@ from nvfp4_linear import NVFP4Linear
 from nvfp4_linear.backends import choose_backend
 from nvfp4_linear.backends.chips import architecture
 from nvfp4_linear.format import BLOCK, E4M3_MAX
+from nvfp4_linear.precision import precision_of, settle
 from nvfp4_linear.weight import NVFP4Weight
 from weight_tools.gpu.shapes import Shape
 
@@ -32,7 +33,9 @@ class Contender(NamedTuple):
 def contenders(shape: Shape, backend: str, activations: str) -> dict[str, Contender]:
     device = torch.device("cuda")
     own = choose_backend(device, backend, activations, torch.bfloat16).backend
-    precisions = own.precisions if activations == "auto" else ("a16", activations)
+    precisions = [settle(each, activations) for each in own.precisions]
+    if precision_of(activations) != "auto":
+        precisions = ["a16", activations]
     chosen = {OURS: Contender(partial(_ours, backend, activations), precisions)}
     if activations == "auto" and "fp8" in own.precisions_on(architecture(device)):
         chosen[OURS_FP8] = Contender(partial(_ours, own.name, "fp8"), ("fp8",))

@@ -8,7 +8,7 @@ import torch
 
 from nvfp4_linear.backends import BACKENDS
 from nvfp4_linear.backends.choice import objection
-from nvfp4_linear.backends.registry import ACTIVATIONS
+from nvfp4_linear.precision import PRECISIONS
 from weight_tools.gpu import probes
 from weight_tools.gpu.installation import Machine, check_tilelang
 from weight_tools.gpu.isolation import isolated
@@ -90,7 +90,7 @@ def _check_device(
     states, problems = {}, []
     for name, backend in BACKENDS.items():
         states[name] = BackendState(objection(backend, device.arch), {})
-        for setting in ACTIVATIONS:
+        for setting in PRECISIONS:
             if objection(backend, device.arch, setting):
                 continue
             if not backend.kernel_specs(device.arch, getattr(torch, dtype), setting):
@@ -105,7 +105,7 @@ def _check_device(
             states[name].settings[setting] = outcome
     chosen = {
         setting: next(name for name in states if states[name].settings.get(setting) == WORKS)
-        for setting in ACTIVATIONS
+        for setting in PRECISIONS
     }
     return DeviceState(device, states, chosen), problems
 

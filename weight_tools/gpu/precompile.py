@@ -11,8 +11,8 @@ from nvfp4_linear.backends import BACKENDS, Backend
 from nvfp4_linear.backends.chips import capability
 from nvfp4_linear.backends.choice import objection
 from nvfp4_linear.backends.kernel_cache import build_kernels, cache_root
-from nvfp4_linear.backends.registry import ACTIVATIONS
 from nvfp4_linear.errors import CompileError, NVFP4Error
+from nvfp4_linear.precision import PRECISIONS, SETTINGS
 from weight_tools.terminal import progress
 
 _ELF = b"\x7fELF"
@@ -33,7 +33,7 @@ class Report:
 
 def build_for(requested_arch: str, output: Path, dtypes: Sequence[str]) -> Report:
     arch = _full_architecture(requested_arch)
-    backends = {setting: _first_choice(arch, setting) for setting in ACTIVATIONS}
+    backends = {setting: _first_choice(arch, setting) for setting in SETTINGS}
     specs = {
         spec.name: spec
         for setting, backend in backends.items()
@@ -53,7 +53,7 @@ def build_for(requested_arch: str, output: Path, dtypes: Sequence[str]) -> Repor
     for name, code in map(_device_code, libraries):
         (output / name).write_bytes(code)
         files.append(name)
-    names = {setting: backend.name for setting, backend in backends.items()}
+    names = {precision: backends[precision].name for precision in PRECISIONS}
     return Report(requested_arch, arch, str(output), str(cache_root()), names, files)
 
 

@@ -233,6 +233,7 @@ class Quantizer:
             in_features=columns,
             ignore=ignore_list({layer: model.roles[layer] for layer in plan.left_alone}),
             has_kv_scales=attention.has_kv,
+            activations="auto-search" if self.scales.inputs else None,
             kv_by_head=attention.is_by_head,
         )
 

@@ -24,6 +24,7 @@ from nvfp4_linear.checkpoint.native import Native
 from nvfp4_linear.checkpoint.policy import Role, ignore_list
 from nvfp4_linear.checkpoint.scheme import W4A16, Storage
 from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.precision import precision_of
 from weight_tools.model.checkpoint import Checkpoint
 from weight_tools.model.settings import in_bfloat16, model_dtype, unquantized
 from weight_tools.rewrite.export import (
@@ -101,8 +102,9 @@ def _format_job(source: Checkpoint, target: type[Format]) -> Job:
         warnings.append(f"Headers do not show unequal global scales, which {target.name} refuses.")
     if source.index.description.kv_cache and not scales.has_kv:
         warnings.append("The source asks for an FP8 KV cache but has no scales; this one does not.")
-    if contents.activations in ("fp8", "fp4") and target is not Native:
-        warnings.append(f"{target.name} has no place for activations={contents.activations}.")
+    precision = precision_of(contents.activations or "auto")
+    if precision in ("fp8", "fp4") and target is not Native:
+        warnings.append(f"{target.name} has no place for activations={precision}.")
     if unreached := [n for n, x in source.layers.items() if _borrows_input_scale(target, x)]:
         warnings.append(f"{first_few(unreached)} had no input scale, and got their peers' largest.")
     config = new_config(target, source.config, contents)
@@ -134,7 +136,7 @@ def _refuse_losses(source: Checkpoint, target: type[Format]) -> None:
 def _activations(source: Checkpoint) -> str | None:
     """Our default setting. Another tool's weight-only checkpoint stays weight-only."""
     if isinstance(form := source.index.description, Native):
-        return form.config.activations
+        return form.config.setting
     return "a16" if all(layer.scheme == W4A16 for layer in source.layers.values()) else None
 
 

@@ -18,6 +18,7 @@ from nvfp4_linear.checkpoint.index import Index
 from nvfp4_linear.checkpoint.native import Native
 from nvfp4_linear.checkpoint.policy import ignore_list
 from nvfp4_linear.checkpoint.scheme import Storage
+from nvfp4_linear.precision import settle
 from nvfp4_tl.completeness import lacking, missing_tensors
 from nvfp4_tl.transformers.contents import Contents
 from nvfp4_tl.transformers.experts import LoadingExperts
@@ -112,7 +113,7 @@ class NVFP4Quantizer(HfQuantizer):
         self, model: PreTrainedModel, **_: Any
     ) -> PreTrainedModel:
         index, given = self._contents.index, getattr(self.quantization_config, "activations", None)
-        activations = given or index.activations or "auto"
+        activations = settle(given, index.activations)
         names = [n for n, m in model.named_modules() if isinstance(m, Loading | LoadingExperts)]
         for name in names:  # by name, so that each layer's stored tensors are freed in turn
             loading = model.get_submodule(name)

@@ -1,12 +1,13 @@
 """The user's settings, as in --additional-config '{"nvfp4_tl": {"activations": "a16"}}'."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Self
 
 from nvfp4_linear.backends import check_settings
 from nvfp4_linear.checkpoint.config import QUANT_METHOD
 from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.precision import settle
 
 
 @dataclass(frozen=True)
@@ -56,4 +57,4 @@ class Settings:
             raise NVFP4Error(
                 f"{error} Set it under {QUANT_METHOD} in --additional-config."
             ) from None
-        return settings
+        return replace(settings, activations=settle(settings.activations, default_activations))

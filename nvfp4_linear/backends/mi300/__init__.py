@@ -11,6 +11,7 @@ from nvfp4_linear.backends.mi300.launch import Kernels, kernel_specs, kernels_fo
 from nvfp4_linear.backends.mi300.tiling import ARCH, TILINGS, choose_precision, choose_tiling
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.moe import Adapter, Experts
+from nvfp4_linear.precision import precision_of
 from nvfp4_linear.weight import NVFP4Weight, Prepared
 
 
@@ -77,12 +78,12 @@ class MI300Backend(Backend):
         return kernels_for(device, self.arch, kernel_dtype(dtype), self._setting(activations))
 
     def _setting(self, activations: str) -> str:
-        if activations not in ("auto", *self.precisions):
+        if (precision := precision_of(activations)) not in ("auto", *self.precisions):
             raise NVFP4Error(
                 f"{self.name} has no {activations} activations; choose from auto, "
                 f"{', '.join(self.precisions)}."
             )
-        return activations if "fp8" in self.precisions else "a16"
+        return precision if "fp8" in self.precisions else "a16"
 
 
 class MI350Backend(MI300Backend):

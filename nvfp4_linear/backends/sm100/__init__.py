@@ -26,6 +26,7 @@ from nvfp4_linear.backends.kernel_cache import KernelSpec, load_kernels
 from nvfp4_linear.backends.selfcheck import Trial, launching
 from nvfp4_linear.backends.sm100 import layout
 from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.precision import precision_of, searches
 from nvfp4_linear.weight import NVFP4Weight, Prepared
 
 # M, N and K end inside a later tile of scales.
@@ -56,19 +57,19 @@ class SM100Backend(Backend):
         batch_invariant: bool,
         activations: str = "auto",
     ) -> Tensor:
-        if activations not in ("auto", *self.precisions):
+        if precision_of(activations) not in ("auto", *self.precisions):
             raise NVFP4Error(f"sm100 has no {activations} activations; choose auto or fp4.")
         layout.check(prepared, out_features, x.shape[1])
-        kernels = checked_kernels(x.device, dtype := kernel_dtype(x.dtype))
+        kernels = checked_kernels(x.device, dtype := kernel_dtype(x.dtype), searches(activations))
         y = kernels.multiply(x.to(dtype), prepared, bias, out_features, batch_invariant)
         return y.to(x.dtype)
 
     def kernel_specs(self, arch: str, dtype: torch.dtype, activations: str) -> list[KernelSpec]:
-        return _specs(arch, kernel_dtype(dtype))
+        return _specs(arch, kernel_dtype(dtype), searches(activations))
 
     def warm_up(self, device: torch.device, dtype: torch.dtype, activations: str = "auto") -> None:
         indexed = torch.empty(0, device=device).device  # as `linear` will see it
-        checked_kernels(indexed, kernel_dtype(dtype))
+        checked_kernels(indexed, kernel_dtype(dtype), searches(activations))
 
 
 class Kernels(NamedTuple):
@@ -113,15 +114,17 @@ def _scaled_mm(codes: Tensor, scales: Tensor, w: Prepared) -> Tensor:
     )
 
 
-def _specs(arch: str, dtype: torch.dtype) -> list[KernelSpec]:
-    return [kernel_spec(f"sm100.{name}", arch, dtype) for name in Kernels._fields]
+def _specs(arch: str, dtype: torch.dtype, search: bool) -> list[KernelSpec]:
+    quantizer = kernel_spec("sm100.quantizer", arch, dtype, "search" if search else "rtn")
+    return [quantizer, kernel_spec("sm100.epilogue", arch, dtype)]
 
 
 @functools.cache
-def checked_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
+def checked_kernels(device: torch.device, dtype: torch.dtype, search: bool = False) -> Kernels:
     """Raises `KernelError` unless the three steps together are right on this GPU."""
-    kernels = Kernels(*load_kernels(_specs(architecture(device), dtype)))
-    trial, name = Trial.of(_TRIAL_SHAPE, device, dtype, "fp4"), "of sm100, with torch._scaled_mm,"
+    kernels = Kernels(*load_kernels(_specs(architecture(device), dtype, search)))
+    trial = Trial.of(_TRIAL_SHAPE, device, dtype, "fp4-search" if search else "fp4")
+    name = "of sm100, with torch._scaled_mm,"
     # The product is rounded before the bias is added, so a bias that cancels it would fail.
     bias = trial.bias / 8
     trial = trial._replace(expected=trial.expected - trial.bias + bias)

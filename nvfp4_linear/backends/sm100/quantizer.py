@@ -5,16 +5,14 @@ from functools import partial
 import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr, PrimFunc
 
-from nvfp4_linear.backends.cuda.intrinsics import VECTOR
 from nvfp4_linear.backends.sm100.layout import TILE_ROWS, scale_word
 from nvfp4_linear.backends.sm120.quantizer import ATOM_BLOCKS, THREADS, headers, quantize_token
 
 
-def program(dtype: str, arch: str) -> PrimFunc:
+def program(method: str, dtype: str, arch: str) -> PrimFunc:
     """The outputs have whole tiles of rows. Those beyond X get zeros, as cuBLAS asks."""
     tokens, columns, padded, words = T.dynamic("tokens, columns, padded, words")
     down, across = T.dynamic("down, across")
-    order = list(range(VECTOR))
 
     @T.prim_func
     def nvfp4_quantize(
@@ -25,7 +23,7 @@ def program(dtype: str, arch: str) -> PrimFunc:
     ) -> None:
         with T.Kernel(padded, threads=THREADS, prelude=headers(arch)) as token:
             store = partial(store_block, Codes, Scales, token)
-            quantize_token(arch, X, token, across, TokenScale, order, store)
+            quantize_token(arch, method, X, token, across, TokenScale, lambda column: column, store)
 
     return nvfp4_quantize
 

@@ -15,6 +15,7 @@ from nvfp4_linear.backends.cuda.launch import empty
 from nvfp4_linear.backends.mma.launch import MMAKernels
 from nvfp4_linear.backends.sm120.layout import ATOMS, TOKEN_ATOMS
 from nvfp4_linear.backends.sm120.tiling import TILINGS
+from nvfp4_linear.precision import precision_of, searches
 
 # Up to this many tokens, 16-bit MMAs keep up with an RTX 5090's memory, by its published rates:
 # 209 TFLOP/s and 1.79 TB/s. The other chips of the family have more arithmetic for each byte.
@@ -35,7 +36,10 @@ FP4 = Family(
     ATOMS,
     CostModel(TILINGS, mma.RATES, token_bytes=9 / 16),
     FP4Kernels,
-    helpers=(("sm120.quantizer",),),
+    helpers=(("sm120.quantizer", "rtn"),),
+)
+FP4_SEARCH = dataclasses.replace(
+    FP4, activations="fp4-search", helpers=(("sm120.quantizer", "search"),)
 )
 A16 = dataclasses.replace(mma.A16, module="sm120.a16", layout=ATOMS)
 _NARROW = {t: cost for t, cost in A16.costs.tilings.items() if t.block_m <= FEW_TOKENS}
@@ -52,11 +56,12 @@ class SM120Backend(CudaBackend):
         return capability(arch)[0] == 12
 
     def families(self, activations: str) -> tuple[Family, ...]:
-        if activations == "auto":
-            return FP4, A16_FOR_FEW
-        return ({"a16": A16, "fp8": mma.FP8, "fp4": FP4}[activations],)
+        fp4 = FP4_SEARCH if searches(activations) else FP4
+        if (precision := precision_of(activations)) == "auto":
+            return fp4, A16_FOR_FEW
+        return ({"a16": A16, "fp8": mma.FP8, "fp4": fp4}[precision],)
 
     def choose_family(self, tokens: int, batch_invariant: bool, activations: str) -> Family:
-        if activations == "auto" and tokens <= FEW_TOKENS and not batch_invariant:
+        if precision_of(activations) == "auto" and tokens <= FEW_TOKENS and not batch_invariant:
             return A16_FOR_FEW
         return self.families(activations)[0]

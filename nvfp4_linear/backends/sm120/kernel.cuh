@@ -34,4 +34,15 @@ __device__ __forceinline__ unsigned to_e2m1(float a, float b, float c, float d, 
   return codes;
 }
 
+// The value of one of those codes. The two of a byte share one conversion.
+__device__ __forceinline__ float from_e2m1(unsigned codes, int nibble) {
+  float low, high;
+  asm("{ .reg .b8 pair; .reg .b32 halves; .reg .b16 low, high;"
+      "cvt.u8.u32 pair, %2;  cvt.rn.f16x2.e2m1x2 halves, pair;  mov.b32 {low, high}, halves;"
+      "cvt.f32.f16 %0, low;  cvt.f32.f16 %1, high; }"
+      : "=f"(low), "=f"(high)
+      : "r"(codes >> nibble / 2 * 8));
+  return nibble % 2 ? high : low;
+}
+
 }  // namespace nvfp4

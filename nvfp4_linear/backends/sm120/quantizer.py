@@ -27,11 +27,12 @@ THREADS = 256
 ATOM_BLOCKS = ATOM // BLOCK
 _INFINITY, _NAN = 0x7F800000, 0x7FC00000
 _MAGNITUDE_BITS = 0x77777777
+Nibble = Callable[[PrimExpr], PrimExpr]  # where in a word each of eight columns lies
 
 
-def program(dtype: str, arch: str) -> PrimFunc:
+def program(method: str, dtype: str, arch: str) -> PrimFunc:
+    """`method` is "rtn", or "search" for the better of two scales."""
     tokens, columns, strips, across = T.dynamic("tokens, columns, strips, across")
-    order = sorted(range(VECTOR), key=nibble_of)
 
     @T.prim_func
     def nvfp4_quantize(
@@ -41,7 +42,7 @@ def program(dtype: str, arch: str) -> PrimFunc:
     ) -> None:
         with T.Kernel(tokens, threads=THREADS, prelude=headers(arch)) as token:
             store = partial(store_block, Atoms, token)
-            quantize_token(arch, X, token, across, TokenScale, order, store)
+            quantize_token(arch, method, X, token, across, TokenScale, nibble_of, store)
 
     return nvfp4_quantize
 
@@ -53,11 +54,12 @@ def headers(arch: str) -> str:
 @T.macro
 def quantize_token(
     arch: str,
+    method: str,
     X: Buffer,
     token: PrimExpr,
     atoms: PrimExpr,  # runs of 64 columns to write; beyond X they are zeros
     TokenScale: Buffer,
-    order: list[int],  # the column of each nibble of a word
+    nibble: Nibble,
     store: Callable[[PrimExpr, Buffer, PrimExpr], None],  # (block, two words, its atom's scales)
 ) -> None:
     """A thread rounds one block of 16 columns at a time."""
@@ -71,7 +73,7 @@ def quantize_token(
     kept_bits = T.alloc_var(T.uint32, init=T.Select(T.isnan(scale), T.uint32(0), ~T.uint32(0)))
     for i in T.unroll(rounds, unroll_factor=1):
         block = i * THREADS + thread
-        codes, byte = round_block(load_block(X, token, block), inverse, kept_bits, order)
+        codes, byte = round_block(method, load_block(X, token, block), inverse, kept_bits, nibble)
         scales = once(byte << thread % ATOM_BLOCKS * 8)
         scales |= T.shfl_xor(scales, 1)
         scales |= T.shfl_xor(scales, 2)
@@ -108,27 +110,60 @@ def find_token_scale(X: Buffer, token: PrimExpr, rounds: PrimExpr) -> PrimExpr:
 
 @T.macro
 def round_block(
-    values: Buffer, token_inverse: Buffer, kept_bits: PrimExpr, order: list[int]
+    method: str, values: Buffer, token_inverse: Buffer, kept_bits: PrimExpr, nibble: Nibble
 ) -> tuple[Buffer, PrimExpr]:
     """Two words of codes, and their scale byte. No zero has a sign, nor a block of them a scale."""
     largest = T.alloc_var(T.float32, init=0)
     for i in T.unroll(BLOCK):
         values[i] = _divide(values[i], token_inverse)
         largest = T.max(largest, T.abs(values[i]))
-    sixth = invert(E2M1_MAX, 1 / E2M1_MAX)
-    plain = _divide(largest, sixth)
-    byte = once(T.max(T.call_pure_extern("int32", "nvfp4::to_e4m3", plain, 0.0, 0.0, 0.0), 1))
-    step = T.cast(T.reinterpret(T.cast(byte << 7, T.int16), T.float16), T.float32) * 2**8
-    inverse = invert(step, T.call_pure_extern("float32", "__fdividef", 1.0, step))
-    for i in T.unroll(BLOCK):
-        values[i] = _divide(values[i], inverse)
+    byte = once(_scale_byte(_divide(largest, invert(E2M1_MAX, 1 / E2M1_MAX))))
+    codes = round_under(values, byte, nibble)
+    if method == "search":
+        other_byte = once(_scale_byte(largest * 0.25))
+        other = round_under(values, other_byte, nibble)
+        error = squared_error(values, codes, byte, nibble)
+        if squared_error(values, other, other_byte, nibble) < error:
+            byte = other_byte
+            codes[0], codes[1] = other[0], other[1]
 
-    codes = T.alloc_local((2,), T.uint32)
     for half in T.unroll(2):
-        codes[half] = _to_e2m1(values, half * VECTOR, order) & kept_bits
+        codes[half] &= kept_bits
         is_not_zero = (codes[half] & _MAGNITUDE_BITS) + _MAGNITUDE_BITS  # in each sign's place
         codes[half] &= is_not_zero | _MAGNITUDE_BITS
     return codes, T.Select(codes[0] | codes[1] != 0, byte, 0)
+
+
+@T.macro
+def round_under(values: Buffer, byte: PrimExpr, nibble: Nibble) -> Buffer:
+    quotients, codes = T.alloc_local((BLOCK,), T.float32), T.alloc_local((2,), T.uint32)
+    step = _step(byte)
+    inverse = invert(step, T.call_pure_extern("float32", "__fdividef", 1.0, step))
+    for i in T.unroll(BLOCK):
+        quotients[i] = _divide(values[i], inverse)
+    for half in T.unroll(2):
+        codes[half] = _to_e2m1(quotients, half * VECTOR, nibble)
+    return codes
+
+
+@T.macro
+def squared_error(values: Buffer, codes: Buffer, byte: PrimExpr, nibble: Nibble) -> PrimExpr:
+    step, total = _step(byte), T.alloc_var(T.float32, init=0)
+    for i in T.unroll(BLOCK):
+        code = T.call_pure_extern(
+            "float32", "nvfp4::from_e2m1", codes[i // VECTOR], nibble(i % VECTOR)
+        )
+        error = code * step - values[i]
+        total = T.call_pure_extern("float32", "fmaf", error, error, total)
+    return total
+
+
+def _scale_byte(scale: PrimExpr) -> PrimExpr:
+    return T.max(T.call_pure_extern("int32", "nvfp4::to_e4m3", scale, 0.0, 0.0, 0.0), 1)
+
+
+def _step(byte: PrimExpr) -> PrimExpr:
+    return T.cast(T.reinterpret(T.cast(byte << 7, T.int16), T.float16), T.float32) * 2**8
 
 
 @T.macro
@@ -144,7 +179,8 @@ def _divide(value: PrimExpr, inverse: Buffer) -> PrimExpr:
     return T.call_pure_extern("float32", "nvfp4::divide", value, inverse[0], inverse[1])
 
 
-def _to_e2m1(values: Buffer, first: PrimExpr, order: list[int]) -> PrimExpr:
+def _to_e2m1(values: Buffer, first: PrimExpr, nibble: Nibble) -> PrimExpr:
+    order = sorted(range(VECTOR), key=nibble)
     return T.call_pure_extern("uint32", "nvfp4::to_e2m1", *(values[first + i] for i in order))
 
 

@@ -62,4 +62,8 @@ __device__ inline unsigned to_e2m1(float a, float b, float c, float d, float e, 
   return codes;
 }
 
+__device__ inline float from_e2m1(unsigned codes, int nibble) {
+  return e2m1_value(codes >> 4 * nibble);
+}
+
 }  // namespace nvfp4

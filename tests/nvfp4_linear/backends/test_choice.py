@@ -8,6 +8,7 @@ from torch import nn
 
 from nvfp4_linear import NVFP4Linear
 from nvfp4_linear.backends import BACKENDS, choice, choose_backend
+from nvfp4_linear.backends.choice import objection
 from nvfp4_linear.backends.selfcheck import Trial
 from nvfp4_linear.errors import CompileError, KernelError, NVFP4Error
 from tests.nvfp4_linear.backends.support import Toy, register
@@ -111,6 +112,21 @@ def test_a_named_backend_fails_loudly_on_a_second_dtype(monkeypatch):
     with pytest.raises(KernelError, match="backend='fast' cannot run"):
         layer(torch.zeros(1, 64, dtype=FP16))
     assert not layer(torch.ones(1, 64, dtype=BF16)).any()
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120a", "gfx942"])
+@pytest.mark.parametrize("precision", ["auto", "fp4"])
+def test_the_search_changes_fp4s_quantizer_and_nothing_else(arch, precision):
+    for backend in BACKENDS.values():
+        cause = objection(backend, arch, precision)
+        assert objection(backend, arch, f"{precision}-search") == cause
+        if not cause:
+            plain, searched = (
+                [spec.name for spec in backend.kernel_specs(arch, BF16, setting)]
+                for setting in (precision, f"{precision}-search")
+            )
+            assert [name.replace("_rtn", "_search") for name in plain] == searched
+            assert (plain != searched) == (backend.name in ("sm100", "sm120"))
 
 
 def test_a_bug_in_a_backend_is_not_hidden(monkeypatch):

@@ -108,11 +108,15 @@ def test_the_wrong_models_are_refused(refusal, quantize, work):
     assert "3 blocks and the other 2" in refusal("deep", "tiny-nvfp4", command="eval")
 
 
-@pytest.mark.parametrize("activations", ["fp8", "fp4"])
+@pytest.mark.parametrize("activations", ["fp8", "fp4", "fp4-search"])
 def test_a_setting_scores_as_our_layers_do_in_transformers(evaluate, quantize, work, activations):
     original = write_tiny(work / "tiny")
     quantize("tiny")
-    found = evaluate("tiny", "tiny-nvfp4")["activations"][activations]["kl"]
+    if activations == "fp4-search":
+        config = json.loads((path := work / "tiny-nvfp4/config.json").read_text())
+        config["quantization_config"]["fp4_scales"] = "search"
+        path.write_text(json.dumps(config))
+    found = evaluate("tiny", "tiny-nvfp4")["activations"][activations[:3]]["kl"]
 
     checkpoint = Checkpoint.open(Source.find("tiny-nvfp4"))
     model = AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)

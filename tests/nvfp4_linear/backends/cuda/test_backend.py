@@ -151,6 +151,8 @@ def test_nothing_is_compiled_or_loaded_after_warm_up(monkeypatch, backend, activ
         ("auto", 1, True, "fp4"),
         ("fp4", 1, False, "fp4"),
         ("a16", 300, False, "a16"),
+        ("auto-search", 32, False, "a16"),
+        ("auto-search", 33, False, "fp4-search"),
     ],
 )
 def test_sm120_has_both_precisions_from_one_copy(setting, tokens, batch_invariant, precision):
@@ -158,6 +160,6 @@ def test_sm120_has_both_precisions_from_one_copy(setting, tokens, batch_invarian
     y = case.through(SM120, batch_invariant).float()
     errors = {
         name: (y - case._replace(activations=name).through(REFERENCE)).norm() / y.norm()
-        for name in ("a16", "fp4")
+        for name in ("a16", "fp4", "fp4-search")
     }
-    assert errors.pop(precision) < 2**-8 < errors.popitem()[1]
+    assert errors.pop(precision) < 2**-8 < min(errors.values())

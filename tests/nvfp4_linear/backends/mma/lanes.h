@@ -14,6 +14,9 @@
 #include <vector>
 
 #define __global__
+#define __device__
+#define __forceinline__ inline
+#define __noinline__
 #define __launch_bounds__(...)
 #define __align__(bytes)
 #define __shared__ static
@@ -122,13 +125,16 @@ extern "C" void forget() { cpu::tensors.clear(); }
 
 void __syncwarp() { cpu::exchange(0); }
 void __syncthreads() { cpu::barriers[0].attend(blockDim.x); }
-int __shfl_sync(uint, int value, int lane, int) { return cpu::exchange(value)[lane]; }
+int __shfl_sync(uint, int value, int lane, int = 32) { return cpu::exchange(value)[lane]; }
 int __shfl_xor_sync(uint, int value, int mask, int) {
   return cpu::exchange(value)[threadIdx.x % 32 ^ mask];
 }
 uint __dp2a_lo(uint halves, uint bytes, uint sum) {
   return sum + (halves & 0xFFFF) * (bytes & 0xFF) + (halves >> 16) * (bytes >> 8 & 0xFF);
 }
+float __fdividef(float a, float b) { return a / b; }
+void cudaGridDependencySynchronize() {}
+void cudaTriggerProgrammaticLaunchCompletion() {}
 int __ldcg(const int *pointer) { return *pointer; }
 
 namespace tl {

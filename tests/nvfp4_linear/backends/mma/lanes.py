@@ -21,10 +21,10 @@ _HEADER = Path(__file__).with_suffix(".h")
 class Kernel:
     """Takes the program's arguments, as a kernel that TileLang has loaded does."""
 
-    def __init__(self, module, form, dtype, folder):
-        [code] = compile_all([kernel_spec(module, ARCH, dtype, *form)])
+    def __init__(self, module, form, dtype, folder, arch=ARCH, headers=()):
+        [code] = compile_all([kernel_spec(module, arch, dtype, *form)])
         program = import_module(f"nvfp4_linear.backends.{module}").program
-        self.function = program(*form, str(dtype).removeprefix("torch."), ARCH)
+        self.function = program(*form, str(dtype).removeprefix("torch."), arch)
 
         source = code.library.with_suffix(".cu").read_text()
         pattern = r"__launch_bounds__\((\d+), \d\) (\w+)\((.*)\) \{"
@@ -37,8 +37,9 @@ class Kernel:
             source[signature.start() :],
         )
         library = folder / code.library.name
+        includes = [f"-include{header}" for header in (_HEADER, *headers)]
         subprocess.run(
-            [*_GXX, *_OWN_GLOBALS, "-include", _HEADER, "-xc++", "-", "-o", library],
+            [*_GXX, *_OWN_GLOBALS, *includes, "-xc++", "-", "-o", library],
             input=f"""void {kernel}
             extern "C" int run(int block, {parameters}) {{
               blockIdx.x = block;
@@ -49,7 +50,7 @@ class Kernel:
         )
         self.library = ctypes.CDLL(library)
 
-    def __call__(self, *arguments):
+    def __call__(self, *arguments, blocks=None):
         values = {}
         self.library.forget()
         for parameter, argument in zip(self.function.params, arguments, strict=True):
@@ -61,9 +62,8 @@ class Kernel:
                 assert values.setdefault(str(extent), size) == size
             values[buffer.name] = ctypes.c_void_p(argument.data_ptr())
             self.library.announce(values[buffer.name], ctypes.c_long(argument.nbytes))
-        blocks = values.get("workers") or -(
-            -(values["items"] << values["lanes_log2"]) // fp8.THREADS
-        )
+        if not (blocks := blocks or values.get("workers")):
+            blocks = -(-(values["items"] << values["lanes_log2"]) // fp8.THREADS)
         for block in range(blocks):
             assert self.library.run(block, *map(values.get, self.names)), "it hung, or strayed"
 

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from nvfp4_linear.backends.sm120 import FP4
+from nvfp4_linear.backends.sm120 import FP4, FP4_SEARCH
 from nvfp4_linear.backends.sm120.tiling import TILINGS, PingPongTiling
 from nvfp4_linear.errors import CompileError
 from tests.nvfp4_linear.backends.cuda.machine_code import compile_all
@@ -35,6 +35,12 @@ def test_machine_code(arch, dtype):
         if tiling.lends_registers(arch):
             code.assert_can_lend(tiling, tiling.producer_registers, tiling.consumer_registers)
             assert tiling.threads == 384, "registers are lent by one warpgroup to two"
+
+
+def test_the_search_converts_twice_and_back():
+    [quantizer] = compile_all(FP4_SEARCH.specs("sm_120a", torch.bfloat16)[-1:])
+    quantizer.assert_sound("sm_120a")
+    assert quantizer.count(r"F2FP\.SATFINITE\.E2M1") == quantizer.count(r"F2FP\.F16\.E2M1") == 16
 
 
 def test_the_plain_target_is_an_error_and_not_a_trap():
