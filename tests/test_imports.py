@@ -1,6 +1,9 @@
 """Imports point one way: the tool and the integrations use the library, and never each other."""
 
 import ast
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -41,6 +44,17 @@ def test_imports_point_one_way(folder):
     forbidden = tuple(f"{name}." for name in FORBIDDEN[folder].split())
     assert paths
     assert not [(p, name) for p in paths for name in imports(p) if f"{name}.".startswith(forbidden)]
+
+
+def test_importing_the_library_imports_nothing_private_to_torch():
+    program = (
+        "import sys, nvfp4_linear\n"
+        "[print(module.__file__) for name, module in sys.modules.items() if name[:6] == 'nvfp4_']"
+    )
+    paths = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
+    assert len(paths) > 10
+    for path in map(Path, paths):
+        assert not [name for name in imports(path) if re.match(r"torch\b.*\._", name)], path
 
 
 def test_every_error_is_exported():

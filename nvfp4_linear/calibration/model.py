@@ -22,17 +22,6 @@ _LISTS = nn.ModuleList, nn.Sequential
 _TOLERANCE = 1e-2  # between two runs of a block, whose sums may be in bfloat16 and in any order
 
 
-def checked_batches(calibration: Iterable[Any]) -> list[Any]:
-    if isinstance(calibration, Tensor | Mapping | str) or not isinstance(calibration, Iterable):
-        raise NVFP4Error(
-            f"calibration is a {type(calibration).__name__}; expected batches, each of which is "
-            "what the model's forward takes. For one batch, give [batch]."
-        )
-    if not (batches := list(calibration)):
-        raise NVFP4Error("calibration holds no batch; give at least one.")
-    return batches
-
-
 @torch.no_grad()
 def calibrate(
     model: nn.Module, linears: Mapping[str, nn.Module], batches: list[Any]

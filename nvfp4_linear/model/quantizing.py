@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from nvfp4_linear import floats
 from nvfp4_linear.backends import check_settings, choose_backend, choose_expert_backend
-from nvfp4_linear.calibration.model import calibrate, checked_batches
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.linear import NVFP4Linear
 from nvfp4_linear.model import pretrained
@@ -51,7 +50,7 @@ def quantize_model(
         )
     check_settings(backend, activations)
     _check_method(method, calibration)
-    batches = None if calibration is None else checked_batches(calibration)
+    batches = None if calibration is None else _checked_batches(calibration)
     chosen = select(root, ignore, include)
     chosen.log()
     scales = shared_global_scales(_matrices(root, chosen))
@@ -112,6 +111,17 @@ def _check_method(method: str, calibration: object) -> None:
         raise NVFP4Error(f"method={method!r} uses no calibration. Add method='gptq', or drop it.")
 
 
+def _checked_batches(calibration: Iterable[Any]) -> list[Any]:
+    if isinstance(calibration, Tensor | Mapping | str) or not isinstance(calibration, Iterable):
+        raise NVFP4Error(
+            f"calibration is a {type(calibration).__name__}; expected batches, each of which is "
+            "what the model's forward takes. For one batch, give [batch]."
+        )
+    if not (batches := list(calibration)):
+        raise NVFP4Error("calibration holds no batch; give at least one.")
+    return batches
+
+
 def _matrices(model: nn.Module, chosen: Selection) -> Iterator[tuple[str, Tensor]]:
     for name in chosen.aliases:
         if fused := chosen.experts.get(name):
@@ -138,6 +148,8 @@ def _experts(
 
 def _calibrated(model: nn.Module, chosen: Selection, batches: list[Any]) -> dict[str, NVFP4Weight]:
     """Leaves the model as it was."""
+    from nvfp4_linear.calibration.model import calibrate  # needs torch's private pytree
+
     with _experts_split(model, chosen):
         linears = {name: model.get_submodule(name) for name, _ in _matrices(model, chosen)}
         weights = calibrate(model, linears, batches)
