@@ -44,9 +44,9 @@ def absmax(matrix: Tensor, name: str = "weight") -> Tensor:
     return largest
 
 
-def global_scale_for(largest: Tensor) -> Tensor:
-    """The global scale under which `largest` is the largest code times the largest block scale."""
-    scale = (largest.double() / (E2M1_MAX * E4M3_MAX)).float()
+def global_scale_for(largest: Tensor, block_scale: float = E4M3_MAX) -> Tensor:
+    """The global scale under which `largest` is the largest code times `block_scale`."""
+    scale = (largest.double() / (E2M1_MAX * block_scale)).float()
     return torch.where(largest > 0, scale.clamp(min=torch.finfo(torch.float32).tiny), 1.0)
 
 

@@ -115,7 +115,7 @@ def _scaled_mm(codes: Tensor, scales: Tensor, w: Prepared) -> Tensor:
 
 
 def _specs(arch: str, dtype: torch.dtype, search: bool) -> list[KernelSpec]:
-    quantizer = kernel_spec("sm100.quantizer", arch, dtype, "search" if search else "rtn")
+    quantizer = kernel_spec("sm100.quantizer", arch, dtype, "four_or_six" if search else "rtn")
     return [quantizer, kernel_spec("sm100.epilogue", arch, dtype)]
 
 

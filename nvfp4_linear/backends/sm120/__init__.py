@@ -39,7 +39,7 @@ FP4 = Family(
     helpers=(("sm120.quantizer", "rtn"),),
 )
 FP4_SEARCH = dataclasses.replace(
-    FP4, activations="fp4-search", helpers=(("sm120.quantizer", "search"),)
+    FP4, activations="fp4-search", helpers=(("sm120.quantizer", "four_or_six"),)
 )
 A16 = dataclasses.replace(mma.A16, module="sm120.a16", layout=ATOMS)
 _NARROW = {t: cost for t, cost in A16.costs.tilings.items() if t.block_m <= FEW_TOKENS}

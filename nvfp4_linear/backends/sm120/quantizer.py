@@ -21,7 +21,8 @@ from nvfp4_linear.backends.cuda.intrinsics import VECTOR, block_max, once, widen
 from nvfp4_linear.backends.mma.layout import ATOM, ATOM_WORDS, STRIP
 from nvfp4_linear.backends.sm120.kernel import instructions
 from nvfp4_linear.backends.sm120.layout import nibble_of, scale_word, token_word
-from nvfp4_linear.format import BLOCK, E2M1_MAX, E4M3_MAX
+from nvfp4_linear.format import BLOCK, E2M1_MAX
+from nvfp4_linear.quantize.tokens import TOP_SCALE
 
 THREADS = 256
 ATOM_BLOCKS = ATOM // BLOCK
@@ -31,7 +32,7 @@ Nibble = Callable[[PrimExpr], PrimExpr]  # where in a word each of eight columns
 
 
 def program(method: str, dtype: str, arch: str) -> PrimFunc:
-    """`method` is "rtn", or "search" for the better of two scales."""
+    """`method` is "rtn", or "four_or_six" for the better of two scales."""
     tokens, columns, strips, across = T.dynamic("tokens, columns, strips, across")
 
     @T.prim_func
@@ -66,7 +67,7 @@ def quantize_token(
     thread, rounds = T.get_thread_binding(), T.ceildiv(atoms * ATOM_BLOCKS, THREADS)
     await_inputs(arch)
     admit_next_kernel(arch)
-    scale = T.alloc_var(T.float32, init=find_token_scale(X, token, rounds))
+    scale = T.alloc_var(T.float32, init=find_token_scale(X, token, rounds, TOP_SCALE[method]))
     if thread == 0:
         TokenScale[token] = scale
     inverse = invert(scale, 1.0 / scale)
@@ -96,7 +97,7 @@ def load_block(X: Buffer, token: PrimExpr, block: PrimExpr) -> Buffer:
 
 
 @T.macro
-def find_token_scale(X: Buffer, token: PrimExpr, rounds: PrimExpr) -> PrimExpr:
+def find_token_scale(X: Buffer, token: PrimExpr, rounds: PrimExpr, top: float) -> PrimExpr:
     """Sizes are compared as integers, among which NaN is the largest."""
     bits = once(0)
     for i in T.serial(rounds):
@@ -104,7 +105,7 @@ def find_token_scale(X: Buffer, token: PrimExpr, rounds: PrimExpr) -> PrimExpr:
         for j in T.unroll(BLOCK):
             bits = T.max(bits, T.reinterpret(values[j], T.int32) & 0x7FFFFFFF)
     largest = block_max(bits, THREADS)
-    scale = T.max(_float(largest) / (E2M1_MAX * E4M3_MAX), torch.finfo(torch.float32).tiny)
+    scale = T.max(_float(largest) / (E2M1_MAX * top), torch.finfo(torch.float32).tiny)
     return T.Select(largest >= _INFINITY, _float(T.int32(_NAN)), T.Select(largest > 0, scale, 1.0))
 
 
@@ -119,7 +120,7 @@ def round_block(
         largest = T.max(largest, T.abs(values[i]))
     byte = once(_scale_byte(_divide(largest, invert(E2M1_MAX, 1 / E2M1_MAX))))
     codes = round_under(values, byte, nibble)
-    if method == "search":
+    if method == "four_or_six":
         other_byte = once(_scale_byte(largest * 0.25))
         other = round_under(values, other_byte, nibble)
         error = squared_error(values, codes, byte, nibble)

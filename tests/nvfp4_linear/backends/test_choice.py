@@ -125,7 +125,7 @@ def test_the_search_changes_fp4s_quantizer_and_nothing_else(arch, precision):
                 [spec.name for spec in backend.kernel_specs(arch, BF16, setting)]
                 for setting in (precision, f"{precision}-search")
             )
-            assert [name.replace("_rtn", "_search") for name in plain] == searched
+            assert [name.replace("_rtn", "_four_or_six") for name in plain] == searched
             assert (plain != searched) == (backend.name in ("sm100", "sm120"))
 
 

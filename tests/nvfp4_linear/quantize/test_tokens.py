@@ -18,8 +18,8 @@ def nearest(value: float, grid: list[float]) -> int:
     return min(range(len(grid)), key=lambda at: (abs(grid[at] - value), at % 2))
 
 
-def round_by_hand(token: np.ndarray, largest_code: int = 6) -> list[float]:
-    token_scale = np.float32(float(np.abs(token).max()) / (6 * 448))
+def round_by_hand(token: np.ndarray, largest_code: int = 6, top: int = 448) -> list[float]:
+    token_scale = np.float32(float(np.abs(token).max()) / (6 * top))
     rounded = []
     for block in np.split(token / token_scale, range(16, len(token), 16)):
         byte = max(1, nearest(float(np.abs(block).max() / np.float32(largest_code)), SCALES))
@@ -41,7 +41,7 @@ def test_tokens_follow_the_definition(columns, size, seed):
 @given(power=st.integers(1, 5), size=st.integers(-60, 60), seed=st.integers(0, 99))
 def test_the_search_takes_the_better_of_four_and_six(power, size, seed):
     x = torch.randn(1, 128, generator=torch.Generator().manual_seed(seed)) ** power * 2.0**size
-    both = torch.tensor([round_by_hand(x[0].numpy(), code) for code in (6, 4)]).view(2, -1, 16)
+    both = torch.tensor([round_by_hand(x[0].numpy(), code, 256) for code in (6, 4)]).view(2, -1, 16)
     errors = (both.double() - x.view(-1, 16)).square().sum(dim=2)
     found = quantize_tokens(x, search=True).dequantize().view(-1, 16)
     is_found = (both == found).all(dim=2)

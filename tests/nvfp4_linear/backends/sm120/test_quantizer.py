@@ -11,7 +11,7 @@ from nvfp4_linear.backends.cuda.selfcheck import checked_kernels
 from nvfp4_linear.backends.selfcheck import Trial
 from nvfp4_linear.backends.sm100 import layout as sm100_layout
 from nvfp4_linear.backends.sm120.layout import TOKEN_ATOMS
-from nvfp4_linear.quantize.tokens import quantize_tokens
+from nvfp4_linear.quantize.tokens import TOP_SCALE, quantize_tokens
 from tests.nvfp4_linear.backends.cuda.cases import DTYPES, awkward_tokens
 from tests.nvfp4_linear.backends.mma.lanes import Kernel
 from tests.nvfp4_linear.backends.sm120.cases import tied_tokens
@@ -26,26 +26,27 @@ TWIN = [Path(*sm120.__path__, name) for name in ("divide.cuh", "twin.cuh")]
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_codes_and_scales(dtype, search):
     kernels = checked_kernels(sm120.FP4_SEARCH if search else sm120.FP4, 0, dtype)
-    for x in tied_tokens(dtype), *(awkward_tokens(k, dtype) for k in (8, 72, 2048, 4104)):
+    tied = tied_tokens(dtype, TOP_SCALE["four_or_six" if search else "rtn"])
+    for x in tied, *(awkward_tokens(k, dtype) for k in (8, 72, 2048, 4104)):
         atoms, options = kernels.operand(x.cuda())
         for expected in quantize_tokens(x, search), quantize_tokens(x.cuda(), search).to("cpu"):
             assert_holds(expected, atoms.cpu(), options["TokenScale"].cpu())
 
 
 @on_the_cpu
-@pytest.mark.parametrize("method, dtype", [("rtn", torch.float16), ("search", torch.bfloat16)])
+@pytest.mark.parametrize("method, dtype", [("rtn", torch.float16), ("four_or_six", torch.bfloat16)])
 def test_its_source_on_the_cpu(method, dtype, tmp_path):
     kernel = Kernel("sm120.quantizer", [method], dtype, tmp_path, "sm_90a", TWIN)
     coarse = Trial.of((8, 8, 4104), torch.device("cpu"), dtype, "fp4").x  # whose errors often tie
-    for x in tied_tokens(dtype), few_awkward_tokens(dtype), coarse:
+    for x in tied_tokens(dtype, TOP_SCALE[method]), few_awkward_tokens(dtype), coarse:
         atoms = torch.zeros(TOKEN_ATOMS.packed_shape(*x.shape), dtype=torch.int32)
         kernel(x, atoms, token_scales := torch.empty(len(x)), blocks=len(x))
-        assert_holds(quantize_tokens(x, method == "search"), atoms, token_scales)
+        assert_holds(quantize_tokens(x, method != "rtn"), atoms, token_scales)
 
 
 @on_the_cpu
 def test_its_source_for_sm100_on_the_cpu(tmp_path):
-    kernel = Kernel("sm100.quantizer", ["search"], torch.float16, tmp_path, "sm_90a", TWIN)
+    kernel = Kernel("sm100.quantizer", ["four_or_six"], torch.float16, tmp_path, "sm_90a", TWIN)
     x = few_awkward_tokens(torch.float16)
     expected = sm100_layout.prepare(quantize_tokens(x, search=True))
     codes, scales = (torch.full_like(each, 0xFF) for each in expected[:2])

@@ -11,6 +11,7 @@ import torch
 from nvfp4_linear.backends import sm120
 from nvfp4_linear.format import E2M1_SIGN, encode_e2m1, unpack_codes
 from nvfp4_linear.quantize.matrix import global_scale_for
+from nvfp4_linear.quantize.tokens import TOP_SCALE
 from tests.nvfp4_linear.backends.sm120.cases import STEPS, TIES
 
 SOURCE = """
@@ -74,17 +75,19 @@ def test_the_twin_rounds_as_the_reference_on_and_around_every_tie(call):
     [(torch.bfloat16, 1, 0x7F7F), (torch.float16, 0x3C00, 0x3FFF)],
     ids=["every bfloat16", "every mantissa of float16, whose exponents all keep far from a limit"],
 )
-def test_dividing_by_a_token_scale_is_exact(call, dtype, lowest, highest):
+@pytest.mark.parametrize("method", TOP_SCALE)
+def test_dividing_by_a_token_scale_is_exact(call, method, dtype, lowest, highest):
     """For each largest value, every mantissa below it. A lower binade only moves the exponent."""
     bits = torch.arange(lowest, highest + 1)[:, None]
     below = (bits - torch.arange(round(1 / torch.finfo(dtype).eps))).clamp(min=0)
     largest, values = (each.short().view(dtype).float() for each in (bits, below))
-    scales = global_scale_for(largest)
+    scales = global_scale_for(largest, TOP_SCALE[method])
     found, expected = divide(call, values, scales, 1 / scales), values / scales
     differs = found != expected
-    # At the very top the inverse underflows, and four quotients are a last place off. Every tie of
-    # a code or a scale is a bfloat16, and those four are far from any.
-    assert differs.sum() <= 4 and (largest[differs.any(dim=1)] > 2.0**126).all()
+    # At the very top the inverse underflows, and a few quotients are a last place off. Every tie of
+    # a code or a scale is a bfloat16, and those few are far from any.
+    count, top = {"rtn": (4, 2.0**126), "four_or_six": (14, 2.0**124)}[method]
+    assert differs.sum() <= count and (largest[differs.any(dim=1)] > top).all()
     for quotient, wanted in zip(found[differs], expected[differs], strict=True):
         assert quotient in around(wanted, 1)
         assert around(wanted).view(torch.int32).bitwise_and(0xFFFF).all()
