@@ -11,7 +11,7 @@ from nvfp4_linear.checkpoint.names import is_head, is_token_table
 from weight_tools.calibration.blockwise import Model, Streamer
 from weight_tools.calibration.gptq import BlockSequence
 from weight_tools.calibration.ranges import Ranges
-from weight_tools.calibration.sensitivity import measure_harm
+from weight_tools.calibration.sensitivity import measure_channels, measure_harm
 from weight_tools.calibration.smoothing import BlockSmoother
 from weight_tools.calibration.text import text_windows
 from weight_tools.model.original import Original
@@ -57,12 +57,14 @@ class Calibrator:
     ) -> tuple[dict[str, float], dict[str, float]]:
         """Smooth the original for `layers`; give their input scales and `attentions`' KV scales."""
         streamer, model, ranges = self._streamer, self._streamer.model, Ranges()
+        sensitivities = measure_channels(streamer, self.windows) if layers else {}
         batches, specs, smoothing = streamer.start(self.windows), self._specs, self._smoothing
         with progress("Calibrating scales", len(model.blocks), "block") as advance:
             for block in range(len(model.blocks)):
                 with model.loaded(block):
                     if linears := _among(model.linears(block), layers):
-                        BlockSmoother(streamer, block, linears, specs, smoothing).run(batches)
+                        smoother = BlockSmoother(streamer, block, linears, specs, smoothing)
+                        smoother.run(batches, sensitivities)
                     caches = _among(model.parents(block), attentions)
                     with ranges.of_inputs(linears), ranges.of_caches(caches):
                         streamer.advance(block, batches)

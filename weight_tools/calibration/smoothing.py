@@ -2,7 +2,8 @@
 
 Channel j of an input is divided by s[j], and column j of the layers that read it is multiplied by
 s[j]. The division is folded into the norm or the linear that makes the input, so no engine needs to
-know. With s^4 = E[x^2] / E[w^2], inputs and weights share the unevenness equally.
+know. A block's rounding error grows with its x / s, and costs each channel by its gradient g times
+s, so the KL is least near s^4 = E[x^2] / E[g^2]. The same holds for the weights' rounding.
 
 A fold is kept only if the block's output stays as it was, so none rests on knowing an architecture.
 """
@@ -21,6 +22,7 @@ from weight_tools.calibration.blockwise import Batch, Streamer
 from weight_tools.model.smoothing import Smoothing
 
 MOST_BATCHES = 4  # for the channels' mean squares, which settle quickly
+EXPONENT = 0.22  # a little under 1/4, which would suit channels that are alike in every token
 MOST_FACTOR = 32  # either way, so that rows and norms stay well within their types' ranges
 TOLERANCE = 1e-3  # of what the block adds to each token
 # The sibling whose output channels reach a layer's input only scaled or mixed over the tokens.
@@ -39,6 +41,7 @@ class _Channels(NamedTuple):
 
     energy: Tensor  # mean squares, less each window's first token, which may be an attention sink
     peaks: Tensor  # largest magnitudes, over all the tokens
+    sensitivity: Tensor  # as `measure_channels` gives it
 
 
 class BlockSmoother:
@@ -58,8 +61,8 @@ class BlockSmoother:
         linears = streamer.model.linears(block)
         self._linears = {n: x for n, x in linears.items() if n in layers and not expert_of(n)}
 
-    def run(self, batches: list[Batch]) -> None:
-        seen = self._channels(batches[:: -(-len(batches) // MOST_BATCHES)])
+    def run(self, batches: list[Batch], sensitivities: Mapping[str, Tensor]) -> None:
+        seen = self._channels(batches[:: -(-len(batches) // MOST_BATCHES)], sensitivities)
         expected, norms = self._trace(batches[0])
         folds = [*self._into_norms(norms, seen), *self._into_linears(seen)]
         for fold in folds:
@@ -68,7 +71,9 @@ class BlockSmoother:
                 if self._try(fold, offset, batches[0], expected):
                     break
 
-    def _channels(self, batches: list[Batch]) -> dict[str, _Channels]:
+    def _channels(
+        self, batches: list[Batch], sensitivities: Mapping[str, Tensor]
+    ) -> dict[str, _Channels]:
         means: dict[str, list[Tensor]] = defaultdict(list)
         peaks: dict[str, list[Tensor]] = defaultdict(list)
 
@@ -82,8 +87,9 @@ class BlockSmoother:
             for batch in batches:
                 self._streamer.output(self._block, batch)
         return {
-            layer: _Channels(torch.stack(means[layer]).mean(0), torch.stack(peaks[layer]).amax(0))
-            for layer in means
+            n: _Channels(torch.stack(means[n]).mean(0), torch.stack(peaks[n]).amax(0), gradients)
+            for n, gradients in sensitivities.items()
+            if n in means
         }
 
     def _trace(self, batch: Batch) -> tuple[Tensor, dict[str, list[str]]]:
@@ -169,16 +175,15 @@ class BlockSmoother:
 
 
 def _fold(maker: nn.Module, readers: list[nn.Linear], seen: _Channels, spread: Tensor) -> _Fold:
-    columns = torch.cat([each.weight for each in readers]).square().mean(dim=0)
     # Summed on the CPU, where the order of the sum is fixed.
-    x, w = (torch.bincount(spread, each.cpu()) for each in (seen.energy, columns))
-    logs = (x / w).log() / 4
+    x, g = (torch.bincount(spread, each.cpu()) for each in (seen.energy, seen.sensitivity))
+    logs = (x / g).log() * EXPONENT
     is_live = logs.isfinite()
     factors = (logs - logs[is_live].mean()).where(is_live, 0).exp().float()
     # No channel may outgrow the input's peak, which sets its input scale and must fit float16.
     least = (seen.peaks / seen.peaks.max()).nan_to_num(0).cpu()
     factors = factors.scatter_reduce(0, spread, least, "amax").clamp(1 / MOST_FACTOR, MOST_FACTOR)
-    return _Fold(maker, readers, factors.to(columns), spread.to(columns.device))
+    return _Fold(maker, readers, factors.to(seen.energy), spread.to(seen.energy.device))
 
 
 def _memory(x: Tensor) -> int:
