@@ -28,10 +28,8 @@ _NVFP4_ENDINGS = frozenset({*OUR_NAMES[1:], *CompressedTensors.names})
 class Translator:
     def __init__(self, layers: Layers, model: nn.Module) -> None:
         self._index, self._claimed = layers.index, layers.claimed
-        mistral: Iterator[Any] = (
-            each for each in model.modules() if hasattr(each, "maybe_remap_mistral")
-        )
-        self._rotary_size = next((getattr(each.config, "head_dim", None) for each in mistral), None)
+        self._rotary_size = _setting_of(model, "maybe_remap_mistral", "head_dim")
+        self._heads = _setting_of(model, "_repack_qkv", "num_attention_heads")
 
     def __call__(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         if not self._index.is_nvfp4:
@@ -70,6 +68,9 @@ class Translator:
             if stored.parts.weight.endswith(".weight") and tensor.shape[:1] == stored.shape[:1]:
                 tensor = _rotary_halves(tensor, self._rotary_size)
             layer = f"{layer[:-2]}{layer[-1]}_proj"
+        if self._heads and layer.endswith(".query_key_value") and tensor.numel() == 1:
+            # vLLM's Bloom reorders every tensor of this layer by head, so one number is repeated.
+            tensor = tensor.reshape(()).expand(3 * self._heads)
         yield f"{layer}.{ending}", tensor
 
     def _storage_by_name(self, name: str, layer: str) -> Storage:
@@ -78,6 +79,12 @@ class Translator:
             return Storage.UNQUANTIZED
         is_fp8 = self._index.description.scheme(layer).storage == Storage.FP8
         return Storage.FP8 if is_fp8 else Storage.NVFP4
+
+
+def _setting_of(model: nn.Module, method: str, key: str) -> Any:
+    """From the config of the part of `model` that has this method, if one has."""
+    configs = (each.config for each in model.modules() if hasattr(each, method))
+    return getattr(next(configs, None), key, None)
 
 
 def _rotary_halves(rows: Tensor, head_size: int) -> Tensor:
