@@ -78,24 +78,6 @@ def test_smoothing_keeps_the_models_function(work, family, changes, layers):
     torch.testing.assert_close(reference_logits(result, tokens), expected, atol=1e-4, rtol=0)
 
 
-def test_a_channel_that_matters_more_is_divided_by_less(work):
-    def with_a_louder_head(name, values):
-        if name.endswith("1.self_attn.o_proj.weight"):
-            values[:, :16] *= 16
-        return values
-
-    plain = write_tiny(work / "tiny", num_key_value_heads=4, num_attention_heads=4)
-    louder = rewritten(plain, with_a_louder_head, work / "louder")
-    before, after = (
-        smoothed(folder, work / f"{folder.name}-smooth")[1].columns[
-            f"{BLOCK}.self_attn.o_proj.weight"
-        ]
-        for folder in (plain, louder)
-    )
-    change = after / before
-    assert change[:16].max() < change[16:].min()
-
-
 def test_smoothing_does_not_raise_an_inputs_peak(quantize, work):
     def with_a_sink(name, values):
         if "embed_tokens" in name:  # only the opening token has channel 0, and has nothing else

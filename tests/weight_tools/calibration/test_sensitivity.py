@@ -1,15 +1,18 @@
-"""`weight_tools quantize --keep-sensitive`."""
+"""The backward pass that rates layers and channels, and `quantize --keep-sensitive`."""
 
 import json
 
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch.nn.functional import cross_entropy
+from transformers import AutoModelForCausalLM
 
+from nvfp4_linear.calibration.hooks import on_input
 from tests.weight_tools.support import read_settings, read_tensors
 from tests.weight_tools.tiny import kl, open_model, write_prose, write_tiny
 from weight_tools.calibration.blockwise import Streamer
-from weight_tools.calibration.sensitivity import measure_harm
+from weight_tools.calibration.sensitivity import measure_channels, measure_harm
 from weight_tools.calibration.text import text_windows
 from weight_tools.rewrite.plan import SENSITIVE, Budget, most_sensitive
 
@@ -27,6 +30,22 @@ def test_the_layers_harms_add_up_to_about_the_kl(quantize, work, device):
     quantize("tiny")
     assert harm.keys() == model.weights.linears
     assert sum(harm.values()) == pytest.approx(kl("tiny-nvfp4"), rel=0.3)
+
+
+def test_the_channels_gradients_are_those_of_the_whole_model(work):
+    model = open_model(folder := write_tiny(work / "tiny"))
+    tokens = text_windows(model, work / "text.txt", 256, 0, "")[:2]
+    found = measure_channels(Streamer(model), tokens)
+    assert found.keys() == model.weights.linears
+
+    whole, inputs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), {}
+    with on_input({name: whole.get_submodule(name) for name in found}, inputs.__setitem__):
+        logits = whole(tokens).logits.flatten(0, 1)
+    drawn = logits.softmax(dim=1).multinomial(1, generator=torch.Generator().manual_seed(0))
+    loss = cross_entropy(logits, drawn.squeeze(1), reduction="sum")
+    for layer, gradient in zip(inputs, torch.autograd.grad(loss, [*inputs.values()]), strict=True):
+        expected = gradient[:, 1:].square().sum(dim=(0, 1))
+        torch.testing.assert_close(found[layer], expected, rtol=1e-3, atol=0)
 
 
 @pytest.mark.parametrize("method", ["search", "gptq"])
