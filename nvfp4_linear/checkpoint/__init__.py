@@ -1,5 +1,6 @@
 """What a checkpoint holds. The tool, vLLM and transformers all ask here.
 
+files.py      a folder's text and JSON; `shards` says which files hold its weights
 headers.py    each tensor's name, type and shape
 index.py      which tensors form which layer, and what is left over
 layer.py      one quantized layer: its tensors' names, their checks and their values

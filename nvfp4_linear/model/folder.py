@@ -1,6 +1,5 @@
 """A model folder in the stored format, as `save` writes it and `load` reads it."""
 
-import json
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,11 +10,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from nvfp4_linear.checkpoint.config import QUANT_METHOD, CheckpointConfig
+from nvfp4_linear.checkpoint.files import CONFIG, read_json, write_json
 from nvfp4_linear.checkpoint.headers import Spec, read_specs
 from nvfp4_linear.checkpoint.layer import REMEDY
+from nvfp4_linear.checkpoint.shards import SAFETENSORS, find_shards, read_index
 from nvfp4_linear.errors import NVFP4Error
 
-CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+WEIGHTS, INDEX = SAFETENSORS
 # Tensors that state_dict() leaves out. Engines would take a *.safetensors for more weights.
 UNLISTED = "non_persistent.tensors"
 _WRITER = "nvfp4_tl.writer"  # a note in the weights' header
@@ -52,20 +53,17 @@ class Tensors:
 
 def read_folder(folder: Path) -> tuple[CheckpointConfig, Tensors, Tensors]:
     """Its config, its state dict, and the tensors beside that."""
-    if not _is_ours(config := _read_json(folder / CONFIG)):
+    if not (folder / CONFIG).exists():
+        raise NVFP4Error(f"{folder / CONFIG} is missing. Give a model's folder.")
+    if not _is_ours(config := read_json(folder / CONFIG)):
         raise NVFP4Error(
             f"{folder / CONFIG} has no quantization_config with the quant_method {QUANT_METHOD}. "
             "Give a folder made by `save`, `weight_tools quantize` or `weight_tools convert`."
         )
     settings = CheckpointConfig.from_json(config["quantization_config"])
-    shards = [WEIGHTS]
-    if not (folder / WEIGHTS).exists() and (folder / INDEX).exists():
-        files = _read_json(folder / INDEX).get("weight_map")
-        shards = sorted(set(map(str, files.values()))) if isinstance(files, dict) else []
-        if not shards or any(Path(shard).name != shard for shard in shards):
-            raise NVFP4Error(f"{folder / INDEX} has no weight_map to files beside it. {REMEDY}")
+    shards = find_shards(folder, SAFETENSORS, read_index(folder / INDEX))
     unlisted = [folder / UNLISTED] if (folder / UNLISTED).exists() else []
-    return settings, Tensors([folder / shard for shard in shards]), Tensors(unlisted)
+    return settings, Tensors(shards), Tensors(unlisted)
 
 
 def check_writable(folder: Path) -> None:
@@ -88,7 +86,7 @@ def write_folder(
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
         draft = Path(scratch)
-        (draft / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="ascii")
+        write_json(draft / CONFIG, dict(config))
         save_file(state, draft / WEIGHTS, {"format": "pt", _WRITER: "save"} | notes)
         if unlisted:
             save_file(unlisted, draft / UNLISTED)
@@ -109,15 +107,3 @@ def _was_saved(weights: Path) -> bool:
 def _is_ours(config: Mapping[str, Any]) -> bool:
     section = config.get("quantization_config")
     return isinstance(section, dict) and section.get("quant_method") == QUANT_METHOD
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise NVFP4Error(
-            f"{path} cannot be read as JSON ({error}). Give a model's folder."
-        ) from None
-    if not isinstance(content, dict):
-        raise NVFP4Error(f"{path} holds a {type(content).__name__}; expected an object. {REMEDY}")
-    return content

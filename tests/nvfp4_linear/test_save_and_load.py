@@ -171,9 +171,10 @@ def test_a_damaged_folder_is_refused_by_name_and_nothing_changes(model, tmp_path
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("config.json", None, "config.json cannot be read"),
+        ("config.json", None, "config.json is missing"),
+        ("config.json", b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         ("config.json", b"{}", "has no quantization_config"),
-        ("model.safetensors", None, "model.safetensors cannot be read"),
+        ("model.safetensors", None, "model.safetensors is missing"),
         ("model.safetensors", b"cut short", "truncated"),
         ("non_persistent.tensors", None, "positions is on the meta device"),
     ],

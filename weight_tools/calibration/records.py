@@ -14,8 +14,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TextIO
 
+from nvfp4_linear.checkpoint.files import LFS_SIGNATURE, as_text
 from nvfp4_linear.errors import NVFP4Error
-from weight_tools.storage.files import LFS_SIGNATURE, as_text
 from weight_tools.terminal import first_few, gist
 
 Records = Iterator[tuple[str, Any]]  # each with its place, for errors

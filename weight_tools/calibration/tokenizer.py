@@ -8,9 +8,9 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
+from nvfp4_linear.checkpoint.files import CONFIG
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools.calibration.documents import Chat, Document
-from weight_tools.storage.files import CONFIG
 from weight_tools.storage.side_files import copy_files, find_side_files, is_loaded
 
 TEMPLATE_SECONDS = 5.0  # a template is a program, and may loop

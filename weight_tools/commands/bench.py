@@ -50,10 +50,10 @@ def bench(
     """Time our linears or a whole model on this GPU, beside cuBLAS, FP8 and stock vLLM."""
     import torch
 
+    from nvfp4_linear.checkpoint.files import CONFIG, read_json
     from nvfp4_linear.errors import NVFP4Error
     from weight_tools.gpu import timing
     from weight_tools.gpu.shapes import model_shapes, parse_shapes, parse_tokens
-    from weight_tools.storage.files import CONFIG, read_json
     from weight_tools.storage.source import Source
 
     def show(line: str) -> None:

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nvfp4_linear.checkpoint.config import QUANT_METHOD
+from nvfp4_linear.checkpoint.files import CONFIG
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools import package_version
 from weight_tools.gpu.isolation import isolated
-from weight_tools.storage.files import CONFIG
 
 STOCK, FP8 = "vLLM NVFP4", "vLLM FP8"
 _PATIENCE = 1800  # seconds for one engine

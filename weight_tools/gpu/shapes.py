@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
+from nvfp4_linear.checkpoint.files import CONFIG, read_json
 from nvfp4_linear.errors import NVFP4Error
-from weight_tools.storage.files import CONFIG, read_json
 from weight_tools.storage.source import Source
 
 _COUNT = "[1-9][0-9]{0,6}"

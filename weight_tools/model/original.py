@@ -17,11 +17,11 @@ from nvfp4_linear.checkpoint.names import in_block_order
 from nvfp4_linear.checkpoint.policy import Role, find_roles
 from nvfp4_linear.checkpoint.scheme import MXFP4, Storage
 from nvfp4_linear.checkpoint.settings import model_type
+from nvfp4_linear.checkpoint.shards import config_file
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools.model.settings import describe_folder, model_dtype, quantization_settings
 from weight_tools.model.smoothing import Smoothing
 from weight_tools.storage.reader import Reader, read_config
-from weight_tools.storage.shards import config_file
 
 _USE_THE_ORIGINAL = "Give the original model: bfloat16, float16, float32, FP8 or MXFP4."
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from nvfp4_linear.checkpoint.base import Description
+from nvfp4_linear.checkpoint.files import read_json
 from nvfp4_linear.checkpoint.formats import describe
 from nvfp4_linear.checkpoint.modelopt import SETTINGS_FILE
 from nvfp4_linear.checkpoint.settings import setting
 from nvfp4_linear.errors import NVFP4Error
-from weight_tools.storage.files import read_json
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 _DTYPE_KEYS = ("dtype", "torch_dtype")

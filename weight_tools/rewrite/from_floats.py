@@ -38,7 +38,7 @@ from weight_tools.rewrite.export import (
 from weight_tools.rewrite.include import included_layers, tied_heads, tied_table
 from weight_tools.rewrite.plan import Budget, Plan, make_plan, most_sensitive
 from weight_tools.rewrite.scales import Scales, cached_attentions
-from weight_tools.storage.files import TransientError
+from weight_tools.storage.errors import TransientError
 from weight_tools.storage.job import Job, Outcome, Step, Write, run_job
 from weight_tools.storage.output import Output
 from weight_tools.storage.reader import Listing, Reader, check_values

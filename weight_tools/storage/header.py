@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from nvfp4_linear.checkpoint.files import refuse_oversized, require_file
 from nvfp4_linear.checkpoint.headers import DTYPES, Spec, read_specs
-from weight_tools.storage.files import refuse_oversized, require_file
 
 _LENGTH_BYTES = 8
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}

@@ -24,11 +24,11 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.hf_api import RepoFile
 
+from nvfp4_linear.checkpoint.files import CONFIG, PARAMS
 from nvfp4_linear.checkpoint.headers import Spec
+from nvfp4_linear.checkpoint.shards import CONTAINERS, PYTORCH, read_index
 from nvfp4_linear.errors import NVFP4Error
-from weight_tools.storage.files import CONFIG, PARAMS
 from weight_tools.storage.reader import Listing, check_index
-from weight_tools.storage.shards import CONTAINERS, PYTORCH, read_index
 from weight_tools.storage.side_files import EXTRA_WEIGHTS, OTHER_WEIGHTS
 
 _REQUESTS_AT_ONCE = 8

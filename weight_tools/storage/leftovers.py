@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from nvfp4_linear.checkpoint.modelopt import SETTINGS_FILE
+from nvfp4_linear.checkpoint.shards import config_file, container_in, read_index
 from nvfp4_linear.errors import NVFP4Error
-from weight_tools.storage.shards import config_file, container_in, read_index
 from weight_tools.storage.side_files import is_loaded
 
 

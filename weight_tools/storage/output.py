@@ -19,10 +19,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from rich.filesize import decimal
 
+from nvfp4_linear.checkpoint.shards import config_file, container_in
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools.storage.journal import Journal
 from weight_tools.storage.leftovers import carry_over
-from weight_tools.storage.shards import config_file, container_in
 from weight_tools.terminal import note
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from nvfp4_linear.checkpoint.files import require_file
 from nvfp4_linear.checkpoint.headers import DTYPES, Spec
 from nvfp4_linear.errors import NVFP4Error
-from weight_tools.storage.files import require_file
 
 REMAP_BYTES = 1 << 28  # mapped pages count as our memory until the file is mapped afresh
 

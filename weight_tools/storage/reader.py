@@ -10,13 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nvfp4_linear.checkpoint.files import CONFIG, PARAMS, read_json
 from nvfp4_linear.checkpoint.headers import Spec
-from nvfp4_linear.errors import NVFP4Error
-from weight_tools.storage.files import CONFIG, PARAMS, TransientError, read_json
-from weight_tools.storage.header import Place, read_header
-from weight_tools.storage.limits import refuse_absurd_counts
-from weight_tools.storage.pickles import Pickles
-from weight_tools.storage.shards import (
+from nvfp4_linear.checkpoint.shards import (
     PYTORCH,
     Container,
     config_file,
@@ -24,6 +20,11 @@ from weight_tools.storage.shards import (
     find_shards,
     read_index,
 )
+from nvfp4_linear.errors import NVFP4Error
+from weight_tools.storage.errors import TransientError
+from weight_tools.storage.header import Place, read_header
+from weight_tools.storage.limits import refuse_absurd_counts
+from weight_tools.storage.pickles import Pickles
 from weight_tools.storage.side_files import is_loaded
 from weight_tools.storage.stamps import Stamps, changed
 

@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
+from nvfp4_linear.checkpoint.files import CONFIG, PARAMS, read_json, read_text, require_file
 from nvfp4_linear.checkpoint.modelopt import SETTINGS_FILE
-from weight_tools.storage.files import CONFIG, PARAMS, read_json, read_text, require_file
-from weight_tools.storage.shards import CONTAINERS, Container, config_file, container_in
+from nvfp4_linear.checkpoint.shards import CONTAINERS, Container, config_file, container_in
 
 _WEIGHT_SUFFIXES = (
     "bin ckpt distcp gguf h5 keras llamafile mlmodel msgpack nemo npz onnx onnx.data onnx_data* ot "

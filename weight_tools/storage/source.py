@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from nvfp4_linear.checkpoint.shards import GGUF_REMEDY, config_file, has_weights
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools.storage.hub import Repository, cached_folder
 from weight_tools.storage.reader import Listing, Reader
-from weight_tools.storage.shards import GGUF_REMEDY, config_file, has_weights
 from weight_tools.terminal import note
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)

@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from nvfp4_linear.checkpoint.files import write_json
 from nvfp4_linear.checkpoint.headers import Spec
-from weight_tools.storage.files import write_json
+from nvfp4_linear.checkpoint.shards import SAFETENSORS, Container
 from weight_tools.storage.header import Place, make_header
 from weight_tools.storage.reader import PIECE_BYTES
-from weight_tools.storage.shards import SAFETENSORS, Container
 
 SHARD_BYTES = 5 * 10**9
 

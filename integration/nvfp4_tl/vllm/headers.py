@@ -1,12 +1,13 @@
 """The headers of the safetensors files that vLLM will load, read once for all ranks."""
 
-import json
+from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
 
 from nvfp4_linear.checkpoint.headers import Spec, read_specs
 from nvfp4_linear.checkpoint.layer import REMEDY
+from nvfp4_linear.checkpoint.shards import CONSOLIDATED, SAFETENSORS, read_index
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_tl.vllm import logger
 from nvfp4_tl.vllm_internals import (
@@ -55,11 +56,10 @@ def _weight_files(folder: Path) -> list[Path]:
     if files and all(file.match("model-*-part-*") for file in files):
         return []  # each rank's own state, under vLLM's names
     consolidated = sorted(folder.glob("consolidated*.safetensors"))
-    index = folder / f"{'consolidated' if consolidated else 'model'}.safetensors.index.json"
-    try:
-        return sorted({folder / n for n in json.loads(index.read_bytes())["weight_map"].values()})
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):  # for vLLM to report
-        return consolidated or files
+    with suppress(NVFP4Error):  # for vLLM to report
+        if index := read_index(folder / (CONSOLIDATED if consolidated else SAFETENSORS).index_file):
+            return sorted({folder / name for name in index.values()})
+    return consolidated or files
 
 
 def _cached_files(model: str, revision: str | None) -> list[Path]:

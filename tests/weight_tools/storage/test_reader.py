@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nvfp4_linear import NVFP4Error
+from nvfp4_linear.checkpoint.files import MAX_JSON_BYTES, MAX_JSON_DEPTH
 from tests.nvfp4_linear.checkpoint.samples import damaged
 from tests.nvfp4_linear.support import same_bits
 from tests.weight_tools.support import CONFIG, INDEX, llama_tensors, write_model
 from weight_tools.rewrite.from_floats import quantize_checkpoint
 from weight_tools.storage import reader
-from weight_tools.storage.files import MAX_JSON_BYTES, MAX_JSON_DEPTH
 from weight_tools.storage.reader import Reader
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 269060552\n"

@@ -18,10 +18,6 @@ _REMEDY = "No model needs that: fetch it again, from a source that you trust."
 LFS_SIGNATURE = b"version https://git-lfs"
 
 
-class TransientError(NVFP4Error):
-    """A failure that proves nothing about the model, so that the same command may yet succeed."""
-
-
 def as_text(file: BufferedReader | GzipFile) -> TextIO:
     """In UTF-8, UTF-16 or UTF-32, as `json.loads` would decode it."""
     return TextIOWrapper(file, json.detect_encoding(file.peek(4)), "surrogatepass")

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from nvfp4_linear.checkpoint.files import CONFIG, PARAMS, read_json
 from nvfp4_linear.errors import NVFP4Error
-from weight_tools.storage.files import CONFIG, PARAMS, read_json
 
 
 class Container(NamedTuple):
