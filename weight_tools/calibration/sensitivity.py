@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import cross_entropy
 
 from nvfp4_linear.calibration.hooks import on_input
@@ -80,7 +81,9 @@ class _Backward:
 
     def through(self, block: int, batch: Batch, wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The gradients of those of `wanted` that the block uses, which is read once it has run."""
-        output = self._streamer.output(block, batch := _tracked(batch))
+        # Fused attentions sum gradients in any order, and a resumed job must get the same bits.
+        with sdpa_kernel(SDPBackend.MATH):
+            output = self._streamer.output(block, batch := _tracked(batch))
         tracked = {name: x for name, x in wanted.items() if x.requires_grad}
         after = self._gradients.popleft().to(output.device)
         before, *found = torch.autograd.grad(
