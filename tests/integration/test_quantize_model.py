@@ -35,7 +35,11 @@ def logits(model):
 
 
 def opened(folder, auto=AutoModelForCausalLM):
-    return auto.from_pretrained(folder, dtype=torch.float32)
+    """Not mapped from the file: some CPUs' sums depend on how a matrix is aligned."""
+    model = auto.from_pretrained(folder, dtype=torch.float32)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()
+    return model
 
 
 def skeleton(folder, auto=AutoModelForCausalLM):

@@ -68,6 +68,9 @@ class _Cache:
         self._note(keys, values)
         return keys, values
 
+    def get_seq_length(self, *_: Any) -> int:
+        return 0
+
     def __getattr__(self, name: str) -> Any:
         raise _no_plain_cache("An attention of this model")
 

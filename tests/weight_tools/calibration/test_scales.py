@@ -128,6 +128,12 @@ def test_a_kv_cache_alone_changes_no_weight_and_a_dry_run_foretells_it(quantize,
     assert len(kv) == len(plain) + 4
 
 
+def test_an_attention_may_ask_its_cache_for_a_length(quantize, work):
+    write_tiny(work / "tiny", "llama4_text", no_rope_layers=[1, 0])
+    quantize("tiny", "-o", "kv", *KV, *TEXT)
+    assert read_tensors(work / "kv")[f"{BLOCK}.self_attn.k_proj.k_scale"] > 0
+
+
 def test_every_expert_has_its_peers_input_scale(quantize, work):
     write_tiny(work / "tiny", "mixtral", num_local_experts=32, num_experts_per_tok=1)
     quantize("tiny", "-o", "out", *FP4, *TEXT[:3], 16, "--format", "modelopt")
