@@ -35,7 +35,7 @@ def searched_scales(magnitudes: Tensor) -> Tensor:
 def four_or_six_scales(magnitudes: Tensor) -> Tensor:
     """The plain scale, unless putting the largest value on 4 leaves less squared error.
 
-    Two candidates (Cook et al., "Four Over Six", 2025) are few enough to try for every token.
+    Two candidates are few enough to try for every token.
     """
     plain, other = plain_scales(magnitudes), encode_e4m3(magnitudes.amax(dim=-1) / 4).clamp_(min=1)
     return other.where(_ordered_error(magnitudes, other) < _ordered_error(magnitudes, plain), plain)

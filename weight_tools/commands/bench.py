@@ -34,7 +34,7 @@ def bench(
     ] = None,
     tokens: Annotated[str, typer.Option(metavar="M,...", help="Token counts.")] = TOKENS,
     backend: Annotated[str, typer.Option(help="Ours to time, by name.")] = "auto",
-    activations: Annotated[str, typer.Option(help="auto, a16, fp8 or fp4.")] = "auto",
+    activations: Annotated[str, typer.Option(help="auto, a16, fp8, fp4 or fp4-search.")] = "auto",
     serving: Annotated[
         bool, typer.Option("--serving", help="Time all of MODEL in vLLM, not its linears.")
     ] = False,
