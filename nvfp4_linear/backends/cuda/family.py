@@ -5,6 +5,7 @@ Every such program takes the same arguments, and then the `options` of its famil
     X, *prepared, Bias, Y, Partials, Stalled, tile_tokens, workers, split_tiles, span, share
 """
 
+import threading
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -17,6 +18,9 @@ from nvfp4_linear.backends.cuda.cost import CostModel
 from nvfp4_linear.backends.cuda.launch import Kernels
 from nvfp4_linear.backends.cuda.layout import Layout
 from nvfp4_linear.backends.kernel_cache import KernelSpec
+
+# TileLang parses a program's source, which Python 3.11 cannot safely do in two threads at once.
+_tracing = threading.Lock()
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,10 +47,12 @@ def kernel_spec(module: str, arch: str, dtype: torch.dtype, *form: object) -> Ke
     dtype_name = str(dtype).removeprefix("torch.")
 
     def compile() -> Any:
-        from nvfp4_linear.backends.cuda.compiler import compile_for
+        with _tracing:
+            from nvfp4_linear.backends.cuda.compiler import compile_for
 
-        program = import_module(f"nvfp4_linear.backends.{module}").program
-        return compile_for(arch, program(*form, dtype_name, arch))
+            program = import_module(f"nvfp4_linear.backends.{module}").program
+            function = program(*form, dtype_name, arch)
+        return compile_for(arch, function)
 
     parts = module.removesuffix(".kernel").replace(".", "_"), arch, dtype_name, *map(str, form)
     return KernelSpec("_".join(parts), Path(__file__).parents[2], compile)

@@ -10,6 +10,7 @@ import torch
 from nvfp4_linear.backends import BACKENDS
 from nvfp4_linear.backends.mi300 import compiler
 from nvfp4_linear.errors import CompileError
+from nvfp4_linear.precision import with_search
 from weight_tools.gpu import precompile
 
 
@@ -55,7 +56,8 @@ def test_the_first_choice_for_each_setting_is_built(
     assert report["backends"] == dict(zip(("auto", "a16", "fp8", "fp4"), backends, strict=True))
     expected = {
         spec.name
-        for setting, name in report["backends"].items()
+        for precision, name in report["backends"].items()
+        for setting in (precision, with_search(precision))
         for dtype in (torch.bfloat16, torch.float16)
         for spec in BACKENDS[name].kernel_specs(arch, dtype, setting)
     }
