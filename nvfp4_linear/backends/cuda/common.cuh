@@ -107,6 +107,17 @@ __device__ __forceinline__ void expect_bytes(unsigned barrier, int bytes) {
 
 __device__ __forceinline__ bool has_ended(unsigned barrier, int phase) {
   unsigned ended;
+  asm volatile("{ .reg .pred p;  mbarrier.test_wait.parity.shared.b64 p, [%1], %2;"
+               "selp.u32 %0, 1, 0, p; }"
+               : "=r"(ended)
+               : "r"(barrier), "r"(phase)
+               : "memory");
+  return ended;
+}
+
+// The same, but it may wait a while.
+__device__ __forceinline__ bool ends_soon(unsigned barrier, int phase) {
+  unsigned ended;
   asm volatile("{ .reg .pred p;"
 #if __CUDA_ARCH__ >= 900
                "mbarrier.try_wait.parity.shared.b64 p, [%1], %2, 10000000;"  // sleeps up to 10 ms
@@ -122,7 +133,7 @@ __device__ __forceinline__ bool has_ended(unsigned barrier, int phase) {
 
 __device__ __forceinline__ void await_phase(unsigned barrier, int phase, int *stalled,
                                             bool is_watched) {
-  const auto is_ready = [=] { return has_ended(barrier, phase); };
+  const auto is_ready = [=] { return ends_soon(barrier, phase); };
   if (__builtin_expect(!is_ready(), false)) spin(is_ready, stalled, is_watched);
 }
 

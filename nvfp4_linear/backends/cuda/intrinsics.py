@@ -15,6 +15,13 @@ def once(value: PrimExpr) -> PrimExpr:
     return T.alloc_var(T.int32, init=value)
 
 
+@T.macro
+def thread_anew() -> PrimExpr:
+    """What is worked out from this is not held from before, in registers that a loop needs."""
+    thread = once(T.call_extern("int32", "nvfp4::thread_anew"))
+    return thread  # noqa: RET504 (naming it makes an expression of the register)
+
+
 def both_halves(bits: int) -> PrimExpr:
     return T.uint32(bits << 16 | bits)
 

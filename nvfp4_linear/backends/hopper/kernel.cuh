@@ -34,16 +34,21 @@ __device__ __forceinline__ void warp_arrive(unsigned barrier, bool condition) {
                : "memory");
 }
 
+// Unless `condition` holds, `words` stay as they are.
 template <int kBytes>
-__device__ __forceinline__ void load_shared(unsigned *words, unsigned address) {
+__device__ __forceinline__ void load_shared(unsigned *words, unsigned address, bool condition) {
   if constexpr (kBytes == 16) {
-    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "r"(address));
+    asm volatile("{ .reg .pred p;  setp.ne.u32 p, %5, 0;  @p ld.shared.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+                 : "r"(address), "r"(+condition));
   } else if constexpr (kBytes == 8) {
-    asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "r"(address));
+    asm volatile("{ .reg .pred p;  setp.ne.u32 p, %3, 0;  @p ld.shared.v2.u32 {%0, %1}, [%2]; }"
+                 : "+r"(words[0]), "+r"(words[1])
+                 : "r"(address), "r"(+condition));
   } else {
-    asm volatile("ld.shared.u16 %0, [%1];" : "=r"(words[0]) : "r"(address));
+    asm volatile("{ .reg .pred p;  setp.ne.u32 p, %2, 0;  @p ld.shared.u16 %0, [%1]; }"
+                 : "+r"(words[0])
+                 : "r"(address), "r"(+condition));
   }
 }
 
@@ -63,16 +68,14 @@ __device__ __forceinline__ void prefetch_line(const void *address) {
 // phase. If its lanes could part ways here, ptxas would use no uniform registers afterwards.
 template <int kBytes, int kClocks>
 __device__ __forceinline__ void prefetch_paced(const void *first, int count, unsigned barrier) {
-  unsigned due = clock(), has_ended = 0;
-  for (int i = 0; i < count && !__any_sync(~0u, has_ended);) {
+  unsigned due = clock();
+  for (int i = 0; i < count && !__any_sync(~0u, has_ended(barrier, 0));) {
     if (__any_sync(~0u, static_cast<int>(static_cast<unsigned>(clock()) - due) >= 0)) {
       asm volatile("{ .reg .pred p;  elect.sync _|p, -1;"
                    "@p cp.async.bulk.prefetch.L2.global [%0], %1; }"
                    ::"l"(static_cast<const char *>(first) + i++ * kBytes), "n"(kBytes));
       due += kClocks;
     }
-    asm volatile("{ .reg .pred p;  mbarrier.test_wait.parity.shared.b64 p, [%1], 0;"
-                 "selp.u32 %0, 1, 0, p; }" : "=r"(has_ended) : "r"(barrier));
   }
 }
 

@@ -18,7 +18,7 @@ from tvm.tirx import Buffer, PrimExpr, PrimFunc
 
 from nvfp4_linear.backends.cuda import tma
 from nvfp4_linear.backends.cuda.compiler import E4M3_HEADER, call, prelude
-from nvfp4_linear.backends.cuda.intrinsics import once
+from nvfp4_linear.backends.cuda.intrinsics import once, thread_anew
 from nvfp4_linear.backends.cuda.norm import Norm
 from nvfp4_linear.backends.cuda.pipeline import (
     Pipeline,
@@ -128,7 +128,7 @@ def program(tiling: HopperTiling, dtype: str, arch: str) -> PrimFunc:
                 is_first = warp % (WARPGROUP // WARP) == 0 and coord.k_group == 0
                 if is_first and scheduler.work_count > 0:
                     prefetch_first_tile(tiling, stages.pipeline, scheduler, coord, W)
-                consume(tiling, stages, scheduler, coord, out, Partials)
+                consume(tiling, stages, scheduler, warp, coord, out, Partials)
 
     return nvfp4_linear
 
@@ -207,6 +207,7 @@ def consume(
     tiling: HopperTiling,
     stages: Stages,
     scheduler: TileScheduler,
+    warp: PrimExpr,
     coord: HopperCoord,
     out: epilogue.Epilogue,
     Partials: Buffer,
@@ -223,8 +224,9 @@ def consume(
         else:
             mainloop(tiling, reader, work.k_end - work.k_begin, acc)
         stage, placed = epilogue.await_terms(out, index, work)
-        store = partial(epilogue.store_tile, tiling, out, stage, scheduler, placed, coord, acc)
-        reduce_and_store(tiling, stages.pipeline, scheduler, placed, coord, acc, Partials, store)
+        late = HopperCoord.of(tiling, warp, thread_anew()) if tiling.is_cramped else coord
+        store = partial(epilogue.store_tile, tiling, out, stage, scheduler, placed, late, acc)
+        reduce_and_store(tiling, stages.pipeline, scheduler, placed, late, acc, Partials, store)
         T.sync_warp()
         consumer_release(out.pipeline, stage, coord.lane)
     epilogue.await_store(coord.thread)

@@ -12,12 +12,11 @@ from nvfp4_linear.backends.cuda.pipeline import (
     PipelineState,
     advance,
     alloc_pipeline,
+    consumer_try_wait,
     consumer_wait,
     start_state,
 )
-from nvfp4_linear.backends.cuda.scheduler import (
-    WorkTile,
-)
+from nvfp4_linear.backends.cuda.scheduler import WorkTile
 from nvfp4_linear.backends.hopper.decode import OPERAND_WORDS, Decoder, decoder_for
 from nvfp4_linear.backends.hopper.layout import ATOM, ATOM_WORDS, CODE_WORDS
 from nvfp4_linear.backends.hopper.tiling import (
@@ -77,56 +76,88 @@ def start_reader(tiling: HopperTiling, stages: Stages, coord: HopperCoord) -> Re
 
 
 @T.macro
-def read_stage(tiling: HopperTiling, reader: Reader, codes: Buffer, scales: Buffer) -> None:
-    """Wait for the next stage, and load this thread's words of its atoms."""
-    consumer_wait(reader.pipeline, reader.state)
+def read_stage(
+    tiling: HopperTiling, reader: Reader, codes: Buffer, scales: Buffer, is_full: PrimExpr
+) -> None:
+    """Load this thread's words of the stage's atoms, if it `is_full`."""
     for atom in T.unroll(tiling.k_atoms):
         offset = first_word(tiling, reader.state.stage, 0, atom) * 4
-        _load_shared(scales[atom, 0], reader.scales + offset, reader.decoder.scale_bytes)
-        _load_shared(codes[atom, 0], reader.codes + offset, 16)
+        _load_shared(scales[atom, 0], reader.scales + offset, reader.decoder.scale_bytes, is_full)
+        _load_shared(codes[atom, 0], reader.codes + offset, 16, is_full)
 
 
-def _load_shared(target: BufferLoad, address: PrimExpr, size: int) -> PrimExpr:
-    return call(f"load_shared<{size}>", T.access_ptr(target, "r"), address)  # "w" adds a fence
+def _load_shared(target: BufferLoad, address: PrimExpr, size: int, condition: PrimExpr) -> PrimExpr:
+    words = T.access_ptr(target, "r")  # "w" adds a fence
+    return call(f"load_shared<{size}>", words, address, condition)
 
 
 @T.macro
 def mainloop(tiling: HopperTiling, reader: Reader, k_tiles: PrimExpr, acc: Buffer) -> None:
-    """Multiply the next `k_tiles`. One batch of WGMMAs is decoded while the one before runs."""
-    pipeline, state, decoder = reader.pipeline, reader.state, reader.decoder
-    batches = tiling.k_panels * PANEL_MMAS // tiling.batch
+    """Multiply the next `k_tiles`, in runs that go on for as long as the next stage is full.
+
+    One batch of WGMMAs is decoded while the one before runs. A warp stands still while it issues
+    them, so it tests the next stage before the last batch's decode, and reads it before the issue.
+    """
+    pipeline, state, last_batch = reader.pipeline, reader.state, tiling.batches - 1
     codes = T.alloc_local((tiling.k_atoms, 4), T.uint32)
     scales = T.alloc_local((tiling.k_atoms, 2), T.uint32)
     operands = T.alloc_local((2 * tiling.batch * OPERAND_WORDS,), T.uint32)
-    last_stage = once(0)
-
-    read_stage(tiling, reader, codes, scales)
+    left, last_stage = once(k_tiles), once(-1)
     T.warpgroup_fence_operand(acc, num_regs=tiling.acc_size)  # or ptxas serializes the WGMMAs
-    for k_tile in T.unroll(k_tiles, unroll_factor=1):
-        x = T.alloc_var(T.uint64)
-        x = offset_panels(reader.x, state.stage * tiling.stage_panels * tiling.block_m)
-        for batch in T.unroll(batches):
-            for i in T.unroll(tiling.batch):
-                mma, at = batch * tiling.batch + i, (batch % 2 * tiling.batch + i) * OPERAND_WORDS
-                atom, s = mma // decoder.atom_mmas, mma % decoder.atom_mmas
-                decoder.decode(codes, scales, atom, s, operands, at, decoder.mma_type)
-            T.warpgroup_arrive()
-            for i in T.unroll(tiling.batch):
-                mma, at = batch * tiling.batch + i, (batch % 2 * tiling.batch + i) * OPERAND_WORDS
-                wgmma(tiling, decoder, operands, at, x, mma, acc)
-            T.warpgroup_commit_batch()
-            if batch == batches - 1:
-                last_stage = state.stage
-                advance(pipeline, state)
-                if k_tile + 1 < k_tiles:
-                    read_stage(tiling, reader, codes, scales)
-            T.warpgroup_wait(1)
-            if batch == 0:  # the last stage's last batch has now ended
-                call("warp_arrive", pipeline.empty(last_stage), k_tile > 0)
-
+    while left > 0:
+        consumer_wait(pipeline, state)
+        read_stage(tiling, reader, codes, scales, True)
+        is_full, goes_on = T.alloc_var(T.bool), T.alloc_var(T.bool, init=True)
+        while goes_on:  # which must hold at first, or ptxas copies the accumulators
+            left -= 1
+            x = T.alloc_var(T.uint64)
+            x = offset_panels(reader.x, state.stage * tiling.stage_panels * tiling.block_m)
+            for batch in T.unroll(tiling.batches):
+                if batch == last_batch:
+                    last_stage = state.stage
+                    advance(pipeline, state)
+                    is_full = consumer_try_wait(pipeline, state)
+                decode_batch(tiling, reader.decoder, batch, codes, scales, operands)
+                if batch == last_batch:
+                    read_stage(tiling, reader, codes, scales, is_full)
+                issue_batch(tiling, reader.decoder, batch, operands, x, acc)
+                T.warpgroup_wait(1)
+                if batch == 0:  # the last stage's last batch has now ended
+                    call("warp_arrive", pipeline.empty(last_stage), last_stage >= 0)
+            goes_on = is_full and left > 0
     T.warpgroup_wait(0)
     T.warpgroup_fence_operand(acc, num_regs=tiling.acc_size)
     call("warp_arrive", pipeline.empty(last_stage), True)
+
+
+@T.macro
+def decode_batch(
+    tiling: HopperTiling,
+    decoder: Decoder,
+    batch: PrimExpr,
+    codes: Buffer,
+    scales: Buffer,
+    operands: Buffer,
+) -> None:
+    for mma in T.unroll(batch * tiling.batch, (batch + 1) * tiling.batch):
+        atom, s = mma // decoder.atom_mmas, mma % decoder.atom_mmas
+        at = mma * OPERAND_WORDS % operands.shape[0]
+        decoder.decode(codes, scales, atom, s, operands, at, decoder.mma_type)
+
+
+@T.macro
+def issue_batch(
+    tiling: HopperTiling,
+    decoder: Decoder,
+    batch: PrimExpr,
+    operands: Buffer,
+    x: PrimExpr,
+    acc: Buffer,
+) -> None:
+    T.warpgroup_arrive()
+    for mma in T.unroll(batch * tiling.batch, (batch + 1) * tiling.batch):
+        wgmma(tiling, decoder, operands, mma * OPERAND_WORDS % operands.shape[0], x, mma, acc)
+    T.warpgroup_commit_batch()
 
 
 @T.macro

@@ -56,8 +56,13 @@ class HopperTiling(Tiling):
 
     @property
     def batch(self) -> int:
-        """WGMMAs issued together. A K tile has an even number of batches, which alternate."""
-        return PANEL_MMAS if self.k_panels % 2 == 0 else PANEL_MMAS // 2
+        """WGMMAs issued together."""
+        return self.k_panels * PANEL_MMAS // self.batches
+
+    @property
+    def batches(self) -> int:
+        """Of a K tile. They alternate between two sets of registers, so their number is even."""
+        return max(self.k_panels, 2)
 
     @property
     def early_atoms(self) -> int:
@@ -72,6 +77,11 @@ class HopperTiling(Tiling):
     def lends_registers(self) -> bool:
         """Whether the producers give the consumers some of theirs."""
         return self.acc_registers + _WORKING_REGISTERS > self._equal_registers
+
+    @property
+    def is_cramped(self) -> bool:
+        """Whether the main loop has no register left for the epilogue's addresses."""
+        return self.acc_registers >= 192
 
     @property
     def consumer_registers(self) -> int:
@@ -127,34 +137,34 @@ class HopperCoord(ThreadCoord):
 
 # With the nanoseconds that each takes for an atom.
 A16_TILINGS: dict[Tiling, float] = {
-    HopperTiling(block_m=8, row_groups=1, k_groups=2, k_panels=4, stages=7): 62,
-    HopperTiling(block_m=16, row_groups=1, k_groups=2, k_panels=4, stages=6): 64,
-    HopperTiling(block_m=16, row_groups=3, k_groups=1, k_panels=2, stages=10): 87,
-    HopperTiling(block_m=32, row_groups=1, k_groups=3, k_panels=2, stages=5): 85,
-    HopperTiling(block_m=32, row_groups=2, k_groups=1, k_panels=4, stages=6): 86,
-    HopperTiling(block_m=64, row_groups=1, k_groups=2, k_panels=2, stages=4): 119,
-    HopperTiling(block_m=64, row_groups=2, k_groups=1, k_panels=2, stages=8): 111,
-    HopperTiling(block_m=64, row_groups=4, k_groups=1, k_panels=2, stages=5): 93,
-    HopperTiling(block_m=96, row_groups=1, k_groups=2, k_panels=1, stages=6): 147,
-    HopperTiling(block_m=96, row_groups=2, k_groups=1, k_panels=2, stages=6): 136,
-    HopperTiling(block_m=96, row_groups=3, k_groups=1, k_panels=2, stages=4): 121,
-    HopperTiling(block_m=128, row_groups=1, k_groups=2, k_panels=1, stages=4): 198,
-    HopperTiling(block_m=128, row_groups=2, k_groups=1, k_panels=2, stages=4): 150,
-    HopperTiling(block_m=128, row_groups=3, k_groups=1, k_panels=2, stages=3): 150,
-    HopperTiling(block_m=192, row_groups=2, k_groups=1, k_panels=1, stages=6): 218,
-    HopperTiling(block_m=256, row_groups=2, k_groups=1, k_panels=1, stages=4): 292,
+    HopperTiling(block_m=8, row_groups=1, k_groups=2, k_panels=4, stages=7): 53,
+    HopperTiling(block_m=16, row_groups=1, k_groups=2, k_panels=4, stages=6): 61,
+    HopperTiling(block_m=16, row_groups=3, k_groups=1, k_panels=2, stages=10): 74,
+    HopperTiling(block_m=32, row_groups=1, k_groups=3, k_panels=2, stages=5): 83,
+    HopperTiling(block_m=32, row_groups=2, k_groups=1, k_panels=4, stages=6): 80,
+    HopperTiling(block_m=64, row_groups=1, k_groups=2, k_panels=2, stages=4): 125,
+    HopperTiling(block_m=64, row_groups=2, k_groups=1, k_panels=2, stages=8): 102,
+    HopperTiling(block_m=64, row_groups=4, k_groups=1, k_panels=2, stages=5): 91,
+    HopperTiling(block_m=96, row_groups=1, k_groups=2, k_panels=1, stages=6): 154,
+    HopperTiling(block_m=96, row_groups=2, k_groups=1, k_panels=2, stages=6): 119,
+    HopperTiling(block_m=96, row_groups=3, k_groups=1, k_panels=2, stages=4): 115,
+    HopperTiling(block_m=128, row_groups=1, k_groups=2, k_panels=1, stages=4): 196,
+    HopperTiling(block_m=128, row_groups=2, k_groups=1, k_panels=2, stages=4): 144,
+    HopperTiling(block_m=128, row_groups=3, k_groups=1, k_panels=1, stages=7): 143,
+    HopperTiling(block_m=192, row_groups=2, k_groups=1, k_panels=1, stages=6): 219,
+    HopperTiling(block_m=256, row_groups=2, k_groups=1, k_panels=1, stages=4): 293,
 }
 FP8_TILINGS: dict[Tiling, float] = {
-    FP8Tiling(block_m=16, row_groups=1, k_groups=2, k_panels=2, stages=7): 65,
-    FP8Tiling(block_m=16, row_groups=2, k_groups=2, k_panels=1, stages=8): 69,
-    FP8Tiling(block_m=32, row_groups=1, k_groups=2, k_panels=2, stages=6): 71,
-    FP8Tiling(block_m=32, row_groups=2, k_groups=1, k_panels=2, stages=7): 83,
-    FP8Tiling(block_m=32, row_groups=2, k_groups=2, k_panels=1, stages=7): 76,
-    FP8Tiling(block_m=64, row_groups=1, k_groups=2, k_panels=1, stages=7): 76,
-    FP8Tiling(block_m=64, row_groups=2, k_groups=2, k_panels=1, stages=5): 76,
-    FP8Tiling(block_m=128, row_groups=1, k_groups=2, k_panels=1, stages=4): 122,
-    FP8Tiling(block_m=128, row_groups=2, k_groups=1, k_panels=1, stages=7): 108,
-    FP8Tiling(block_m=128, row_groups=3, k_groups=1, k_panels=1, stages=5): 97,
-    FP8Tiling(block_m=192, row_groups=2, k_groups=1, k_panels=1, stages=5): 130,
-    FP8Tiling(block_m=256, row_groups=2, k_groups=1, k_panels=1, stages=3): 170,
+    FP8Tiling(block_m=16, row_groups=1, k_groups=2, k_panels=2, stages=7): 55,
+    FP8Tiling(block_m=16, row_groups=2, k_groups=2, k_panels=1, stages=8): 60,
+    FP8Tiling(block_m=32, row_groups=1, k_groups=2, k_panels=2, stages=6): 58,
+    FP8Tiling(block_m=32, row_groups=2, k_groups=1, k_panels=2, stages=7): 71,
+    FP8Tiling(block_m=64, row_groups=1, k_groups=2, k_panels=1, stages=7): 74,
+    FP8Tiling(block_m=64, row_groups=2, k_groups=2, k_panels=1, stages=5): 74,
+    FP8Tiling(block_m=128, row_groups=1, k_groups=2, k_panels=1, stages=4): 123,
+    FP8Tiling(block_m=128, row_groups=2, k_groups=1, k_panels=1, stages=7): 97,
+    FP8Tiling(block_m=128, row_groups=3, k_groups=1, k_panels=1, stages=5): 95,
+    FP8Tiling(block_m=192, row_groups=2, k_groups=1, k_panels=1, stages=5): 125,
+    FP8Tiling(block_m=208, row_groups=2, k_groups=1, k_panels=1, stages=4): 136,
+    FP8Tiling(block_m=256, row_groups=2, k_groups=1, k_panels=1, stages=3): 174,
 }

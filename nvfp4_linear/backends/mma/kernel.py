@@ -19,7 +19,7 @@ import tilelang.language as T
 from tvm.tirx import Buffer, BufferLoad, PrimExpr, PrimFunc
 
 from nvfp4_linear.backends.cuda.compiler import E4M3_HEADER, call, prelude
-from nvfp4_linear.backends.cuda.intrinsics import MMA_TYPES, once
+from nvfp4_linear.backends.cuda.intrinsics import MMA_TYPES, once, thread_anew
 from nvfp4_linear.backends.cuda.pipeline import Pipeline, alloc_pipeline
 from nvfp4_linear.backends.cuda.schedule import Problem, Schedule
 from nvfp4_linear.backends.cuda.scheduler import (
@@ -28,7 +28,7 @@ from nvfp4_linear.backends.cuda.scheduler import (
     WorkTile,
     make_scheduler,
 )
-from nvfp4_linear.backends.cuda.tiling import WARPGROUP
+from nvfp4_linear.backends.cuda.tiling import WARP, WARPGROUP
 from nvfp4_linear.backends.mma.decode import STEP_WORDS, TO_16_BITS, TO_FP8, Decoder
 from nvfp4_linear.backends.mma.epilogue import Output
 from nvfp4_linear.backends.mma.layout import ATOM, ATOM_BYTES, ATOM_WORDS, CODE_WORDS, STRIP
@@ -39,7 +39,6 @@ from nvfp4_linear.backends.mma.mainloop import (
     lane_address,
     load_shared,
     produce,
-    thread_anew,
 )
 from nvfp4_linear.backends.mma.tiling import (
     MMA_TOKENS,
@@ -52,6 +51,7 @@ from nvfp4_linear.backends.mma.tiling import (
 PRELUDE = prelude(E4M3_HEADER, ACCESS_HEADER, Path(__file__).with_suffix(".cuh"))
 CHUNK = 16  # the bytes that one copy or load moves
 LINE = 128  # the bytes of a cache line
+_FRAGS_IN_FLIGHT = 12  # ptxas would load all 16 at once, and spill for it
 
 
 def program(tiling: WarpTiling, dtype: str, arch: str, decoder: Decoder | None = None) -> PrimFunc:
@@ -89,7 +89,7 @@ def program(tiling: WarpTiling, dtype: str, arch: str, decoder: Decoder | None =
             loader = partial(start_loader, tiling, stages, scheduler, X, W)
             T.sync_threads()
             if tiling.has_producers and T.get_thread_binding() >= tiling.consumers:
-                produce(tiling, arch, pipeline, scheduler, loader(), WARPGROUP)
+                produce(tiling, arch, pipeline, scheduler, loader, WARPGROUP)
             else:
                 fp8_terms = (T.view(TokenScale, (scaled,)), Exponents) if is_fp8 else ()
                 output = Output(Y, Scale, Bias, decoder.gain, *fp8_terms)
@@ -132,101 +132,92 @@ class Share:
     A row is a token or a strip. All of a thread's addresses are then constant steps apart.
     """
 
+    height: int  # the rows of a K tile ...
+    width: int  # ... and the bytes of each
     lanes: int
     rows: int
     row: PrimExpr
-    chunk: PrimExpr
+    byte: PrimExpr
 
     @classmethod
-    def of(cls, tiling: WarpTiling, thread: PrimExpr, height: int, least_lanes: int) -> Self:
-        lanes = max(tiling.loaders // height, least_lanes)
-        return cls(lanes, tiling.loaders // lanes, thread % tiling.loaders // lanes, thread % lanes)
+    def of(cls, loaders: int, thread: PrimExpr, height: int, width: int, run: int) -> Self:
+        """Neighbours take at least a `run` of bytes together."""
+        lanes = max(loaders // height, run // CHUNK)
+        place = thread % loaders // lanes, thread % lanes * CHUNK
+        return cls(height, width, lanes, loaders // lanes, *place)
 
 
 @dataclass(frozen=True)
-class Loader:
-    """A thread's shares, with the addresses of their first chunks in stage 0."""
+class Copy:
+    """A thread's share of X or W, for one work tile. All is counted from its first chunk."""
 
-    pipeline: Pipeline
-    x: Share
-    w: Share
-    x_target: PrimExpr
-    w_target: PrimExpr
+    share: Share
+    target: PrimExpr  # in stage 0
+    source: PrimExpr  # in K tile 0
+    row_bytes: PrimExpr
+    rows_left: PrimExpr
+    bytes_left: PrimExpr
+
+
+@T.macro
+def start_copy(
+    share: Share, target: BufferLoad, source: BufferLoad, rows: PrimExpr, row_bytes: PrimExpr
+) -> Copy:
+    """The shuffles keep these in registers, which halves the instructions of each `load_stage`."""
+    lane, pointer = T.get_thread_binding() % WARP, T.alloc_var(T.int64)
+    pointer = T.call_extern("int64", "nvfp4::lane_pointer", T.access_ptr(source, "r"))
+    rows_left = once(T.shfl_sync(rows - share.row, lane))
+    bytes_left = once(T.shfl_sync(row_bytes - share.byte, lane))
+    address = once(lane_address(target))
+    return Copy(share, address, pointer, row_bytes, rows_left, bytes_left)
 
 
 @T.macro
 def start_loader(
-    tiling: WarpTiling, stages: Stages, scheduler: TileScheduler, X: Buffer, W: Buffer
+    tiling: WarpTiling,
+    stages: Stages,
+    scheduler: TileScheduler,
+    X: Buffer,
+    W: Buffer,
+    work: WorkTile,
 ) -> LoadStage:
-    thread, atom_chunks = thread_anew(), ATOM * tiling.x_bytes // CHUNK
-    x = Share.of(tiling, thread, tiling.block_m, atom_chunks)
-    w = Share.of(tiling, thread, tiling.block_n // STRIP, LINE // CHUNK)
-    first = x_offset(tiling, x.chunk // atom_chunks, x.row, x.chunk % atom_chunks)
-    x_target = once(lane_address(stages.memory[first]))
-    w_target = once(lane_address(stages.memory[w_offset(tiling, w.row, 0) + w.chunk * CHUNK]))
-    loader = Loader(stages.pipeline, x, w, x_target, w_target)
-    return partial(load_stage, tiling, scheduler, loader, X, W)
+    share_of, size = partial(Share.of, tiling.loaders, thread_anew()), tiling.x_bytes
+    x = share_of(tiling.block_m, tiling.block_k * size, ATOM * size)
+    x_first = x_offset(tiling, x.byte // (ATOM * size), x.row, x.byte % (ATOM * size) // CHUNK)
+    x_source, count = X[work.token + x.row, x.byte // size], scheduler.token_count(work)
+    tokens = start_copy(x, stages.memory[x_first], x_source, count, X.shape[1] * size)
+
+    w = share_of(tiling.block_n // STRIP, tiling.stage_atoms * ATOM_BYTES, LINE)
+    w_first, strip = w_offset(tiling, w.row, 0) + w.byte, scheduler.first_strip(work, STRIP)
+    w_source, strips = W[strip + w.row, 0, w.byte // 4], W.shape[0] - strip
+    weights = start_copy(w, stages.memory[w_first], w_source, strips, W.shape[1] * ATOM_BYTES)
+    return partial(load_stage, tiling, stages.pipeline, tokens, weights)
 
 
 @T.macro
 def load_stage(
-    tiling: WarpTiling,
-    scheduler: TileScheduler,
-    loader: Loader,
-    X: Buffer,
-    W: Buffer,
-    stage: PrimExpr,
-    work: WorkTile,
-    k_tile: PrimExpr,
+    tiling: WarpTiling, pipeline: Pipeline, x: Copy, w: Copy, stage: PrimExpr, k_tile: PrimExpr
 ) -> None:
     """What lies beyond W, or beyond the tile's tokens in X, arrives as zeros."""
-    offset, strip = stage * tiling.stage_bytes(tiling.block_m), scheduler.first_strip(work, STRIP)
-    copy_weights(tiling, loader.w, loader.w_target + offset, W, strip, k_tile)
-    count = scheduler.token_count(work)
-    copy_tokens(tiling, loader.x, loader.x_target + offset, X, work.token, count, k_tile)
-    call("arrive_after_copies", loader.pipeline.full(stage))
+    offset = stage * tiling.stage_bytes(tiling.block_m)
+    copy_rows(w, offset, k_tile, w.share.width, 1)
+    copy_rows(x, offset, k_tile, ATOM * tiling.x_bytes, tiling.block_m)  # by whole atoms
+    call("arrive_after_copies", pipeline.full(stage))
 
 
 @T.macro
-def copy_weights(
-    tiling: WarpTiling, share: Share, target: PrimExpr, W: Buffer, first: PrimExpr, k_tile: PrimExpr
-) -> None:
-    run, own = tiling.stage_atoms * ATOM_BYTES, share.chunk * CHUNK
-    for i in T.unroll(tiling.block_n // STRIP // share.rows):
-        strip, moved = first + share.row + i * share.rows, k_tile * run
-        left = once(T.Select(strip < W.shape[0], W.shape[1] * ATOM_BYTES - own, 0) - moved)
-        for j in T.unroll(T.ceildiv(run, share.lanes * CHUNK)):
-            byte = j * share.lanes * CHUNK
-            if share.chunk < T.min(share.lanes, (run - byte) // CHUNK):
-                at = target + i * share.rows * run + byte
-                _copy(at, W[strip, 0, own // 4], moved, byte, byte < left)
-
-
-@T.macro
-def copy_tokens(
-    tiling: WarpTiling,
-    share: Share,
-    target: PrimExpr,
-    X: Buffer,
-    first: PrimExpr,
-    count: PrimExpr,
-    k_tile: PrimExpr,
-) -> None:
-    size, start = tiling.x_bytes, k_tile * tiling.block_k
-    width, own = share.lanes * CHUNK // size, share.chunk * (CHUNK // size)
-    for j in T.unroll(tiling.block_k // width):
-        left = once(T.Select(start + j * width + own < X.shape[1], count - share.row, 0))
-        for i in T.unroll(tiling.block_m // share.rows):
-            ahead = i * share.rows
-            at = target + (j * width * tiling.block_m + ahead * ATOM) * size
-            moved = T.int64(ahead) * (X.shape[1] * size) + start * size
-            _copy(at, X[first + share.row, own], moved, j * width * size, ahead < left)
-
-
-def _copy(
-    target: PrimExpr, base: BufferLoad, moved: PrimExpr, fixed: PrimExpr, is_there: PrimExpr
-) -> PrimExpr:
-    return call("copy_chunk", target, T.access_ptr(base, "r"), moved, fixed, is_there)
+def copy_rows(copy: Copy, offset: PrimExpr, k_tile: PrimExpr, row_step: int, spread: int) -> None:
+    """In the stage, rows lie `row_step` apart, and a thread's chunks `spread` times as far."""
+    share, moved = copy.share, k_tile * copy.share.width
+    for j in T.unroll(T.ceildiv(share.width, share.lanes * CHUNK)):
+        byte = j * share.lanes * CHUNK
+        if share.byte < T.min(share.lanes * CHUNK, share.width - byte):
+            left = once(T.Select(moved + byte < copy.bytes_left, copy.rows_left, 0))
+            for i in T.unroll(share.height // share.rows):
+                row = i * share.rows
+                at = copy.target + offset + row * row_step + byte * spread
+                ahead = T.int64(row) * copy.row_bytes + moved
+                call("copy_chunk", at, copy.source, ahead, byte, row < left)
 
 
 @dataclass(frozen=True)
@@ -275,6 +266,8 @@ def multiply_stage(
             for s in T.unroll(tiling.strips):
                 decoder.decode(codes, scales, s, step, operands, mma_type)
             for frag in T.unroll(tiling.token_frags):
+                if frag == _FRAGS_IN_FLIGHT:
+                    T.sync_warp()  # which no load is moved across
                 at = offset + x_offset(tiling, atom, frag * MMA_TOKENS, 0)
                 load_shared(x[0], reader.x[step] + at, CHUNK)
                 if mma_type == "e4m3":

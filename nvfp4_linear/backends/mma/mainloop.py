@@ -13,15 +13,17 @@ import tilelang.language as T
 from tvm.tirx import Buffer, BufferLoad, PrimExpr
 
 from nvfp4_linear.backends.cuda.compiler import admit_next_kernel, await_inputs, call
-from nvfp4_linear.backends.cuda.intrinsics import once
+from nvfp4_linear.backends.cuda.intrinsics import once, thread_anew
 from nvfp4_linear.backends.cuda.pipeline import (
     Pipeline,
     PipelineState,
     advance,
     await_phase,
     consumer_release,
+    consumer_try_wait,
     consumer_wait,
     producer_acquire,
+    producer_try_acquire,
     start_state,
 )
 from nvfp4_linear.backends.cuda.scheduler import TileScheduler, WorkTile, get_work
@@ -32,7 +34,8 @@ from nvfp4_linear.backends.mma.tiling import WarpCoord, WarpTiling
 
 ACCESS_HEADER = Path(__file__).with_name("access.cuh")
 
-LoadStage = Callable[[PrimExpr, WorkTile, PrimExpr], None]  # (stage, work, K tile)
+LoadStage = Callable[[PrimExpr, PrimExpr], None]  # (stage, K tile)
+StartLoader = Callable[[WorkTile], LoadStage]
 
 
 def lane_address(first: BufferLoad) -> PrimExpr:
@@ -50,7 +53,7 @@ def produce(
     arch: str,
     pipeline: Pipeline,
     scheduler: TileScheduler,
-    load_stage: LoadStage,
+    start_loader: StartLoader,
     threads: int,  # of the producers' warpgroup that have work
 ) -> None:
     if tiling.lends_registers(arch):
@@ -61,17 +64,9 @@ def produce(
         admit_next_kernel(arch)
         for index in T.serial(scheduler.work_count):
             work = get_work(tiling, scheduler, index)
+            load = start_loader(work)
             for k_tile in T.unroll(work.k_begin, work.k_end, unroll_factor=1):
-                fill(pipeline, state, load_stage, work, k_tile)
-
-
-@T.macro
-def fill(
-    pipeline: Pipeline, state: PipelineState, load: LoadStage, work: WorkTile, k_tile: PrimExpr
-) -> None:
-    producer_acquire(pipeline, state)
-    load(state.stage, work, k_tile)
-    advance(pipeline, state)
+                fill(pipeline, state, load, work, k_tile)
 
 
 @T.macro
@@ -84,7 +79,7 @@ def consume(
     multiply_stage: Callable[..., None],  # (stage, operands, accumulator, what loads ahead)
     output: Output,
     Partials: Buffer,
-    start_loader: Callable[[], LoadStage] | None = None,  # for a tiling with no producers
+    start_loader: StartLoader | None = None,  # for a tiling with no producers
     turns: Pipeline | None = None,
 ) -> None:
     """With `turns`, two groups of consumers play ping-pong: they take every other work tile.
@@ -115,14 +110,18 @@ def consume(
             operands = locate(coord_of(tiling, thread_anew()))
             if turns is not None:  # a new barrier counts as having ended phase 1
                 await_phase(turns, turns.empty(index % 2), (index + 3) // 2 % 2)
-            for k_tile in T.unroll(work.k_begin, work.k_end, unroll_factor=1):
+            k_tile = once(work.k_begin)
+            while k_tile < work.k_end:
                 consumer_wait(pipeline, state)
-                multiply_stage(
-                    state.stage, operands, acc, partial(load, k_tile + tiling.stages - 1)
-                )
-                T.sync_warp()
-                consumer_release(pipeline, state.stage, coord.lane)
-                advance(pipeline, state)
+                is_full = T.alloc_var(T.bool, init=True)
+                while is_full and k_tile < work.k_end:
+                    load_ahead = partial(load, k_tile + tiling.stages - 1)
+                    multiply_stage(state.stage, operands, acc, load_ahead)
+                    T.sync_warp()
+                    consumer_release(pipeline, state.stage, coord.lane)
+                    advance(pipeline, state)
+                    is_full = consumer_try_wait(pipeline, state)  # ptxas puts MMAs after it
+                    k_tile += 1
             if turns is not None:
                 consumer_release(turns, (index + 1) % 2, coord.lane)
             late = coord_of(tiling, thread_anew()) if tiling.is_large else coord
@@ -138,7 +137,7 @@ def start_loading(
     tiling: WarpTiling,
     pipeline: Pipeline,
     state: PipelineState,
-    start_loader: Callable[[], LoadStage],
+    start_loader: StartLoader,
     work: WorkTile,
 ) -> Callable[[PrimExpr], None]:
     """With no producers, fill all stages but one. Gives what loads a later K tile."""
@@ -147,18 +146,23 @@ def start_loading(
     filling = start_state(is_producer=True)  # between work tiles, every stage is empty
     filling.registers[0] = state.stage
     filling.registers[1] ^= state.phase
-    load = partial(fill_within, pipeline, filling, start_loader(), work)
+    load = partial(fill, pipeline, filling, start_loader(work), work)
     for ahead in T.unroll(tiling.stages - 1, unroll_factor=1):
         load(work.k_begin + ahead)
     return load
 
 
 @T.macro
-def fill_within(
+def fill(
     pipeline: Pipeline, state: PipelineState, load: LoadStage, work: WorkTile, k_tile: PrimExpr
 ) -> None:
+    is_empty = T.alloc_var(T.bool)
+    is_empty = producer_try_acquire(pipeline, state)  # before the branch, so among the MMAs
     if k_tile < work.k_end:
-        fill(pipeline, state, load, work, k_tile)
+        if not is_empty:
+            producer_acquire(pipeline, state)
+        load(state.stage, k_tile)
+        advance(pipeline, state)
 
 
 @T.macro
@@ -185,10 +189,3 @@ def skip(pipeline: Pipeline, state: PipelineState, k_tiles: PrimExpr) -> None:
 def coord_of(tiling: WarpTiling, thread: PrimExpr) -> WarpCoord:
     is_ping_pong = tiling.threads > tiling.consumers + WARPGROUP
     return WarpCoord.of(tiling, thread % tiling.consumers if is_ping_pong else thread)
-
-
-@T.macro
-def thread_anew() -> PrimExpr:
-    """What is worked out from this is not held from before, in registers that a loop needs."""
-    thread = once(T.call_extern("int32", "nvfp4::thread_anew"))
-    return thread  # noqa: RET504 (naming it makes an expression of the register)

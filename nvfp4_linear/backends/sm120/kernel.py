@@ -86,7 +86,7 @@ def program(tiling: FP4Tiling, dtype: str, arch: str) -> PrimFunc:
             T.sync_threads()
             with T.ws(producer_group):
                 load = partial(load_stage, tiling, stages, scheduler, X, W)
-                produce(tiling, arch, pipeline, scheduler, load, WARP)
+                produce(tiling, arch, pipeline, scheduler, lambda work: partial(load, work), WARP)
             with T.ws(*consumer_groups):
                 output = Output(Y, Scale, Bias, TokenScale=TokenScale)
                 multiply = partial(multiply_stage, tiling)
@@ -120,8 +120,8 @@ def load_stage(
     scheduler: TileScheduler,
     X: Buffer,
     W: Buffer,
-    stage: PrimExpr,
     work: WorkTile,
+    stage: PrimExpr,
     k_tile: PrimExpr,
 ) -> None:
     """Atoms beyond X or W arrive as zeros."""

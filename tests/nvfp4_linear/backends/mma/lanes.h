@@ -183,6 +183,7 @@ namespace nvfp4 {
 
 int kept_address(const void *pointer) { return static_cast<const uchar *>(pointer) - shared; }
 int lane_address(const void *pointer) { return __syncwarp(), kept_address(pointer); }
+long lane_pointer(const void *pointer) { return __syncwarp(), reinterpret_cast<long>(pointer); }
 int thread_anew() { return threadIdx.x; }
 int divide(int a, int b) { return a / b; }
 
@@ -235,8 +236,8 @@ void load_shared(void *words, int address) {
   cpu::has_strayed |= address % kBytes;
   memset(words, 0, 4), memcpy(words, shared + address, kBytes);
 }
-void copy_chunk(int target, const void *base, long moved, int fixed, bool is_there) {
-  const char *source = static_cast<const char *>(base) + moved + fixed;
+void copy_chunk(int target, long base, long moved, int fixed, bool is_there) {
+  const char *source = reinterpret_cast<const char *>(base + moved + fixed);
   cpu::has_strayed |= target % 16;
   *reinterpret_cast<uint4 *>(shared + target) = tl::load_global_128_conditional(source, is_there);
 }
@@ -258,8 +259,9 @@ void arrive(int address) {
 }
 void arrive_after_copies(int address) { arrive(address); }
 void await_copies() {}
+bool has_ended(int address, int phase) { return barrier_at(address).phase != phase; }
 void await_phase(int address, int phase, int *, bool) {
-  while (barrier_at(address).phase == phase) cpu::yield();
+  while (!has_ended(address, phase)) cpu::yield();
 }
 
 // An owner's peers are blocks that have ended, so what they send must be there already.
