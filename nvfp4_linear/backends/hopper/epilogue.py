@@ -8,8 +8,8 @@ In a gated matrix those rows are a gate and its up, so the activation needs no o
 nvfp4_linear/fusion.py states the fused steps.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 import tilelang.language as T
@@ -17,15 +17,7 @@ from tvm.tirx import Buffer, PrimExpr
 
 from nvfp4_linear.backends.cuda import tma
 from nvfp4_linear.backends.cuda.compiler import call
-from nvfp4_linear.backends.cuda.intrinsics import (
-    VECTOR,
-    lanes_sum,
-    load_vector,
-    narrow,
-    once,
-    store_vector,
-    widen,
-)
+from nvfp4_linear.backends.cuda.intrinsics import VECTOR, lanes_sum, narrow, once, widen
 from nvfp4_linear.backends.cuda.norm import Norm, inverse_rms
 from nvfp4_linear.backends.cuda.pipeline import Pipeline, alloc_pipeline, await_phase
 from nvfp4_linear.backends.cuda.scheduler import TileScheduler, WorkTile, get_work, row_terms
@@ -44,6 +36,8 @@ _LOADERS = WARPGROUP - WARP
 _TOKEN_LANES = ATOM // VECTOR  # threads that share a token when a tile is read by vectors
 _TURNS_AHEAD = 4
 _FIRST_GROUP_BARRIER = CONSUMERS_BARRIER + 1
+
+Result = Callable[[PrimExpr, int], PrimExpr]  # scaled and biased, by the arguments of `acc_index`
 
 
 class Gate(NamedTuple):
@@ -250,46 +244,55 @@ def store_tile(
         for token in T.unroll(tiling.acc_size // 2):
             for r in T.unroll(2):
                 acc[acc_index(token, r)] *= out.token_scales[stage, _tile_token(coord, token)]
-    await_store(coord.thread)
-    T.sync_threads(_FIRST_GROUP_BARRIER + coord.row_group, WARPGROUP)
-    stage_tile(tiling, out, stage, coord, acc)
-    T.fence_proxy_async()
-    T.sync_threads(_FIRST_GROUP_BARRIER + coord.row_group, WARPGROUP)
-
     row = work.row + coord.row_group * ATOM
     if not isinstance(tiling, FP8Tiling) and out.has(Step.ADD):
-        add_residual(tiling, out, work.token, scheduler.token_count(work), row, coord)
-    elif coord.thread == 0:
-        # A gated tile is half as wide. If it is not activated, it has two parts: gate and up.
-        width = T.Select(out.is_gated, ATOM // 2, ATOM)
-        parts = T.Select(out.is_gated and not out.has(Step.ACTIVATE), 2, 1)
-        shape = out.Y.shape[0], parts, T.truncdiv(out.Y.shape[1], parts)
-        y_map = tma.tensor_map(out.Y, (scheduler.tile_tokens, 1, width), shape, swizzle=2 * width)
-        for part in T.serial(parts):
-            source = out.staging[coord.row_group, part * tiling.block_m * ATOM // 2]
-            tma.store(source, y_map, (work.token, part, row // ATOM * width))
-        T.tma_store_arrive()
+        add_residual(tiling, out, stage, work.token, scheduler.token_count(work), row, coord, acc)
+    else:
+        result = start_staging(out, stage, coord, acc)
+        if out.is_gated:
+            stage_gated(tiling, out, coord, result)
+        else:
+            stage_plain(tiling, out, coord, result)
+        T.fence_proxy_async()
+        _sync_warpgroup(coord)
+        if coord.thread == 0:
+            # A gated tile is half as wide. If it is not activated, it has two parts: gate and up.
+            width = T.Select(out.is_gated, ATOM // 2, ATOM)
+            parts = T.Select(out.is_gated and not out.has(Step.ACTIVATE), 2, 1)
+            shape = out.Y.shape[0], parts, T.truncdiv(out.Y.shape[1], parts)
+            y_map = tma.tensor_map(out.Y, (scheduler.tile_tokens, 1, width), shape, 2 * width)
+            for part in T.serial(parts):
+                source = out.staging[coord.row_group, part * tiling.block_m * ATOM // 2]
+                tma.store(source, y_map, (work.token, part, row // ATOM * width))
+            T.tma_store_arrive()
 
 
-def _scaled(acc: Buffer, terms: Buffer, token: PrimExpr, r: PrimExpr) -> PrimExpr:
-    return acc[acc_index(token, r)] * terms[2 * r] + terms[2 * r + 1]
+def _sync_warpgroup(coord: HopperCoord) -> PrimExpr:
+    return T.sync_threads(_FIRST_GROUP_BARRIER + coord.row_group, WARPGROUP)
 
 
 @T.macro
-def stage_tile(
-    tiling: HopperTiling, out: Epilogue, stage: PrimExpr, coord: HopperCoord, acc: Buffer
-) -> None:
-    staging, group, q, half = out.staging, coord.row_group, coord.thread // 4, ATOM // 2
+def start_staging(out: Epilogue, stage: PrimExpr, coord: HopperCoord, acc: Buffer) -> Result:
+    await_store(coord.thread)
+    _sync_warpgroup(coord)
     terms = T.alloc_local((4,), T.float32)
     for i in T.vectorized(4):
-        terms[i] = out.row_terms[stage, (group * ATOM + 2 * q) * 2 + i]
-    result = partial(_scaled, acc, terms)
+        terms[i] = out.row_terms[stage, (coord.row_group * ATOM + coord.thread // 4 * 2) * 2 + i]
+    return lambda token, r: acc[acc_index(token, r)] * terms[2 * r] + terms[2 * r + 1]
 
-    if not out.is_gated:
-        for token in T.unroll(tiling.acc_size // 2):
-            at = _swizzled(_tile_token(coord, token), 2 * q, ATOM)
-            T.sts32(staging[group, at], narrow(result(token, 0), result(token, 1), staging.dtype))
-    elif out.has(Step.ACTIVATE):
+
+@T.macro
+def stage_plain(tiling: HopperTiling, out: Epilogue, coord: HopperCoord, result: Result) -> None:
+    for token in T.unroll(tiling.acc_size // 2):
+        at = _swizzled(_tile_token(coord, token), coord.thread // 4 * 2, ATOM)
+        pair = narrow(result(token, 0), result(token, 1), out.Y.dtype)
+        T.sts32(out.staging[coord.row_group, at], pair)
+
+
+@T.macro
+def stage_gated(tiling: HopperTiling, out: Epilogue, coord: HopperCoord, result: Result) -> None:
+    staging, group, q, half = out.staging, coord.row_group, coord.thread // 4, ATOM // 2
+    if out.has(Step.ACTIVATE):
         for token in T.unroll(tiling.acc_size // 2):
             at = _swizzled(_tile_token(coord, token), q, half)
             rounded = narrow(result(token, 0), result(token, 1), staging.dtype)  # as if unfused
@@ -305,41 +308,41 @@ def stage_tile(
 def add_residual(
     tiling: HopperTiling,
     out: Epilogue,
+    stage: PrimExpr,
     first: PrimExpr,
     count: PrimExpr,
     first_row: PrimExpr,
     coord: HopperCoord,
+    acc: Buffer,
 ) -> None:
-    """Step.ADD, on the staged tile. Eight threads take a token, and a batch's loads go together."""
-    stride = WARPGROUP // _TOKEN_LANES
-    batch = min(8 if tiling.block_m % 128 == 0 else 6, -(-tiling.block_m // stride))
-    in_tile, norm = coord.thread % _TOKEN_LANES * VECTOR, out.norm
-    row = first_row + in_tile
-    weights = load_vector(T.view(norm.Weight, (1, norm.Weight.shape[0])), 0, row)
-    residuals, h = T.alloc_local((batch, 4), T.uint32), T.alloc_local((VECTOR,), T.float32)
-    y = T.alloc_local((4,), T.uint32)
-    for turn in T.serial(T.ceildiv(count, batch * stride)):
-        for b in T.unroll(batch):
-            token = (turn * batch + b) * stride + coord.thread // _TOKEN_LANES
-            is_there = token < count and row < norm.Residual.shape[1]
-            residuals[b, T.Ramp(0, 1, 4)] = T.ldg128(norm.Residual[first + token, row], is_there)
-        for b in T.unroll(batch):
-            token = (turn * batch + b) * stride + coord.thread // _TOKEN_LANES
-            at = _swizzled(T.min(token, count - 1), in_tile, ATOM)
-            y[T.Ramp(0, 1, 4)] = T.lds128(out.staging[coord.row_group, at])
-            squares = T.alloc_var(T.float32, init=0)
-            for i in T.unroll(VECTOR):
-                h[i] = T.cast(T.view(y, (VECTOR,), out.Y.dtype)[i], T.float32)
-                h[i] += T.cast(T.view(residuals, (batch, VECTOR), out.Y.dtype)[b, i], T.float32)
-                squares += h[i] * h[i]
-            total = lanes_sum(squares, _TOKEN_LANES)
-            if token < count:
-                store_vector(h, norm.NewResidual, first + token, row)
-                for i in T.unroll(VECTOR):
-                    h[i] *= weights[i]
-                store_vector(h, out.Y, first + token, row)
-                if in_tile == 0 and row < out.Y.shape[1]:
-                    out.Squares[first + token, row // ATOM] = total
+    """Step.ADD. Eight threads take a token in each turn, and no branch keeps the turns apart."""
+    stride, norm, dtype, vector = WARPGROUP // _TOKEN_LANES, out.norm, out.Y.dtype, T.Ramp(0, 1, 4)
+    own, in_tile = coord.thread // _TOKEN_LANES, coord.thread % _TOKEN_LANES * VECTOR
+    token, row, turns = once(first + own), once(first_row + in_tile), -(-tiling.block_m // stride)
+    left = once(T.Select(row < norm.Weight.shape[0], count - own, 0))
+    residuals = T.alloc_local((turns, 4), T.uint32)
+    weights, y, h = (T.alloc_local((4,), T.uint32) for _ in (0, 1, 2))
+    weights[vector] = T.ldg128(norm.Weight[row], left > 0)
+    for turn in T.unroll(turns):  # they arrive while the tile is staged
+        ahead = turn * stride
+        residuals[turn, vector] = T.ldg128(norm.Residual[token + ahead, row], ahead < left)
+    stage_plain(tiling, out, coord, start_staging(out, stage, coord, acc))
+    _sync_warpgroup(coord)
+
+    at = _swizzled(own % tiling.block_m, in_tile, ATOM)
+    for turn in T.unroll(turns):
+        ahead, squares = turn * stride, T.alloc_var(T.float32, init=0)
+        y[vector] = T.lds128(out.staging[coord.row_group, at + ahead * ATOM])
+        for i in T.unroll(4):
+            (a, b), (c, d) = widen(y[i], dtype), widen(residuals[turn, i], dtype)
+            low, high, (low_weight, high_weight) = a + c, b + d, widen(weights[i], dtype)
+            squares = squares + low * low + high * high
+            h[i] = narrow(low, high, dtype)
+            y[i] = narrow(low * low_weight, high * high_weight, dtype)
+        T.stg128(out.Y[token + ahead, row], y[vector], ahead < left)
+        T.stg128(norm.NewResidual[token + ahead, row], h[vector], ahead < left)
+        total = T.reinterpret(lanes_sum(T.Select(left > 0, squares, 0.0), _TOKEN_LANES), T.uint32)
+        T.stg32(out.Squares[token + ahead, row // ATOM], total, ahead < left and in_tile == 0)
 
 
 @T.macro
