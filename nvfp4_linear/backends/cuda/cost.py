@@ -30,15 +30,15 @@ class Chip(NamedTuple):
 class Rates(NamedTuple):
     """Nanoseconds, as fitted on an H100 by benchmarks/tilings.py."""
 
-    launch: float = 2000
-    work_tile: float = 720  # to begin one and drain its last multiplies
-    output: float = 0.048  # to round and stage one
-    signal: float = 950  # from one worker to another
-    send: float = 0.035  # one partial sum
-    collect: float = 0.066  # one partial sum
-    read: float = 1.07  # times what the bytes take at the chip's bandwidth
-    throttle: float = 1.01  # times an SM's mean load: the clock drops when all are busy
-    reread: float = 6.4e-5  # a byte that missed L2: memory's power comes out of the SMs' budget
+    launch: float = 1600
+    work_tile: float = 810  # to begin one and drain its last multiplies
+    output: float = 0.047  # to round and stage one
+    signal: float = 930  # from one worker to another
+    send: float = 0.034  # one partial sum
+    collect: float = 0.072  # one partial sum
+    read: float = 1.08  # times what the bytes take at the chip's bandwidth
+    throttle: float = 1.15  # times an SM's mean load: the clock drops when all are busy
+    reread: float = 6.8e-5  # a byte that missed L2: memory's power comes out of the SMs' budget
 
 
 @dataclass(frozen=True, eq=False)

@@ -74,7 +74,8 @@ def program(has_norm: bool, is_spread: bool, for_wgmma: bool, dtype: str, arch: 
         with T.Kernel(blocks, threads=THREADS, prelude=prelude(E4M3_HEADER)) as block:
             T.annotate_min_blocks_per_sm(4)
             thread, lanes = T.get_thread_binding(), once(1 << lanes_log2)
-            item = once(block * (THREADS >> lanes_log2) + (thread >> lanes_log2))
+            # Backwards: L2 still has the last tokens, and the multiply starts with the first.
+            item = once((blocks - 1 - block) * (THREADS >> lanes_log2) + (thread >> lanes_log2))
             row, first = once(T.Select(item < items, item, -1)), once((thread & lanes - 1) * VECTOR)
             share, span = Share(row, first, lanes * VECTOR), lanes * VECTOR * vectors
             values = T.alloc_local((vectors, 4), T.uint32)

@@ -8,14 +8,15 @@ from nvfp4_linear.backends.hopper.layout import A16_LAYOUT, FP8_LAYOUT
 from nvfp4_linear.backends.hopper.tiling import A16_TILINGS, FP8_TILINGS
 
 _FP8_RATES = Rates(
-    launch=3500,
-    work_tile=890,
-    output=0.09,
-    signal=1350,
-    send=0.023,
-    collect=0.073,
-    throttle=1.12,
-    reread=1.2e-4,
+    launch=3200,
+    work_tile=1100,
+    output=0.057,
+    signal=1040,
+    send=0.022,
+    collect=0.096,
+    read=1.12,
+    throttle=1.24,
+    reread=1.1e-4,
 )
 A16 = Family("hopper.kernel", "a16", A16_LAYOUT, CostModel(A16_TILINGS), HopperKernels)
 FP8 = Family(

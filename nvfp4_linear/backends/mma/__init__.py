@@ -10,14 +10,14 @@ from nvfp4_linear.backends.mma.tiling import A16_TILINGS, FP8_TILINGS
 
 # Fitted on an H100. What counts on other GPUs is how the plans compare, which should be alike.
 RATES = Rates(
-    launch=3100,
-    work_tile=990,
+    launch=2500,
+    work_tile=770,
     output=0.001,
-    signal=420,
-    send=0.086,
-    collect=0.042,
-    read=0.97,
-    throttle=0.59,
+    signal=580,
+    send=0.065,
+    collect=0.069,
+    read=1.05,
+    throttle=0.89,
     reread=2e-8,
 )
 A16 = Family("mma.kernel", "a16", A16_LAYOUT, CostModel(A16_TILINGS, RATES), MMAKernels)

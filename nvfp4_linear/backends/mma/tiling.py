@@ -141,14 +141,14 @@ def acc_offset(tiling: WarpTiling, strip: Any, frag: Any) -> Any:
 # shared memory that the smallest of these GPUs has.
 A16_TILINGS: dict[Tiling, float] = {
     # block_m, k_groups, stages, token_warps, row_warps, strips, k_atoms
-    WarpTiling(8, 4, 3, 1, 2, 2, 2): 55,
-    WarpTiling(16, 4, 4, 1, 2, 2, 1): 78,
-    WarpTiling(16, 2, 3, 1, 4, 2, 2): 77,
-    WarpTiling(32, 2, 4, 1, 4, 2, 1): 118,
-    WarpTiling(32, 1, 3, 1, 8, 2, 2): 107,
-    WarpTiling(64, 2, 3, 1, 4, 2, 1): 172,
-    WarpTiling(64, 1, 5, 1, 8, 2, 1): 162,
-    WarpTiling(128, 1, 3, 1, 8, 2, 1): 304,
+    WarpTiling(8, 4, 3, 1, 2, 2, 2): 50,
+    WarpTiling(16, 4, 4, 1, 2, 2, 1): 72,
+    WarpTiling(16, 2, 3, 1, 4, 2, 2): 71,
+    WarpTiling(32, 2, 4, 1, 4, 2, 1): 111,
+    WarpTiling(32, 1, 3, 1, 8, 2, 2): 100,
+    WarpTiling(64, 2, 3, 1, 4, 2, 1): 173,
+    WarpTiling(64, 1, 5, 1, 8, 2, 1): 158,
+    WarpTiling(128, 1, 3, 1, 8, 2, 1): 286,
 }
 # These follow from instruction counts, and from Ada's 16 clocks for an MMA at 2.5 GHz. Hopper only
 # emulates the instruction, so its timings would mislead.
