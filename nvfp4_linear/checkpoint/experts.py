@@ -35,16 +35,30 @@ _SINGLE = re.compile(r"(.*\.experts)\.(\d+)\.([^.]+)")
 _STACK = re.compile(rf"(.+)\.({'|'.join(_LEAVES)})(?:(?:\.|_(?!weight$))(\w+))?")
 _WEIGHTS = ("weight", "weight_packed", "blocks")
 
-# These hold the starts of model types.
-_GRANITE, _STEP = ("granitemoe",), ("step3", "step5")
-_TRANSPOSED = ("ergo", "gpt_oss", "llama4", "qwen3_vl_moe")
-_INTERLEAVED = ("gpt_oss",)
-_NUMBERED_ONLY = ("deepseek_v4", "kimi_linear", "lfm2_moe", "minimax", "mixtral", "phimoe")
-_STACKED_ONLY = (  # transformers loads their experts in no other form
-    *(*_TRANSPOSED, *_GRANITE, *_STEP),
-    *("diffusion_gemma", "gemma4", "hy_v4", "inkling", "lara_mini", "mistral4"),
-    *("mistral_large4", "muse_spark", "qwen3_5_moe", "qwen4_exp", "zaya"),
-)
+
+class _Family(NamedTuple):
+    """How models of some types store their experts, and so what transformers loads."""
+
+    stacks: tuple[str, ...] = ()  # none if experts are single
+    in_modules: bool = False  # a stack is <block>.<stack>.weight, not <block>.experts.<stack>
+    transposed: bool = False
+    interleaved: bool = False
+    numbered: bool = False  # single experts' layers have the NUMBERED names
+    has_linears: bool = False  # _LINEARS may hold its experts; in JetMoE, they hold attention's
+
+
+_FUSED, _LINEARS = ("gate_up_proj", DOWN), ("input_linear", "output_linear")
+_FAMILIES = {  # by the starts of model types, of which the longest that fits counts
+    "deepseek_v4 kimi_linear lfm2_moe minimax mixtral phimoe": _Family(numbered=True),
+    "diffusion_gemma gemma4 hy_v4 inkling lara_mini minimax_m3_vl_text mistral4 mistral_large4 "
+    "muse_spark qwen3_5_moe qwen4_exp zaya": _Family(_FUSED),
+    "ergo llama4 qwen3_vl_moe": _Family(_FUSED, transposed=True),
+    "gpt_oss": _Family(_FUSED, transposed=True, interleaved=True),
+    "granitemoe": _Family(_LINEARS, in_modules=True, has_linears=True),
+    "granitemoe_swa": _Family(_FUSED, has_linears=True),
+    "step3 step5": _Family((GATE, UP, DOWN), in_modules=True),
+}
+_BY_START = {start: family for starts, family in _FAMILIES.items() for start in starts.split()}
 
 
 class Expert(NamedTuple):
@@ -88,7 +102,8 @@ class Layout(NamedTuple):
     @classmethod
     def usual(cls, kind: str, mixture: str, experts: int) -> Self:
         """As models of this type are released."""
-        return cls(mixture, experts, kind.startswith(_TRANSPOSED), kind.startswith(_INTERLEAVED))
+        family = _family(kind)
+        return cls(mixture, experts, family.transposed, family.interleaved)
 
 
 def expert_of(layer: str) -> Expert | None:
@@ -99,8 +114,7 @@ def expert_of(layer: str) -> Expert | None:
 def released_name(config: Mapping[str, Any], layer: str) -> str:
     """llm-compressor renames the experts' w1, w3 and w2, and transformers then misses them."""
     expert = expert_of(layer)
-    is_numbered = model_type(config).startswith(_NUMBERED_ONLY) and not _is_stacked_only(config)
-    if expert and expert.leaf in NUMBERED and is_numbered:
+    if expert and expert.leaf in NUMBERED and _saved_family(config).numbered:
         return layer.removesuffix(expert.leaf) + NUMBERED[expert.leaf]
     return layer
 
@@ -154,28 +168,32 @@ def split_experts(config: Mapping[str, Any], specs: Mapping[str, Spec]) -> dict[
 
 def stacked_specs(config: Mapping[str, Any], singles: Mapping[str, Spec]) -> dict[str, Spec]:
     """The tensors that single experts must become again, in a family that needs them stacked."""
-    kind, stacked = model_type(config), {}
+    family, stacked = _saved_family(config), {}
     experts = filter(None, (expert_of(name.removesuffix(".weight")) for name in singles))
     counts = {mixture: number + 1 for mixture, number, _ in sorted(experts)}
-    for mixture, count in counts.items() if _is_stacked_only(config) else ():
-        parent, suffix = mixture, ""
-        stacks = ["gate_up_proj" if f"{mixture}.0.{GATE}.weight" in singles else UP, DOWN]
-        if kind.startswith(_GRANITE + _STEP) and kind != "granitemoe_swa":
-            parent, suffix = mixture.removesuffix(".experts"), ".weight"
-            stacks = [*NUMBERED] if kind.startswith(_STEP) else ["input_linear", "output_linear"]
-        for stack in stacks:
+    for mixture, count in counts.items():
+        parent = mixture.removesuffix(".experts") if family.in_modules else mixture
+        suffix = ".weight" * family.in_modules
+        is_gateless = family.stacks == _FUSED and f"{mixture}.0.{GATE}.weight" not in singles
+        for stack in (UP, DOWN) if is_gateless else family.stacks:
             leaves = _LEAVES[stack]
             for tensor, ending in ("weight", suffix), ("bias", "_bias"):
                 if spec := singles.get(f"{mixture}.0.{leaves[0]}.{tensor}"):
                     shape = spec.shape[0] * len(leaves), *spec.shape[1:]
-                    shape = shape[::-1] if kind.startswith(_TRANSPOSED) else shape
+                    shape = shape[::-1] if family.transposed else shape
                     stacked[f"{parent}.{stack}{ending}"] = Spec(spec.dtype, (count, *shape))
     return stacked
 
 
-def _is_stacked_only(config: Mapping[str, Any]) -> bool:
-    is_bare_minimax = config.get("model_type") == "minimax_m3_vl_text"  # without its tower
-    return is_bare_minimax or model_type(config).startswith(_STACKED_ONLY)
+def _family(*kinds: str) -> _Family:
+    """Of the first of these model types that has one."""
+    starts = (max(filter(kind.startswith, _BY_START), key=len, default="") for kind in kinds)
+    return next((_BY_START[start] for start in starts if start), _Family())
+
+
+def _saved_family(config: Mapping[str, Any]) -> _Family:
+    """A multimodal model may store experts otherwise than its language model does alone."""
+    return _family(str(config.get("model_type")), model_type(config))
 
 
 def _refuse_countless(layouts: Mapping[str, Layout], names: Iterable[str]) -> None:
@@ -191,8 +209,8 @@ def _refuse_countless(layouts: Mapping[str, Layout], names: Iterable[str]) -> No
 
 def _holds_experts(kind: str, parent: str, stack: str, spec: Spec) -> bool:
     """A convolution is 3-D too, and may have a stack's name, but is never quantized."""
-    if stack.endswith("_linear"):  # in JetMoE, experts of attention
-        return kind.startswith(_GRANITE)
+    if stack in _LINEARS:
+        return _family(kind).has_linears
     return spec.is_narrow or parent.endswith((".experts", ".moe"))
 
 
@@ -200,7 +218,7 @@ def _is_transposed(
     config: Mapping[str, Any], parent: str, names: Mapping[str, str], specs: Mapping[str, Spec]
 ) -> bool | None:
     """None if the shapes and the model's type leave any doubt. `names` has each stack's weight."""
-    may_be = model_type(config).startswith(_TRANSPOSED)
+    may_be = _family(model_type(config)).transposed
     shapes = {_LEAVES[stack]: specs[name].shape for stack, name in names.items()}
     stack, name = min(names.items())
     if not specs[name].dtype.is_floating_point:  # packed codes have as many rows as their scales
