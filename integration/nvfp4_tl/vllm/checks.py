@@ -43,7 +43,6 @@ def checked_block_scales(scales: Tensor, name: str, rows: int, columns: int) -> 
 
 
 def checked_global_scale(stored: Tensor, name: str) -> Tensor:
-    stored = stored[0] if stored.stride() == (0,) else stored  # one number, repeated
     expect(stored.squeeze(), name, [torch.float32], [])
     return stored.squeeze()
 

@@ -46,6 +46,9 @@ def install() -> None:
                 _load_weights, config, model, model_config.dtype, model.load_weights
             )
             model.nvfp4_config = config
+            for module in model.modules():
+                if repack := getattr(module, "_repack_qkv", None):
+                    vars(module)["_repack_qkv"] = functools.partial(_sparing_scalars, repack)
             if sharded.is_sharded(vllm_config):
                 sharded.expect_mark(model)
         return model
@@ -77,6 +80,12 @@ def _load_weights(
 
     loaded = load(for_the_model())
     return None if loaded is None else _with_aliases(model, {*loaded, *experts.loaded})
+
+
+def _sparing_scalars(repack: Callable[[Weights], Weights], weights: Weights) -> Weights:
+    """vLLM's Bloom reorders every tensor of its QKV by head, and would fail on a global scale."""
+    for name, tensor in weights:
+        yield from [(name, tensor)] if tensor.numel() == 1 else repack([(name, tensor)])
 
 
 def _with_aliases(model: nn.Module, names: set[str]) -> set[str]:

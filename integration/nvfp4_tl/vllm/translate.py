@@ -5,7 +5,6 @@ enough to tell it, so weights that come without headers, as from a trainer, are 
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,8 +27,7 @@ _NVFP4_ENDINGS = frozenset({*OUR_NAMES[1:], *CompressedTensors.names})
 class Translator:
     def __init__(self, layers: Layers, model: nn.Module) -> None:
         self._index, self._claimed = layers.index, layers.claimed
-        self._rotary_size = _setting_of(model, "maybe_remap_mistral", "head_dim")
-        self._heads = _setting_of(model, "_repack_qkv", "num_attention_heads")
+        self._rotary_size = _mistral_head_size(model)
 
     def __call__(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         if not self._index.is_nvfp4:
@@ -68,9 +66,6 @@ class Translator:
             if stored.parts.weight.endswith(".weight") and tensor.shape[:1] == stored.shape[:1]:
                 tensor = _rotary_halves(tensor, self._rotary_size)
             layer = f"{layer[:-2]}{layer[-1]}_proj"
-        if self._heads and layer.endswith(".query_key_value") and tensor.numel() == 1:
-            # vLLM's Bloom reorders every tensor of this layer by head, so one number is repeated.
-            tensor = tensor.reshape(()).expand(3 * self._heads)
         yield f"{layer}.{ending}", tensor
 
     def _storage_by_name(self, name: str, layer: str) -> Storage:
@@ -81,10 +76,9 @@ class Translator:
         return Storage.FP8 if is_fp8 else Storage.NVFP4
 
 
-def _setting_of(model: nn.Module, method: str, key: str) -> Any:
-    """From the config of the part of `model` that has this method, if one has."""
-    configs = (each.config for each in model.modules() if hasattr(each, method))
-    return getattr(next(configs, None), key, None)
+def _mistral_head_size(model: nn.Module) -> int | None:
+    configs = (each.config for each in model.modules() if hasattr(each, "maybe_remap_mistral"))
+    return getattr(next(configs, None), "head_dim", None)
 
 
 def _rotary_halves(rows: Tensor, head_size: int) -> Tensor:
