@@ -37,9 +37,9 @@ class Contents:
         stored = {name: headers[path][name] for name, path in self._paths.items()}
         self.index = Index(model.config.to_dict(), description, stored)
         self.index.check()
+        self._routes = {n: self._route(n) for n in self.index.layers if not expert_of(n)}
         # For each linear that transformers merges or splits: into what, and by which pattern.
-        routes = {layer: self._route(layer) for layer in self.index.layers if not expert_of(layer)}
-        self.reshaped = {n: route for n, route in routes.items() if all(route)}
+        self.reshaped = {n: route for n, route in self._routes.items() if all(route)}
 
     def mixtures(self) -> dict[str, set[str]]:
         """Each mixture that has quantized experts, and what their layers are called."""
@@ -88,7 +88,7 @@ class Contents:
         """Where the model keeps a quantized layer, or None if it has no module for it."""
         if layer in self.reshaped:
             return None
-        known, pattern = self._route(layer)
+        known, pattern = self._routes.get(layer) or self._route(layer)
         if (known and pattern) or (known is None and self._has_block_of(layer)):
             raise NVFP4Error(
                 f"{layer} is quantized, but transformers merges or reshapes it as it loads. "
