@@ -21,27 +21,24 @@ def change_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def streamed_logits(folder, tokens):
-    streamer = Streamer(model := open_model(folder))
-    [batch] = streamer.start(tokens)
-    for block in range(len(model.blocks)):
-        with model.loaded(block):
-            streamer.advance(block, [batch])
-    return streamer.logits(batch)
+def streamed_logits(folder, tokens, device="cpu"):
+    """Also checks that no more than one block is held."""
+    streamer = Streamer(model := open_model(folder, device))
+    batches = streamer.start(tokens)
+    for number, block in enumerate(model.blocks):
+        with model.loaded(number):
+            others = (each for each in model.blocks if each is not block)
+            assert all(p.is_meta for each in others for p in each.parameters())
+            streamer.advance(number, batches)
+        assert all(p.is_meta for p in block.parameters())
+    return torch.cat([streamer.logits(batch) for batch in batches]).cpu()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_equal_those_of_transformers(tmp_path, family, device):
     folder, tokens = write_tiny(tmp_path, family), torch.randint(64, (3, CONTEXT))
-    streamer = Streamer(model := open_model(folder, device))
-    batches = streamer.start(tokens)
-    for block in range(len(model.blocks)):
-        with model.loaded(block):
-            assert all(p.is_meta for p in model.blocks[1 - block].parameters())
-            streamer.advance(block, batches)
-    logits = torch.cat([streamer.logits(batch) for batch in batches]).cpu()
+    logits = streamed_logits(folder, tokens, device)
     torch.testing.assert_close(logits, reference_logits(folder, tokens), atol=1e-4, rtol=1e-4)
-    assert all(p.is_meta for p in model.blocks.parameters())
 
 
 @pytest.mark.parametrize(
