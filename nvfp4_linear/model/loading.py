@@ -17,12 +17,13 @@ from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.format import padded_columns
 from nvfp4_linear.layer import QuantizedLayer
 from nvfp4_linear.linear import NVFP4Linear
+from nvfp4_linear.messages import listed
 from nvfp4_linear.model import pretrained
 from nvfp4_linear.model.folder import read_folder
 from nvfp4_linear.model.fused_experts import FusedExperts
 from nvfp4_linear.model.quantizing import Model, swap, uncompiled
 from nvfp4_linear.model.saving import ACTIVATIONS, TIED, unlisted_tensors
-from nvfp4_linear.model.selection import listed, names_of_modules
+from nvfp4_linear.model.selection import names_of_modules
 from nvfp4_linear.precision import settle
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight, describe
 

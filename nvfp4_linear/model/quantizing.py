@@ -11,9 +11,10 @@ from nvfp4_linear import floats
 from nvfp4_linear.backends import check_settings, choose_backend, choose_expert_backend
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.linear import NVFP4Linear
+from nvfp4_linear.messages import listed
 from nvfp4_linear.model import pretrained
 from nvfp4_linear.model.fused_experts import FusedExperts, SplitExperts
-from nvfp4_linear.model.selection import Selection, count_weights, listed, select
+from nvfp4_linear.model.selection import Selection, count_weights, select
 from nvfp4_linear.quantize import METHODS, quantize
 from nvfp4_linear.quantize.siblings import shared_global_scales
 from nvfp4_linear.weight import NVFP4Weight

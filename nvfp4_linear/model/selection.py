@@ -20,12 +20,12 @@ from nvfp4_linear.checkpoint.policy import (
 from nvfp4_linear.experts import NVFP4Experts
 from nvfp4_linear.layer import QuantizedLayer
 from nvfp4_linear.linear import NVFP4Linear
+from nvfp4_linear.messages import listed
 from nvfp4_linear.model import pretrained
 from nvfp4_linear.model.fused_experts import FusedExperts
 from nvfp4_linear.model.weight_reads import reader_of
 
 logger = logging.getLogger("nvfp4_linear")
-_LISTED = 8  # layers in a line of the log
 
 
 @dataclass
@@ -39,11 +39,6 @@ class Selection:
         for level, reasons in (logging.INFO, self.spared), (logging.WARNING, self.unsafe):
             for reason, names in by_reason(reasons).items():
                 logger.log(level, "quantize_model left alone %s: %s", listed(names), reason)
-
-
-def listed(names: list[str]) -> str:
-    more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
-    return ", ".join(map(repr, names[:_LISTED])) + more
 
 
 def names_of_modules(model: nn.Module) -> dict[nn.Module, list[str]]:

@@ -5,8 +5,9 @@ import warnings
 
 import pytest
 
+from nvfp4_linear.messages import first_few
 from weight_tools import terminal
-from weight_tools.terminal import first_few, plain, plain_logging, progress, shell_command
+from weight_tools.terminal import plain, plain_logging, progress, shell_command
 
 
 def test_control_characters_are_spelled_out_and_letters_are_not():

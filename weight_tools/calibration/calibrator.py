@@ -8,6 +8,7 @@ from torch import nn
 
 from nvfp4_linear.checkpoint.base import Format
 from nvfp4_linear.checkpoint.names import is_head, is_token_table
+from nvfp4_linear.messages import first_few
 from weight_tools.calibration.blockwise import Model, Streamer
 from weight_tools.calibration.gptq import BlockSequence
 from weight_tools.calibration.ranges import Ranges
@@ -17,7 +18,7 @@ from weight_tools.calibration.text import text_windows
 from weight_tools.model.original import Original
 from weight_tools.model.weights import Weights
 from weight_tools.storage.reader import Reader
-from weight_tools.terminal import first_few, progress
+from weight_tools.terminal import progress
 
 TOKENS_PER_CHANNEL = 32  # of the hidden size: a wider layer has more statistics to estimate
 MOST_TOKENS = 65536

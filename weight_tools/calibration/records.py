@@ -16,7 +16,8 @@ from typing import Any, TextIO
 
 from nvfp4_linear.checkpoint.files import LFS_SIGNATURE, as_text
 from nvfp4_linear.errors import NVFP4Error
-from weight_tools.terminal import first_few, gist
+from nvfp4_linear.messages import first_few
+from weight_tools.terminal import gist
 
 Records = Iterator[tuple[str, Any]]  # each with its place, for errors
 

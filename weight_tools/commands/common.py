@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.filesize import decimal
 
-from weight_tools.terminal import first_few, plain, shell_command
+from weight_tools.terminal import plain, shell_command
 
 if TYPE_CHECKING:
     from weight_tools.storage.job import Outcome
@@ -52,11 +52,15 @@ def row(label: str, text: str) -> str:
 
 
 def left_alone_rows(left_alone: Mapping[str, list[str]]) -> Iterator[str]:
+    from nvfp4_linear.messages import first_few
+
     for reason, names in left_alone.items():
         yield row("Left alone", f"{reason}: {first_few(names)}")
 
 
 def outcome_rows(outcome: "Outcome") -> Iterator[str]:
+    from nvfp4_linear.messages import first_few
+
     if outcome.files_not_copied:
         yield row("Not copied", first_few(outcome.files_not_copied))
     for warning in outcome.warnings:

@@ -20,9 +20,10 @@ from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.checkpoint.names import layer_name
 from nvfp4_linear.checkpoint.settings import setting
 from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.messages import first_few
 from weight_tools.model.original import Original
 from weight_tools.model.settings import unquantized
-from weight_tools.terminal import first_few, gist
+from weight_tools.terminal import gist
 
 Shapes = dict[str, tuple[int, ...]]
 Stored = Mapping[str, tuple[int, ...] | None]  # a quantized layer counts as its float weight

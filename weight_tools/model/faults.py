@@ -11,11 +11,12 @@ from nvfp4_linear.checkpoint.names import layer_name, unit_of
 from nvfp4_linear.checkpoint.policy import Role
 from nvfp4_linear.checkpoint.scheme import Storage
 from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.messages import first_few
 from weight_tools.model.architecture import Stored, compare
 from weight_tools.model.checkpoint import Checkpoint
 from weight_tools.storage.reader import checked_pieces
 from weight_tools.storage.source import Source
-from weight_tools.terminal import first_few, progress
+from weight_tools.terminal import progress
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from nvfp4_linear.checkpoint.native import Native
 from nvfp4_linear.checkpoint.policy import by_reason, ignore_list
 from nvfp4_linear.checkpoint.scheme import W4A16
 from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.messages import first_few
 from nvfp4_linear.quantize import absmax, global_scale_for, quantize, squared_error
 from nvfp4_linear.weight import NVFP4Weight
 from weight_tools.gpu.device import best_device, explaining_gpu_failures
@@ -43,7 +44,7 @@ from weight_tools.storage.job import Job, Outcome, Step, Write, run_job
 from weight_tools.storage.output import Output
 from weight_tools.storage.reader import Listing, Reader, check_values
 from weight_tools.storage.source import Source
-from weight_tools.terminal import first_few, note
+from weight_tools.terminal import note
 
 if TYPE_CHECKING:
     from weight_tools.calibration.gptq import BlockSequence

@@ -24,6 +24,7 @@ from nvfp4_linear.checkpoint.native import Native
 from nvfp4_linear.checkpoint.policy import Role, ignore_list
 from nvfp4_linear.checkpoint.scheme import W4A16, Storage
 from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.messages import first_few
 from nvfp4_linear.precision import precision_of
 from weight_tools.model.checkpoint import Checkpoint
 from weight_tools.model.settings import in_bfloat16, model_dtype, unquantized
@@ -41,7 +42,6 @@ from weight_tools.storage.job import Job, Outcome, Step, Write, run_job
 from weight_tools.storage.output import Output
 from weight_tools.storage.reader import Reader, check_values, checked_pieces
 from weight_tools.storage.source import Source
-from weight_tools.terminal import first_few
 
 _OTHER_FORMAT = "Serve the checkpoint as it is, or choose another --format; bf16 holds everything."
 

@@ -15,8 +15,8 @@ from nvfp4_linear.checkpoint.names import (
 )
 from nvfp4_linear.checkpoint.policy import IGNORED, by_reason
 from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.messages import first_few
 from weight_tools.model.original import Original
-from weight_tools.terminal import first_few
 
 FUSED_WITH_IGNORED = "run as one matrix with an ignored layer"
 SENSITIVE = "kept by --keep-sensitive"

@@ -14,6 +14,7 @@ from nvfp4_linear.checkpoint.files import write_json
 from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.checkpoint.shards import CONSOLIDATED, SAFETENSORS, config_file
 from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.messages import first_few
 from weight_tools import package_version
 from weight_tools.storage.errors import TransientError
 from weight_tools.storage.journal import Entry, Journal
@@ -21,7 +22,7 @@ from weight_tools.storage.output import Output
 from weight_tools.storage.reader import Listing, Reader
 from weight_tools.storage.side_files import copy_files, find_side_files
 from weight_tools.storage.writer import Writer, files_size
-from weight_tools.terminal import first_few, progress
+from weight_tools.terminal import progress
 
 Write = Callable[[str, Tensor], None]
 

@@ -20,7 +20,7 @@ from nvfp4_linear.checkpoint.index import Index
 from nvfp4_linear.checkpoint.native import Native
 from nvfp4_linear.checkpoint.policy import by_reason, ignore_list
 from nvfp4_linear.checkpoint.scheme import Storage
-from nvfp4_linear.model.selection import listed
+from nvfp4_linear.messages import listed
 from nvfp4_linear.precision import settle
 from nvfp4_tl.completeness import lacking, missing_tensors
 from nvfp4_tl.transformers.contents import Contents
