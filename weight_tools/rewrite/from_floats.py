@@ -124,9 +124,15 @@ def quantize_checkpoint(
     scales = Scales.foreseen(plan.layers if fp4_activations else [], attentions)
     device = best_device()
     quantizer = Quantizer(original, listing, scales, target, method, device)
-    faults = known_faults(target, config.json, quantizer.contents(plan))  # which may also refuse
-    for fault in () if dry_run else faults:
-        note(f"Warning: {fault}")
+
+    def announce_faults() -> list[str]:
+        faults = known_faults(target, config.json, quantizer.contents(plan))
+        for fault in () if dry_run else faults:
+            note(f"Warning: {fault}")
+        return faults
+
+    quantizer.contents(plan)  # which may refuse
+    faults = [] if budget else announce_faults()
     recipe, tokens = method, 0
     warnings: list[str] = []
     if budget or (needs_text and not dry_run):
@@ -140,6 +146,7 @@ def quantize_checkpoint(
                 extra = budget.extra_bytes(quantizer.size(plan))
                 kept = most_sensitive(calibrator.harm(), quantizer.savings(plan), extra)
                 plan = make_plan(original, rules, kept)
+                faults = announce_faults()
                 warnings += [] if kept else [NOTHING_KEPT_WARNING]
             if (fp4_activations or attentions) and not dry_run:
                 scaled = dict.fromkeys(plan.layers if fp4_activations else [])

@@ -12,6 +12,7 @@ from nvfp4_linear.calibration.hooks import on_input
 from tests.weight_tools.support import read_settings, read_tensors
 from tests.weight_tools.tiny import kl, open_model, write_prose, write_tiny
 from weight_tools.calibration.blockwise import Streamer
+from weight_tools.calibration.calibrator import Calibrator
 from weight_tools.calibration.sensitivity import measure_channels, measure_harm
 from weight_tools.calibration.text import text_windows
 from weight_tools.rewrite.plan import SENSITIVE, Budget, most_sensitive
@@ -74,6 +75,17 @@ def test_fused_experts_can_be_kept(quantize, faults, work):
     assert any(name.endswith("experts.gate_up_proj") for name in report["left_alone"][SENSITIVE])
     assert not faults("tiny-nvfp4")
     assert kl("tiny-nvfp4") > 0
+
+
+@pytest.mark.parametrize(("harmful", "is_warned"), [("experts", False), ("self_attn", True)])
+def test_only_experts_that_are_quantized_are_warned_of(run, work, monkeypatch, harmful, is_warned):
+    layers = open_model(write_tiny(work / "tiny", "mixtral")).weights.linears
+    monkeypatch.setattr(Calibrator, "harm", lambda _: {n: 1.0 for n in layers if harmful in n})
+    options = "--keep-sensitive", "1GB", "--format", "compressed-tensors"
+    result = run("quantize", "tiny", *TEXT, *options)
+    assert result.status == 0
+    assert ("wrong output for NVFP4 experts" in result.stderr) == is_warned
+    assert ("wrong output for NVFP4 experts" in result.stdout) == is_warned
 
 
 def test_a_budget_too_small_for_any_layer_is_reported(quantize, work):
