@@ -14,10 +14,13 @@ from nvfp4_linear.moe import Activation
 _STACKS = "gate_up_proj", "up_proj", "down_proj"
 _PARAMETERS = {*_STACKS, *(f"{stack}_bias" for stack in _STACKS)}
 _PRESORTED = "Llama4TextExperts"
+NORM = "post_expert_norm"
 
 
 class Experts(NVFP4Experts):
     """Takes its arguments under the names that transformers' own experts give them."""
+
+    post_expert_norm: nn.Module  # if it has one: of each expert's output, before that is weighted
 
     def forward(
         self,
@@ -25,8 +28,12 @@ class Experts(NVFP4Experts):
         top_k_index: Tensor | None = None,
         top_k_weights: Tensor | None = None,
     ) -> Tensor:
-        routing = _routing(hidden_states, self.num_experts, top_k_index, top_k_weights)
-        return super().forward(hidden_states, *routing)
+        ids, weights = _routing(hidden_states, self.num_experts, top_k_index, top_k_weights)
+        if NORM not in self._modules:
+            return super().forward(hidden_states, ids, weights)
+        x, weights = hidden_states[:, None].expand(*ids.shape, -1), weights[..., None]
+        y = super().forward(x, ids[..., None], torch.ones_like(weights))
+        return (self.post_expert_norm(y) * weights).sum(dim=1).to(y.dtype)
 
 
 def _routing(
@@ -48,17 +55,17 @@ class FusedExperts:
     names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
 
     @classmethod
-    def of(cls, module: Any) -> Self | None:
+    def of(cls, module: Any, with_norm: bool = False) -> Self | None:
         """None unless NVFP4Experts can compute what `module` does. It may be on the meta device."""
         kind = type(module)
         # transformers wraps the forward of experts that its own kernels may stand in for.
         is_usual = hasattr(module, "has_gate") and hasattr(kind.forward, "__wrapped__")
         if not (is_usual or kind.__name__ == _PRESORTED):
             return None
-        held = dict(module.named_parameters()).keys()
-        if not {"down_proj"} < held <= _PARAMETERS or any(
-            getattr(module, flag, False) for flag in ("has_post_expert_norm", "_is_expert_parallel")
-        ):
+        held = {name for name, _ in module.named_parameters() if not name.startswith(NORM)}
+        if not {"down_proj"} < held <= _PARAMETERS or getattr(module, "_is_expert_parallel", False):
+            return None
+        if getattr(module, f"has_{NORM}", False) and not with_norm:  # which the caller must hand on
             return None
         if (activation := activation_of(module)) is None:
             return None

@@ -94,14 +94,7 @@ class Trial:
             assert torch.dist(found[name].float(), tensor) <= ROUNDING * tensor.float().norm(), name
 
     def transformers(self):
-        try:
-            model = self._load(self.quantized)
-        except NVFP4Error:
-            warnings = quantize_checkpoint(
-                str(self.original), self.folder / "no", dry_run=True
-            ).warnings
-            assert any("transformers cannot load" in each for each in warnings), "and no warning"
-            raise
+        model = self._load(self.quantized)
         _assert_close(_logprobs(model, [PROMPT]), _logprobs(self.dequantized, [PROMPT]))
 
     def eval(self):
@@ -153,6 +146,7 @@ def _logprobs(model, tokens):
     """A model without a head gets its embeddings for one."""
     if model.config.model_type == "blip-2":  # which insists on an image
         model = model.language_model
+    torch.manual_seed(0)  # a diffusion model starts from a random canvas
     output = model(input_ids=torch.as_tensor(tokens), use_cache=False)
     logits = output.logits if "logits" in output else output[0] @ model.embed_tokens.weight.T
     return logits.log_softmax(dim=-1)

@@ -7,9 +7,16 @@ from torch import nn
 from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP
 
 import nvfp4_tl.transformers  # noqa: F401
-from nvfp4_linear import NVFP4Linear
+from nvfp4_linear import NVFP4Error, NVFP4Linear
 from tests.integration.architectures import write_tiny
-from tests.integration.checkpoints import PROMPT, dequantized_model, randomize, write_quantized
+from tests.integration.checkpoints import (
+    PROMPT,
+    dequantized_model,
+    edited,
+    randomize,
+    read,
+    write_quantized,
+)
 from weight_tools.model.faults import verify_checkpoint
 
 
@@ -62,6 +69,45 @@ def test_a_subclass_with_its_own_forward(check, original, monkeypatch):
 )
 def test_linears_that_are_merged_or_split(check, tmp_path, architecture, warning):
     check(write_tiny(tmp_path / "original", architecture), warning)
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        "Ernie4_5_VLMoeForConditionalGeneration",  # dealt out to two modules
+        "MuseSparkForConditionalGeneration",  # with a norm
+        "DiffusionGemmaForBlockDiffusion",  # tied
+    ],
+)
+def test_unusual_experts_are_not_widened(tmp_path, architecture):
+    folder = write_quantized(write_tiny(tmp_path / "original", architecture), tmp_path / "nvfp4")
+    reference, tokens = dequantized_model(folder), torch.tensor([PROMPT])
+    inputs = {"input_ids": tokens, "decoder_input_ids": tokens}
+    if architecture.startswith("Ernie"):  # half go to the experts for images
+        inputs["moe_mm_token_type_ids"] = tokens % 2
+    for source in folder, tmp_path / "saved":
+        model, notes = type(reference).from_pretrained(
+            source, dtype=torch.float32, output_loading_info=True
+        )
+        assert not any(notes.values())
+        assert not [name for name, _ in model.named_parameters() if name.endswith("down_proj")]
+        torch.testing.assert_close(
+            model(**inputs).logits, reference(**inputs).logits, atol=1e-4, rtol=0
+        )
+        if source == folder:
+            model.save_pretrained(tmp_path / "saved")
+    before, after = (read(each)[0] for each in (folder, tmp_path / "saved"))
+    for name in filter(lambda name: ".experts." in name, {*before, *after}):
+        assert torch.equal(before[name].float(), after[name].float()), name
+
+
+def test_experts_whose_norm_is_missing_are_refused(tmp_path):
+    original = write_tiny(tmp_path / "original", "MuseSparkForConditionalGeneration")
+    folder = write_quantized(original, tmp_path / "nvfp4")
+    with edited(folder, folder) as (tensors, _):
+        del tensors[name := "model.language_model.layers.1.mlp.experts.post_expert_norm.weight"]
+    with pytest.raises(NVFP4Error, match=f"lacks {name}"):
+        transformers.MuseSparkForConditionalGeneration.from_pretrained(folder)
 
 
 def test_linears_that_are_tied(check, tmp_path):

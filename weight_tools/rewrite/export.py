@@ -15,7 +15,6 @@ from nvfp4_linear.checkpoint.modelopt import ModelOpt
 from nvfp4_linear.checkpoint.native import Native
 from nvfp4_linear.checkpoint.policy import Role, is_tower
 from nvfp4_linear.checkpoint.scheme import Scheme, Storage
-from nvfp4_linear.checkpoint.settings import model_type
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.format import BLOCK
 from weight_tools.model.settings import unquantized
@@ -23,8 +22,6 @@ from weight_tools.storage.job import Step, Write
 from weight_tools.storage.reader import Listing, Reader, checked_pieces
 
 ROTARY_ORDER = "in Mistral's layout, engines take its rows in another order in compressed-tensors"
-# transformers ties these models' experts, divides them in two, or gives them a norm.
-_ODD_EXPERTS = "diffusion_gemma", "ernie4_5_vl_moe", "muse_spark"
 
 
 def obstacle(target: type[Format], scheme: Scheme, columns: int, role: Role | None) -> str | None:
@@ -43,17 +40,10 @@ def obstacle(target: type[Format], scheme: Scheme, columns: int, role: Role | No
     return None
 
 
-def known_faults(target: type[Format], config: Mapping[str, Any], contents: Contents) -> list[str]:
+def known_faults(target: type[Format], contents: Contents) -> list[str]:
     """Warnings of what an engine that reads this format is known to get wrong."""
     experts = (scheme for layer, scheme in contents.schemes.items() if expert_of(layer))
-    if not any(scheme.storage == Storage.NVFP4 for scheme in experts):
-        return []
-    if model_type(config).startswith(_ODD_EXPERTS):
-        return [
-            "transformers cannot load this model's experts in NVFP4. For transformers, add "
-            "--ignore experts, or use a copy made by `weight_tools convert --format bf16`."
-        ]
-    if target is CompressedTensors:
+    if target is CompressedTensors and any(scheme.storage == Storage.NVFP4 for scheme in experts):
         return [
             "transformers gives wrong output for NVFP4 experts in compressed-tensors; vLLM does "
             "not. For transformers, use the nvfp4_tl format."

@@ -124,15 +124,8 @@ def quantize_checkpoint(
     scales = Scales.foreseen(plan.layers if fp4_activations else [], attentions)
     device = best_device()
     quantizer = Quantizer(original, listing, scales, target, method, device)
-
-    def announce_faults() -> list[str]:
-        faults = known_faults(target, config.json, quantizer.contents(plan))
-        for fault in () if dry_run else faults:
-            note(f"Warning: {fault}")
-        return faults
-
-    quantizer.contents(plan)  # which may refuse
-    faults = [] if budget else announce_faults()
+    contents = quantizer.contents(plan)  # which may refuse
+    faults = [] if budget else _announced(known_faults(target, contents), dry_run)
     recipe, tokens = method, 0
     warnings: list[str] = []
     if budget or (needs_text and not dry_run):
@@ -146,7 +139,7 @@ def quantize_checkpoint(
                 extra = budget.extra_bytes(quantizer.size(plan))
                 kept = most_sensitive(calibrator.harm(), quantizer.savings(plan), extra)
                 plan = make_plan(original, rules, kept)
-                faults = announce_faults()
+                faults = _announced(known_faults(target, quantizer.contents(plan)), dry_run)
                 warnings += [] if kept else [NOTHING_KEPT_WARNING]
             if (fp4_activations or attentions) and not dry_run:
                 scaled = dict.fromkeys(plan.layers if fp4_activations else [])
@@ -188,6 +181,12 @@ def quantize_checkpoint(
         smoothed_layers=len(original.smoothing.columns),
         kv_cache="fp8" if contents.has_kv_scales else None,
     )
+
+
+def _announced(faults: list[str], dry_run: bool) -> list[str]:
+    for fault in () if dry_run else faults:
+        note(f"Warning: {fault}")
+    return faults
 
 
 def _still_in_floats(model: Original, plan: Plan) -> dict[str, str]:

@@ -13,7 +13,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from nvfp4_linear import NVFP4Error
 from nvfp4_linear.checkpoint.base import Description
-from nvfp4_linear.checkpoint.experts import expert_of
+from nvfp4_linear.checkpoint.experts import DOWN, expert_of, find_holders
 from nvfp4_linear.checkpoint.headers import read_specs
 from nvfp4_linear.checkpoint.index import Index
 from nvfp4_linear.checkpoint.layer import Read, misfit
@@ -76,13 +76,13 @@ class Contents:
 
             yield lambda name, _=None: self.index.read(read_stored, name)
 
-    def fused_name(self, mixture: str) -> str | None:
+    def holders(self, mixture: str) -> dict[str, range]:
         """Where the model keeps these experts, if it holds them in 3-D tensors."""
-        # Step's models have names only for the stacks of their release.
-        stacks = f"{mixture}.down_proj", f"{mixture.removesuffix('.experts')}.down_proj.weight"
-        names = (name for name in map(self._renamed, stacks) if name in self._expected)
-        name = next((name for name in names if name.endswith(".down_proj")), None)
-        return name and name.removesuffix(".down_proj")
+        holders = find_holders(mixture, self._expected, self.renamed)
+        count = sum(map(len, holders.values()))
+        if holders and any(f"{mixture}.{count}.{n}" in self.index.layers for n in (DOWN, "w2")):
+            raise NVFP4Error(f"{mixture} has more experts than the {count} in config.json.")
+        return holders
 
     def module_name(self, layer: str) -> str | None:
         """Where the model keeps a quantized layer, or None if it has no module for it."""
@@ -103,13 +103,13 @@ class Contents:
         )
         return next((n for n in (name, f"{layer}.weight") if n in self._expected), None), pattern
 
-    def _renamed(self, name: str) -> str:
+    def renamed(self, name: str) -> str:
         return rename_source_key(name, self._renamings, [], self._prefix, self._expected)[0]
 
     def _has_block_of(self, layer: str) -> bool:
         """Whether `layer` is a single expert's, in a mixture that the model has in another form."""
         if not expert_of(layer):
             return False
-        block = self._renamed(layer).partition(".experts.")[0]
+        block = self.renamed(layer).partition(".experts.")[0]
         starts = block, f"{self._prefix}.{block}", block.removeprefix(f"{self._prefix}.")
         return any(name.startswith(tuple(f"{s}." for s in starts)) for name in self._expected)

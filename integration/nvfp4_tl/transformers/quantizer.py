@@ -24,9 +24,9 @@ from nvfp4_linear.messages import listed
 from nvfp4_linear.precision import settle
 from nvfp4_tl.completeness import lacking, missing_tensors
 from nvfp4_tl.transformers.contents import Contents
-from nvfp4_tl.transformers.experts import LoadingExperts
+from nvfp4_tl.transformers.experts import LoadingExperts, renumbered
 from nvfp4_tl.transformers.layers import Loading
-from nvfp4_tl.transformers.widening import RESHAPED, Dequantizing, hold_codes, is_tied, needs_floats
+from nvfp4_tl.transformers.widening import RESHAPED, Dequantizing, hold_codes, needs_floats, untie
 
 logger = logging.getLogger("nvfp4_linear")
 
@@ -75,18 +75,8 @@ class NVFP4Quantizer(HfQuantizer):
         missing = missing_tensors(index, model) if is_whole_model else None
 
         unused = {re.escape(f".{name.rpartition('.')[2]}") + "$" for name in _optional(index)}
-        fused: dict[str, str] = {}
-        for mixture, leaves in contents.mixtures().items():
-            if name := contents.fused_name(mixture):
-                if is_tied(model, f"{name}.down_proj"):
-                    raise NVFP4Error(
-                        f"{mixture} is quantized, but this model ties it to other experts. Load a "
-                        "copy made by `weight_tools convert --format bf16`."
-                    )
-                experts = LoadingExperts(mixture, leaves, model.get_submodule(name), contents)
-                model.set_submodule(name, experts)
-                fused[mixture] = name
-                unused |= {re.escape(f"{spelling}.") for spelling in (mixture, name)}
+        fused = self._hold_experts(model)
+        unused |= {re.escape(f"{name}.") for name in (*fused, *fused.values(), *self._dealt)}
 
         def module_name(layer: str) -> str | None:
             if (expert := expert_of(layer)) and expert.mixture in fused:
@@ -126,6 +116,23 @@ class NVFP4Quantizer(HfQuantizer):
             model._keys_to_ignore_on_load_unexpected or ()
         )
 
+    def _hold_experts(self, model: PreTrainedModel) -> dict[str, str]:
+        """Put stand-ins where the model stacks experts. Gives its name for each such mixture."""
+        contents, fused = self.contents, {}
+        self._twins: dict[str, str] = {}  # from a module that is tied to experts, to those
+        self._dealt: dict[str, tuple[str, int]] = {}  # each share's mixture, and its first number
+        for mixture, leaves in contents.mixtures().items():
+            holders = contents.holders(mixture)
+            for name, share in holders.items():
+                held = LoadingExperts(mixture, share, leaves, model.get_submodule(name), contents)
+                self._twins |= dict.fromkeys(twins := untie(model, name), name)
+                for each in name, *twins:
+                    model.set_submodule(each, held)
+                fused[mixture] = name if len(holders) == 1 else contents.renamed(mixture)
+                if len(holders) > 1:
+                    self._dealt[name] = fused[mixture], share.start
+        return fused
+
     def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
         if not self.contents.reshaped:
             return conversions
@@ -138,11 +145,14 @@ class NVFP4Quantizer(HfQuantizer):
         activations = settle(given, index.activations)
         names = [n for n, m in model.named_modules() if isinstance(m, Loading | LoadingExperts)]
         for name in names:  # by name, so that each layer's stored tensors are freed in turn
+            name = self._twins.get(name, name)
             loading = model.get_submodule(name)
             if isinstance(loading, LoadingExperts):
                 model.set_submodule(name, loading.finish(self.contents, activations))
             else:
                 model.set_submodule(name, loading.finish(activations))
+        for twin, name in self._twins.items():
+            model.set_submodule(twin, model.get_submodule(name))
         with self.contents.reading() as read, torch.no_grad():
             for name, layer in self._widened.items():
                 weight = model.get_parameter(f"{name}.weight")  # a head may be tied to it
@@ -158,7 +168,12 @@ class NVFP4Quantizer(HfQuantizer):
         self, model: PreTrainedModel
     ) -> tuple[dict[str, Tensor], dict[str, str]]:
         """With the scales that only vLLM uses, so that saving loses nothing."""
-        return model.state_dict() | self._optional_scales, {}
+        twins = tuple(f"{twin}." for twin in self._twins)
+        state = {key: x for key, x in model.state_dict().items() if not key.startswith(twins)}
+        for name, place in self._dealt.items():
+            for key in model.get_submodule(name).state_dict():
+                state[renumbered(key, *place)] = state.pop(f"{name}.{key}")
+        return state | self._optional_scales, {}
 
 
 def _as_saved(index: Index) -> dict[str, Any]:

@@ -15,19 +15,24 @@ from nvfp4_tl.transformers.contents import Contents
 RESHAPED = "transformers merges or splits the weight as it loads"
 
 
-def is_tied(model: PreTrainedModel, parameter: str) -> bool:
-    return any(parameter in pair for pair in model.all_tied_weights_keys.items())
-
-
 def needs_floats(model: PreTrainedModel, name: str) -> str | None:
     """Why an NVFP4Linear cannot take the place of this module, if it is an nn.Linear."""
     if not isinstance(module := model.get_submodule(name), nn.Linear):
         return None
-    if is_tied(model, f"{name}.weight"):
+    if any(f"{name}.weight" in pair for pair in model.all_tied_weights_keys.items()):
         return "the weight is tied to another layer"
     if takes_weight_type(model, name):
         return "the model computes in the weight's type"
     return NVFP4Linear.objection(module)
+
+
+def untie(model: PreTrainedModel, name: str) -> list[str]:
+    """The modules that share the parameters of this one, which transformers then leaves alone."""
+    tied = model.all_tied_weights_keys
+    copies = [copy for copy, source in tied.items() if source.rpartition(".")[0] == name]
+    for copy in copies:
+        del tied[copy]
+    return sorted({copy.rpartition(".")[0] for copy in copies})
 
 
 def hold_codes(name: str, module: nn.Module, contents: Contents) -> Spec:

@@ -96,16 +96,6 @@ def test_experts_are_stacked_again_under_the_names_that_transformers_loads(
         assert is_near(back.get_parameter(name).float(), parameter.float()), name
 
 
-def test_experts_that_transformers_cannot_load_are_announced_before_the_work(run, work):
-    result = run("quantize", write_tiny(work / "tiny", "MuseSparkForConditionalGeneration"))
-    assert result.status == 0
-    assert result.stderr.partition("Warning: ")[2].startswith("transformers cannot load")
-    assert (
-        "transformers cannot load"
-        not in run("quantize", "tiny", "--ignore", "experts", "--dry-run", "-o", "other").stdout
-    )
-
-
 def test_experts_that_llm_compressor_renamed_get_their_names_back(quantize, convert, run, work):
     save("mixtral", work / "tiny")
     quantize("tiny", "--format", "compressed-tensors", "-o", "theirs")
