@@ -52,9 +52,16 @@ class BlockQuantizer:
     def layers(self) -> list[str]:
         return list(self._linears)
 
-    def run(self, original: Sequence[Feed], quantized: Sequence[Feed]) -> dict[str, NVFP4Weight]:
-        """The weights, on the CPU. Also takes the batches of both models through the block."""
-        sites = find_sites(self._block, self._linears, original[0].input(), original[0].output)
+    def run(
+        self, original: Sequence[Feed], quantized: Sequence[Feed], corrects_drift: bool = True
+    ) -> dict[str, NVFP4Weight]:
+        """The weights, on the CPU. Also takes the batches of both models through the block.
+
+        Correcting drift holds the original input of every site, too much for a whole decoder.
+        """
+        sites = [Site([layer]) for layer in self._linears]
+        if corrects_drift:
+            sites = find_sites(self._block, self._linears, original[0].input(), original[0].output)
         points = {site.point for site in sites if site.point} | {OUTPUT}
         aims = [
             {point: x.cpu() for point, x in self._observe(feed.advance, points).items()}

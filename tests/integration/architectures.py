@@ -81,7 +81,8 @@ _CHANGES = {
     "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/7"}
     | {"spatial_target_layers": [0, 1, 2, 3]},
     "granitemoehybrid": {"mamba_n_heads": 4, "mamba_d_head": 64, "layer_types": _HYBRID},
-    "hrm_text": {"num_layers_per_stack": 2, "H_cycles": 1, "L_cycles": 2, "L_bp_cycles": [1]},
+    "hrm_text": {"num_layers_per_stack": 2, "H_cycles": 1, "L_cycles": 2, "L_bp_cycles": [1]}
+    | {"num_hidden_layers": 6},
     "inkling_vision": {"patch_size": 4},
     "kolibri1_1": {"index_num_heads": 1, "index_layers": [3], "kv_source_layers": [0, 1, 2, 3]}
     | {"layer_types": ["sliding_attention"] * 3 + ["indexed_attention"]},

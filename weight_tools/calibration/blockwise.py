@@ -3,6 +3,9 @@
 The model's own `forward` runs twice for each batch, with stand-ins for the blocks: once to learn
 what it would pass to each of them, and once to turn the last block's output into logits. In
 between, the caller takes all the text through one block after another.
+
+Blocks that a text skips are left out. A decoder that repeats its blocks, or computes between them,
+is run whole, as a single block.
 """
 
 from collections import Counter
@@ -13,12 +16,14 @@ from functools import partial
 from typing import Any
 
 import torch
+from rich.filesize import decimal
 from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from nvfp4_linear.calibration.hooks import StopForward
 from nvfp4_linear.checkpoint.settings import setting
-from nvfp4_linear.errors import NVFP4Error
 from weight_tools.calibration.skeleton import blaming_the_config, build_skeleton, cannot_run
+from weight_tools.gpu.device import free_bytes
 from weight_tools.model.weights import Weights
 from weight_tools.terminal import Advance, progress
 
@@ -32,11 +37,19 @@ class Model:
     def __init__(self, weights: Weights, device: str) -> None:
         skeleton = build_skeleton(weights, device)
         self.weights, self.device, self.module = skeleton.weights, device, skeleton.module
-        self.has_head = skeleton.has_head
-        self.blocks: nn.ModuleList = self.module.get_submodule(skeleton.blocks_path)
-        self._sources, self._blocks_path = skeleton.sources, skeleton.blocks_path
-        self._outside = [n for n in self._sources if not n.startswith(f"{self._blocks_path}.")]
+        self.has_head, self.is_one_block = skeleton.has_head, False
+        self._sources, self._table = skeleton.sources, skeleton.table_path
+        path = skeleton.blocks_path
+        self.use_blocks([f"{path}.{at}" for at in range(len(self.module.get_submodule(path)))])
+        self._outside = [name for name in self._sources if not name.startswith(f"{path}.")]
         self._load(self._outside)
+
+    @property
+    def language_model(self) -> Any:
+        """The module that takes text alone: a wrapper may insist on an image."""
+        inner = getattr(self.module, "language_model", None)
+        is_wrapped = self.module.main_input_name != "input_ids" and hasattr(inner, "generate")
+        return inner if is_wrapped else self.module
 
     @property
     def vocabulary(self) -> int:
@@ -52,7 +65,21 @@ class Model:
         return setting(self.weights.config, "max_position_embeddings", "n_positions")
 
     def block_name(self, block: int) -> str:
-        return f"{self._blocks_path}.{block}"
+        return self._paths[block]
+
+    def use_blocks(self, paths: list[str]) -> None:
+        self._paths, self.blocks = paths, nn.ModuleList(map(self.module.get_submodule, paths))
+
+    def use_one_block(self) -> None:
+        """Make it the whole decoder, less the embeddings."""
+        self.is_one_block, decoder = True, self._table.rpartition(".")[0]
+        self.use_blocks([decoder])
+        inside = set(self._inside(0))
+        self._outside = [name for name in self._sources if name not in inside]
+        size = sum(self._get(name).numel() for name in inside) * torch.float32.itemsize
+        if size > (free := free_bytes(self.device)):
+            room = f"{decimal(size)} on the {self.device} device, where {decimal(free)} is free"
+            raise cannot_run(self.weights, f"its blocks cannot run one by one, and all need {room}")
 
     def linears(self, block: int) -> dict[str, nn.Linear]:
         """A block's layers that can be quantized, by their stored names."""
@@ -104,10 +131,15 @@ class Model:
 
     def logits(self, tokens: Tensor, stand_in: Callable[..., Any]) -> Tensor:
         """Run the model, with `stand_in(block number, *args, **kwargs)` in each block's place."""
+
+        def as_decoder(input_ids: Tensor, **_: Any) -> BaseModelOutputWithPast:
+            hidden = self.module.get_submodule(self._table)(input_ids)
+            return BaseModelOutputWithPast(stand_in(0, hidden))
+
         try:
             for number, block in enumerate(self.blocks):
-                block.forward = partial(stand_in, number)
-            return self.module(input_ids=tokens.to(self.device), use_cache=False).logits
+                block.forward = as_decoder if self.is_one_block else partial(stand_in, number)
+            return self.language_model(input_ids=tokens.to(self.device), use_cache=False).logits
         finally:
             for block in self.blocks:
                 del block.forward
@@ -115,10 +147,13 @@ class Model:
     def run_block(self, number: int, /, *args: Any, **kwargs: Any) -> Any:
         """The block's own `forward`, even while it has a stand-in."""
         block = self.blocks[number]
+        if self.is_one_block:
+            return type(block).forward(block, inputs_embeds=args[0], use_cache=False)[0]
         return type(block).forward(block, *args, **kwargs)
 
     def _inside(self, block: int) -> list[str]:
-        return [name for name in self._sources if name.startswith(f"{self.block_name(block)}.")]
+        start, table = f"{self.block_name(block)}.", f"{self._table}."
+        return [n for n in self._sources if n.startswith(start) and not n.startswith(table)]
 
     def _load(self, names: Iterable[str], dtype: torch.dtype = torch.float32) -> None:
         read: dict[str, Tensor] = {}  # tied tensors are held once
@@ -152,28 +187,20 @@ class Batch:
 
 
 class Streamer:
-    """Making one reads every weight, and proves that this model can be run block by block."""
+    """Making one reads every weight, and proves that the model's blocks give its logits."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self._extras: list[tuple | None] = []  # what each block returns beside its hidden states
-        # For each block, which of those the next is given, by the argument's place or name.
-        self._links: list[dict[int | str, int]] = []
-        tokens = torch.arange(PROBE_TOKENS).unsqueeze(0)
-        checking = progress("Checking the model", 2 * len(model.blocks), "block")
-        with blaming_the_config(model.weights), checking as advance:
-            expected = model.logits(tokens, partial(self._probe, advance))
-            if len(self._extras) != len(model.blocks):
-                raise self._out_of_order()
-            if not expected.isfinite().all():
-                raise cannot_run(model.weights, "its logits are not finite")
-            [batch] = self.start(tokens)
-            for block in range(len(model.blocks)):
-                with model.loaded(block):
-                    self.advance(block, [batch])
-                advance(1, model.block_name(block))
-        if (self.logits(batch) - expected).norm() > 1e-4 * expected.norm():
-            raise cannot_run(model.weights, "it computes something between its blocks")
+        tokens = torch.arange(PROBE_TOKENS, device=model.device).unsqueeze(0)
+        with blaming_the_config(model.weights):
+            with suppress(StopForward):  # the blocks do not run in order
+                if self._streams(tokens):
+                    return
+            model.use_one_block()
+            with model.loaded(0):
+                expected = model.language_model(input_ids=tokens, use_cache=False).logits
+            if not self._streams(tokens, expected):
+                raise cannot_run(model.weights, "its decoder needs more than the embeddings")
 
     def start(self, windows: Tensor) -> list[Batch]:
         """`windows` of tokens, brought as far as the first block."""
@@ -221,24 +248,44 @@ class Streamer:
             self.model.logits(tokens, record)
         return batch
 
+    def _streams(self, tokens: Tensor, expected: Tensor | None = None) -> bool:
+        """Whether one block after another gives the model's logits. Drops those that it skips."""
+        model, self._ran = self.model, list[int]()
+        self._extras: list[tuple | None] = []  # what each block returns beside its hidden states
+        # For each block, which of those the next is given, by the argument's place or name.
+        self._links: list[dict[int | str, int]] = []
+        with progress("Checking the model", 2 * len(model.blocks), "block") as advance:
+            probed = model.logits(tokens, partial(self._probe, advance))
+            if not probed.isfinite().all():
+                raise cannot_run(model.weights, "its logits are not finite")
+            if not self._ran:
+                return False
+            advance(2 * (len(model.blocks) - len(self._ran)))
+            model.use_blocks(list(map(model.block_name, self._ran)))
+            [batch] = self.start(tokens)
+            for block in range(len(model.blocks)):
+                with model.loaded(block):
+                    self.advance(block, [batch])
+                advance(1, model.block_name(block))
+        expected = probed if expected is None else expected
+        return bool((self.logits(batch) - expected).norm() <= 1e-4 * expected.norm())
+
     def _probe(
         self, advance: Advance, block: int, /, hidden_states: Tensor, *args: Any, **kwargs: Any
     ) -> Any:
-        if block != len(self._extras):
-            raise self._out_of_order()
+        if self._ran and block <= self._ran[-1]:
+            raise StopForward
         arguments: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
-        for at, extra in enumerate(self._extras[-1] or ()) if block else ():
+        for at, extra in enumerate(self._extras[-1] or ()) if self._ran else ():
             if isinstance(extra, Tensor):
                 self._links[-1] |= {key: at for key, value in arguments if value is extra}
         with self.model.loaded(block):
             output = self.model.run_block(block, hidden_states, *args, **kwargs)
         self._extras.append(None if isinstance(output, Tensor) else tuple(output[1:]))
         self._links.append({})
+        self._ran.append(block)
         advance(1, self.model.block_name(block))
         return output
-
-    def _out_of_order(self) -> NVFP4Error:
-        return cannot_run(self.model.weights, "its blocks do not run once each, in order")
 
     def _as_output(self, block: int, hidden: Tensor) -> Any:
         extras = self._extras[block]

@@ -51,7 +51,7 @@ class BlockSequence:
                     for batches in (self._original, self._quantized)
                 )
                 if number == self._block_of[layer]:
-                    self._ready = block.run(original, quantized)
+                    self._ready = block.run(original, quantized, not model.is_one_block)
                 else:
                     block.replay(original, quantized, self._written(block.layers))
             self._next += 1

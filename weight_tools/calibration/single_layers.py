@@ -13,10 +13,12 @@ _GATE = ("gate_proj", "w1")
 
 
 class MergedLinears(nn.ModuleList):
-    """Stands in for a linear whose rows are those of several."""
+    """Stands in for a linear whose rows are those of several, or some of those of one."""
+
+    rows = slice(None)
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.cat([layer(x) for layer in self], dim=-1)
+        return torch.cat([layer(x) for layer in self], dim=-1)[..., self.rows]
 
 
 class SingleExperts(nn.Module):

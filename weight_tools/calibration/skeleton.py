@@ -35,6 +35,7 @@ _TOWER_TOKENS = re.compile(r"\bembed_(vision|audio)\.")  # Gemma 3n runs these o
 class Skeleton:
     module: Any  # a PreTrainedModel, with its parameters on the meta device
     weights: Weights  # with the tensors that transformers makes from stored ones
+    table_path: str  # of the tokens' embeddings
     blocks_path: str  # of the list of decoder blocks
     sources: dict[str, str]  # the stored name of each tensor that text passes through
     has_head: bool  # if not, the embeddings stand in for one
@@ -94,7 +95,7 @@ def build_skeleton(weights: Weights, device: str) -> Skeleton:
         if name not in needed:  # a model takes its first parameter's device for its own
             torch.utils.swap_tensors(parameter, nn.Parameter(torch.empty(0, device=device), False))
     blocks = _blocks_path(model, weights, table.rpartition(".")[0])
-    return Skeleton(model, weights, blocks, {n: sources[n] for n in needed}, not lacks_head)
+    return Skeleton(model, weights, table, blocks, {n: sources[n] for n in needed}, not lacks_head)
 
 
 def _language_model(weights: Weights) -> Any:
@@ -111,6 +112,8 @@ def _language_model(weights: Weights) -> Any:
         raise cannot_run(weights, str(reason)) from None
     if not model.can_generate() or getattr(model.config, "is_encoder_decoder", False):
         raise cannot_run(weights, f"{type(model).__name__} is not a decoder-only language model")
+    if hasattr(model.config, "canvas_length"):
+        raise cannot_run(weights, "it denoises a canvas, and does not predict each next token")
     return model
 
 
@@ -125,6 +128,7 @@ def _use_linears(model: Any, weights: Weights, sources: dict[str, str]) -> None:
     modules = dict(model.named_modules())
     mixtures: dict[str, dict[int, dict[str, nn.Linear]]] = defaultdict(lambda: defaultdict(dict))
     merged: dict[str, MergedLinears] = defaultdict(MergedLinears)
+    split: dict[str, tuple[nn.Linear, int]] = {}  # each such layer, and the rows given out so far
     for name, stored in sources.items():
         path, layer = name.removesuffix(".weight"), stored.removesuffix(".weight")
         if layer not in weights.linears:
@@ -137,6 +141,10 @@ def _use_linears(model: Any, weights: Weights, sources: dict[str, str]) -> None:
             mixture, number, leaf = path.rsplit(".", 2)
             mixtures[mixture][int(number)][leaf] = linear
         elif isinstance(modules.get(parent := path.rpartition(".")[0]), nn.Linear):
+            if (share := modules[parent].out_features) < rows:
+                linear, start = split.get(layer, (linear, 0))
+                merged[parent].rows = slice(start, start + share)
+                split[layer] = linear, start + share
             model.set_submodule(parent, merged[parent].append(linear))
 
     for path in mixtures.keys() & modules.keys():

@@ -3,19 +3,21 @@
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    Chunk,
     Concatenate,
     WeightConverter,
     WeightRenaming,
     rename_source_key,
 )
 
-from nvfp4_linear.checkpoint.experts import expert_of
+from nvfp4_linear.checkpoint.experts import expert_of, find_holders
 from nvfp4_linear.checkpoint.names import layer_name
 from nvfp4_linear.checkpoint.policy import is_tower
 from weight_tools.model.weights import Weights
@@ -30,10 +32,10 @@ class _Conversion:
     target: str  # the first of the tensors that it makes
     parts: dict[str, str] = field(default_factory=dict)  # the pattern that each stored one matches
 
-    @property
-    def joins_rows(self) -> bool:
+    def only(self, kind: type[Chunk | Concatenate]) -> bool:
+        """Whether all that it does is to split, or to join, rows."""
         first, *rest = self.converter.operations
-        return type(first) is Concatenate and first.dim == 0 and not rest
+        return type(first) is kind and vars(first)["dim"] == 0 and not rest
 
     def in_order(self) -> list[str]:
         return sorted(self.parts, key=lambda n: self.converter.source_patterns.index(self.parts[n]))
@@ -49,18 +51,24 @@ class _Conversion:
 def find_sources(model: Any, weights: Weights) -> tuple[dict[str, str], Weights]:
     """By the model's names; and `weights`, with the tensors that transformers makes as it loads.
 
-    Experts stay single, and so do linears that it would merge: they are numbered, under its name.
+    Experts stay single. Linears that it would merge or split stay as they are stored: they are
+    numbered, under its names.
     """
     sources, conversions = _route(model, weights)
     shapes, makers = dict(weights.shapes), {}
     for target, conversion in conversions.items():
-        if conversion.joins_rows and weights.linears.issuperset(map(layer_name, conversion.parts)):
+        layers = list(map(layer_name, conversion.parts))
+        are_linears = weights.linears.issuperset(layers)
+        if are_linears and conversion.only(Concatenate):
             parts = enumerate(conversion.in_order())
             sources |= {f"{layer_name(target)}.{at}.weight": stored for at, stored in parts}
             continue
         for name, blank in conversion.run(lambda n: torch.empty(shapes[n], device="meta")).items():
-            sources[name.removeprefix(_CONVERTED)] = name
-            shapes[name], makers[name] = tuple(blank.shape), conversion
+            own = name.removeprefix(_CONVERTED)
+            if are_linears and conversion.only(Chunk) and f"{layers[0]}.bias" not in shapes:
+                sources[f"{layer_name(own)}.0.weight"] = f"{layers[0]}.weight"
+            else:
+                sources[own], shapes[name], makers[name] = name, tuple(blank.shape), conversion
 
     def read(name: str) -> Tensor:
         return makers[name].run(weights.read)[name] if name in makers else weights.read(name)
@@ -77,17 +85,15 @@ def _route(model: Any, weights: Weights) -> tuple[dict[str, str], dict[str, _Con
     def renamed(stored: str, converters: list[WeightConverter]) -> tuple[str, str | None]:
         return rename_source_key(stored, renamings, converters, model.base_model_prefix, state)
 
+    holders = cache(lambda mixture: find_holders(mixture, state, lambda n: renamed(n, [])[0]))
     sources: dict[str, str] = {}
     conversions: dict[str, _Conversion] = {}
     for stored in weights.shapes:
-        if expert := expert_of(stored.rpartition(".")[0]):
-            # The model may have a name only for a stack, as Step's do, or lack the files' prefix.
-            stacks = ".experts.down_proj", ".down_proj.weight"
-            found = (renamed(expert.mixture.removesuffix(".experts") + s, [])[0] for s in stacks)
-            if stack := next((n for n in found if n in state and n.endswith("down_proj")), None):
-                name = stack.removesuffix(".down_proj") + stored.removeprefix(expert.mixture)
-                sources[name] = stored
-                continue
+        layer, _, kind = stored.rpartition(".")
+        if (expert := expert_of(layer)) and (held := holders(expert.mixture)):
+            *_, holder = (name for name in held if held[name].start <= expert.number)
+            sources[f"{holder}.{expert.number - held[holder].start}.{expert.leaf}.{kind}"] = stored
+            continue
         name, pattern = renamed(stored, [] if expert else converters)
         if pattern is None or (stored in state and name not in state):
             sources[stored if stored in state and name not in state else name] = stored

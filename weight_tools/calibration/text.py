@@ -152,9 +152,10 @@ def _continue(model: Model, prompts: Tensor, length: int, advance: Advance) -> T
         return scores
 
     prompts = prompts.to(model.device)
-    model.module.generation_config = GenerationConfig(do_sample=True, top_k=0, use_cache=True)
+    writer = model.language_model
+    writer.generation_config = GenerationConfig(do_sample=True, top_k=0, use_cache=True)
     with blaming_the_config(model.weights):  # the KV cache depends on more of it
-        written = model.module.generate(
+        written = writer.generate(
             input_ids=prompts,
             attention_mask=torch.ones_like(prompts),
             max_new_tokens=length - prompts.shape[1],

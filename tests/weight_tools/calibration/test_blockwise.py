@@ -7,11 +7,13 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 from nvfp4_linear.errors import NVFP4Error
 from tests.integration import architectures
 from tests.weight_tools.support import read_tensors
 from tests.weight_tools.tiny import CONTEXT, FAMILIES, open_model, reference_logits, write_tiny
+from weight_tools.calibration import blockwise
 from weight_tools.calibration.blockwise import Streamer
 from weight_tools.model.architecture import empty_model
 
@@ -21,16 +23,20 @@ def change_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def holds_linears(module):
+    linears = (each for each in module.modules() if isinstance(each, torch.nn.Linear))
+    return any(each.weight.numel() and not each.weight.is_meta for each in linears)
+
+
 def streamed_logits(folder, tokens, device="cpu"):
     """Also checks that no more than one block is held."""
     streamer = Streamer(model := open_model(folder, device))
     batches = streamer.start(tokens)
     for number, block in enumerate(model.blocks):
         with model.loaded(number):
-            others = (each for each in model.blocks if each is not block)
-            assert all(p.is_meta for each in others for p in each.parameters())
+            assert [each for each in model.blocks if holds_linears(each)] == [block]
             streamer.advance(number, batches)
-        assert all(p.is_meta for p in block.parameters())
+    assert not holds_linears(model.blocks)
     return torch.cat([streamer.logits(batch) for batch in batches]).cpu()
 
 
@@ -53,6 +59,10 @@ def test_logits_equal_those_of_transformers(tmp_path, family, device):
         "HYV4ForCausalLM",  # and by name
         "Idefics3ForConditionalGeneration",  # takes its tower's device for its own
         "GraniteSpeechForConditionalGeneration",  # a tower with more weights than the decoder
+        "Ernie4_5_VLMoeForConditionalGeneration",  # experts that are dealt out to two modules
+        "MllamaForConditionalGeneration",  # blocks that a text skips
+        "DoryForCausalLM",  # blocks that run again
+        "HrmTextForCausalLM",  # in two stacks, with linears that are split as they load
         pytest.param(  # runs a part of its towers on text
             "Gemma3nForConditionalGeneration",
             marks=pytest.mark.skipif(not find_spec("timm"), reason="needs timm"),
@@ -117,11 +127,22 @@ def test_a_missing_tensor_is_refused(tmp_path, family, name, message):
         open_model(tmp_path)
 
 
-def test_work_between_the_blocks_is_noticed(tmp_path):
-    model = open_model(write_tiny(tmp_path))
-    model.blocks[1].register_forward_pre_hook(lambda _, args: (2 * args[0], *args[1:]))
-    with pytest.raises(NVFP4Error, match="computes something between its blocks"):
-        Streamer(model)
+def test_a_decoder_that_works_between_its_blocks_runs_whole(tmp_path, monkeypatch):
+    folder, tokens = write_tiny(tmp_path), torch.randint(64, (2, 16))
+    plain, call = reference_logits(folder, tokens), LlamaDecoderLayer.__call__
+    monkeypatch.setattr(LlamaDecoderLayer, "__call__", lambda b, x, **k: call(b, 2 * x, **k))
+    expected = reference_logits(folder, tokens)
+    assert not torch.allclose(expected, plain, atol=0.01)
+    torch.testing.assert_close(streamed_logits(folder, tokens), expected, atol=1e-4, rtol=1e-4)
+
+    monkeypatch.setattr(blockwise, "free_bytes", lambda _: 1000)
+    with pytest.raises(NVFP4Error, match=r"cannot run one by one.* 1\.0 kB is free"):
+        Streamer(open_model(folder))
+
+
+def test_a_diffusion_model_is_refused(tmp_path):
+    with pytest.raises(NVFP4Error, match="denoises a canvas"):
+        open_model(architectures.write_tiny(tmp_path, "DiffusionGemmaForBlockDiffusion"))
 
 
 def test_a_config_with_an_infinity_in_it_opens(tmp_path):
