@@ -57,7 +57,7 @@ _ADAPTER = re.compile(r"(^|\.)(lora_[AB]|modules_to_save)\.")  # as PEFT names w
 _LINEAR_NAMES = (
     # attention
     "q_proj k_proj v_proj o_proj g_proj qkv_proj out_proj query key value query_key_value dense "
-    "wq wk wv wo wqkv Wqkv Wo W_pack q k v o q_lin k_lin v_lin out_lin att_proj attn_out "
+    "wq wk wv wo wqkv Wqkv Wo W_pack q k v o q_lin k_lin v_lin out_lin att_proj attn_out kv_proj "
     # latent attention, linear attention and state-space mixers
     "q_a_proj q_b_proj kv_a_proj_with_mqa kv_b_proj in_proj in_proj_qkv in_proj_qkvz in_proj_z "
     # feed-forward
