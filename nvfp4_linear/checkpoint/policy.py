@@ -37,7 +37,8 @@ class Role(StrEnum):
 # GPT-2 and its kin hold these as [in, out]. A few families kept the names for true linears.
 CONV1D_NAMES = frozenset({"c_attn", "q_attn", "c_proj", "c_fc"})
 _HEADS = frozenset({"lm_head", "embed_out", "output_layer", "score", "classifier"})
-_ROUTERS = frozenset({"router", "shared_expert_gate", "indexer"})  # an indexer routes attention
+# An indexer routes attention.
+_ROUTERS = frozenset({"router", "shared_expert_gate", "text_experts_gate", "indexer"})
 _ROUTER_PARENTS = frozenset({"mlp", "moe", "block_sparse_moe", "feed_forward", "ffn", "mixer"})
 _TOWER = re.compile(
     r"vision|visual|image|video|audio|speech|vqmodel|projector|connector|merger|resampler|qformer"

@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 from nvfp4_linear import NVFP4Error
 from tests.integration import engine
+from tests.integration.architectures import write_tiny
 from tests.integration.checkpoints import (
     assert_matches_model,
     dequantized_model,
@@ -21,8 +22,10 @@ from tests.integration.checkpoints import (
 )
 from tests.integration.engine import FLAG
 from tests.nvfp4_linear.checkpoint.layouts import encode
+from weight_tools.model.checkpoint import Checkpoint
 from weight_tools.model.faults import verify_checkpoint
 from weight_tools.rewrite.from_nvfp4 import convert_checkpoint
+from weight_tools.storage.source import Source
 
 MISTRAL_NAMES = {
     "model.embed_tokens": "tok_embeddings",
@@ -119,6 +122,21 @@ def test_fp8_of_each_kind_reaches_vllms_methods_under_quant_method_fp8(run, tmp_
     ]:
         assert torch.equal(held[f"{layer}.weight"], tensors[f"{layer}.weight"].view(torch.uint8))
         assert torch.equal(held[f"{layer}.{loaded}"].float(), tensors[f"{layer}.{stored}"].float())
+
+
+def schemes_of_mixtures(folder, names):
+    from nvfp4_tl.vllm.layers import Layers
+
+    layers = Layers(Checkpoint.open(Source.find(str(folder))).index)
+    found = [(layers.mixture(n, "gate_proj", 4).scheme, layers.claim([f"{n}_gate"])) for n in names]
+    return [(str(experts), str(router)) for experts, router in found]
+
+
+def test_experts_that_vllm_deals_out_to_two_layers_are_nvfp4_in_both(run, tmp_path):
+    original = write_tiny(tmp_path / "ernie", "Ernie4_5_VLMoeForConditionalGeneration")
+    names = "model.layers.1.mlp.text_experts", "model.layers.1.mlp.vision_experts"
+    found = run(schemes_of_mixtures, write_quantized(original, tmp_path / "nvfp4"), names).value
+    assert found == [("NVFP4 W4A16", "unquantized")] * 2
 
 
 def schemes_at_load(groups):

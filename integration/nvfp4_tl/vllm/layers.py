@@ -132,6 +132,10 @@ class Layers:
     def mixture(self, prefix: str, first_leaf: str, count: int) -> Mixture:
         """The `count` experts that vLLM calls `prefix`. `first_leaf` is its name for a gate."""
         if (name := self._mixtures.nearest(prefix)) is None:
+            # ERNIE 4.5 VL deals one mixture out to `text_experts` and `vision_experts`.
+            whole = self._mixtures.nearest(re.sub(r"\w+_experts$", "experts", prefix))
+            if whole and self.index.is_nvfp4:
+                return Mixture(prefix, self.claim(self._experts[whole]))
             has_none = self.index.specs and self.index.is_nvfp4
             has_none = has_none and not any(map(expert_of, self.index.layers))
             return Mixture(
