@@ -58,6 +58,7 @@ _CHANGES = {
     "muse_glimmer": {"out_hidden_size": 4 * HIDDEN},
     "deepseek_v2": {"num_experts_per_tok": 2, "n_group": 1, "topk_group": 1},
     "diffusion_gemma_text": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},
+    "deepseek_v4": {"head_dim": 512},
     "dory": {"n_input_layers": 2, "n_recurrent_layers": 2, "n_output_layers": 2}
     | {"num_hidden_layers": 6, "layer_types": ["full_attention", "mlp"] * 3},
     "dots3_note_text": {"per_layer_config": {}, "layer_types": ["indexed_attention"] * 4},
@@ -91,7 +92,9 @@ _CHANGES = {
     "mamba2": {"num_heads": 4},
     "mimo_v2_flash": {"num_key_value_heads": 1, "head_dim": 192},
     "molmo2_adapter": {"vision_feature_layer": [3, 2]},
+    "muse_spark": {"out_hidden_size": 4 * HIDDEN},
     "muse_spark_audio": {"hidden_sizes": [16] * 4},
+    "phimoe": {"attention_bias": True, "lm_head_bias": True},
     "nemotron": {"num_key_value_heads": 2},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 250},
     "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 64}

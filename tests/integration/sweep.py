@@ -24,6 +24,7 @@ from tests.integration import engine
 from tests.integration.architectures import served_architectures, write_tiny
 from tests.integration.checkpoints import PROMPT, TOLERANCE, dequantized_model
 from tests.integration.processes import Runner, shim_environment
+from tests.integration.release_files import as_released
 from tests.weight_tools.tiny import open_model, write_prose, write_tokenizer
 from weight_tools.calibration.kl import TEXT_SEED, evaluate_checkpoint
 from weight_tools.calibration.text import text_windows
@@ -115,12 +116,12 @@ class Trial:
         return next(((IN_PART, each) for each in report.warnings if "search" in each), None)
 
     def vllm(self):
-        served = self.run(_ask, self.quantized)
+        served = self.run(_ask, as_released(self.quantized, self.folder / "served"))
         if served.raised is None and self._agrees(*served.value):
             return None
         self.dequantized.save_pretrained(floats := self.folder / "dequantized")
         write_tokenizer(floats)
-        control = self.run(_ask, floats)
+        control = self.run(_ask, as_released(floats, self.folder / "control"))
         if control.raised is not None and served.raised is not None:
             raise NotRun(f"In floats: {control.raised}\nIn NVFP4: {served.raised}\n{served.log}")
         _assert_close(served.value, control.value)
@@ -157,7 +158,14 @@ def _assert_close(found, expected):
 
 
 def _ask(folder):
-    llm = engine.start(folder, language_model_only=True, skip_tokenizer_init=False)
+    options = {"language_model_only": True}
+    if transformers.AutoConfig.from_pretrained(folder).model_type == "gemma3n":  # it needs a tower
+        options = {
+            "skip_mm_profiling": True,
+            "limit_mm_per_prompt": {"image": 1, "audio": 0},
+            "max_num_batched_tokens": 512,
+        }
+    llm = engine.start(folder, skip_tokenizer_init=False, **options)
     if llm.model_config.runner_type == "generate":
         return engine.answer(llm)
     [reply] = llm.embed([{"prompt_token_ids": PROMPT}], use_tqdm=False)

@@ -7,10 +7,13 @@ import pytest
 from tests.integration.sweep import FAILS, STAGES, Trial, published
 
 SAMPLE = {
+    "Blip2ForConditionalGeneration": ["eval"],  # insists on an image
     "Gemma3nForCausalLM": ["vllm"],  # side streams that are spared
     "GraniteMoeHybridForCausalLM": STAGES,  # Mamba-2 with experts
+    "HrmTextForCausalLM": ["gptq"],  # runs as one block
     "LagunaForCausalLM": ["vllm"],  # a router's bias that is stored among the experts
     "Llama4ForCausalLM": ["eval", "gptq"],
+    "MllamaForCausalLM": ["gptq"],  # blocks that a text skips
     "Qwen3OmniMoeThinkerForConditionalGeneration": ["transformers"],  # initialises its experts
     "Zamba2ForCausalLM": ["vllm"],  # blocks that vLLM misnumbers
     "ZayaForCausalLM": ["vllm"],  # a loader that takes only stacks of experts

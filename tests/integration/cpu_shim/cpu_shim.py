@@ -15,3 +15,6 @@ def install_ops():
     importlib.import_module("cpu_shim_ops")  # first, since what the next imports binds those ops
     importlib.import_module("cpu_shim_recurrent")
     importlib.import_module("cpu_shim_experts")
+    ernie = importlib.import_module("vllm.model_executor.layers.rotary_embedding.ernie45_vl_rope")
+    rope = ernie.Ernie4_5_VLRotaryEmbedding
+    rope.forward_cpu = rope.forward_native  # the one that it inherits passes an argument too many
