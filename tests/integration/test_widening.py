@@ -90,6 +90,7 @@ def test_unusual_experts_are_not_widened(tmp_path, architecture):
             source, dtype=torch.float32, output_loading_info=True
         )
         assert not any(notes.values())
+        model.tie_weights()
         assert not [name for name, _ in model.named_parameters() if name.endswith("down_proj")]
         torch.testing.assert_close(
             model(**inputs).logits, reference(**inputs).logits, atol=1e-4, rtol=0

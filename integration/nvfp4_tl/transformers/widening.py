@@ -32,6 +32,9 @@ def untie(model: PreTrainedModel, name: str) -> list[str]:
     copies = [copy for copy, source in tied.items() if source.rpartition(".")[0] == name]
     for copy in copies:
         del tied[copy]
+    for module in model.modules() if copies else ():  # `tie_weights` starts again from these
+        if isinstance(module, PreTrainedModel):
+            module._tied_weights_keys = dict(tied) if module is model else {}
     return sorted({copy.rpartition(".")[0] for copy in copies})
 
 
