@@ -37,7 +37,8 @@ class Role(StrEnum):
 # GPT-2 and its kin hold these as [in, out]. A few families kept the names for true linears.
 CONV1D_NAMES = frozenset({"c_attn", "q_attn", "c_proj", "c_fc"})
 _HEADS = frozenset({"lm_head", "embed_out", "output_layer", "score", "classifier"})
-_ROUTERS = frozenset({"router", "shared_expert_gate", "indexer"})  # an indexer routes attention
+# An indexer routes attention.
+_ROUTERS = frozenset({"router", "shared_expert_gate", "text_experts_gate", "indexer"})
 _ROUTER_PARENTS = frozenset({"mlp", "moe", "block_sparse_moe", "feed_forward", "ffn", "mixer"})
 _TOWER = re.compile(
     r"vision|visual|image|video|audio|speech|vqmodel|projector|connector|merger|resampler|qformer"
@@ -57,7 +58,7 @@ _ADAPTER = re.compile(r"(^|\.)(lora_[AB]|modules_to_save)\.")  # as PEFT names w
 _LINEAR_NAMES = (
     # attention
     "q_proj k_proj v_proj o_proj g_proj qkv_proj out_proj query key value query_key_value dense "
-    "wq wk wv wo wqkv Wqkv Wo W_pack q k v o q_lin k_lin v_lin out_lin att_proj attn_out "
+    "wq wk wv wo wqkv Wqkv Wo W_pack q k v o q_lin k_lin v_lin out_lin att_proj attn_out kv_proj "
     # latent attention, linear attention and state-space mixers
     "q_a_proj q_b_proj kv_a_proj_with_mqa kv_b_proj in_proj in_proj_qkv in_proj_qkvz in_proj_z "
     # feed-forward

@@ -20,6 +20,7 @@ from nvfp4_linear.checkpoint.native import Native
 from nvfp4_linear.checkpoint.policy import by_reason, ignore_list
 from nvfp4_linear.checkpoint.scheme import W4A16
 from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.messages import first_few
 from nvfp4_linear.quantize import absmax, global_scale_for, quantize, squared_error
 from nvfp4_linear.weight import NVFP4Weight
 from weight_tools.gpu.device import best_device, explaining_gpu_failures
@@ -43,7 +44,7 @@ from weight_tools.storage.job import Job, Outcome, Step, Write, run_job
 from weight_tools.storage.output import Output
 from weight_tools.storage.reader import Listing, Reader, check_values
 from weight_tools.storage.source import Source
-from weight_tools.terminal import first_few, note
+from weight_tools.terminal import note
 
 if TYPE_CHECKING:
     from weight_tools.calibration.gptq import BlockSequence
@@ -123,9 +124,8 @@ def quantize_checkpoint(
     scales = Scales.foreseen(plan.layers if fp4_activations else [], attentions)
     device = best_device()
     quantizer = Quantizer(original, listing, scales, target, method, device)
-    faults = known_faults(target, config.json, quantizer.contents(plan))  # which may also refuse
-    for fault in () if dry_run else faults:
-        note(f"Warning: {fault}")
+    contents = quantizer.contents(plan)  # which may refuse
+    faults = [] if budget else _announced(known_faults(target, contents), dry_run)
     recipe, tokens = method, 0
     warnings: list[str] = []
     if budget or (needs_text and not dry_run):
@@ -139,6 +139,7 @@ def quantize_checkpoint(
                 extra = budget.extra_bytes(quantizer.size(plan))
                 kept = most_sensitive(calibrator.harm(), quantizer.savings(plan), extra)
                 plan = make_plan(original, rules, kept)
+                faults = _announced(known_faults(target, quantizer.contents(plan)), dry_run)
                 warnings += [] if kept else [NOTHING_KEPT_WARNING]
             if (fp4_activations or attentions) and not dry_run:
                 scaled = dict.fromkeys(plan.layers if fp4_activations else [])
@@ -180,6 +181,12 @@ def quantize_checkpoint(
         smoothed_layers=len(original.smoothing.columns),
         kv_cache="fp8" if contents.has_kv_scales else None,
     )
+
+
+def _announced(faults: list[str], dry_run: bool) -> list[str]:
+    for fault in () if dry_run else faults:
+        note(f"Warning: {fault}")
+    return faults
 
 
 def _still_in_floats(model: Original, plan: Plan) -> dict[str, str]:
