@@ -17,6 +17,7 @@ from nvfp4_linear.backends.hopper.mainloop import describe_panels, wgmma
 from nvfp4_linear.backends.hopper.tiling import A16_TILINGS, HopperTiling
 from nvfp4_linear.backends.kernel_cache import KernelSpec, load_kernels
 from tests.nvfp4_linear.backends.cuda.cases import DTYPES
+from tests.nvfp4_linear.backends.cuda.machine_code import compile_all
 from tests.nvfp4_linear.support import same_bits
 
 DEPTHS = (64, 128, 256)
@@ -34,7 +35,7 @@ def running_sums(tokens, dtype, sliced):
         T.warpgroup_fence_operand(sums, num_regs=tiling.acc_size)
         T.warpgroup_arrive()
         for i in T.unroll(4):
-            wgmma(tiling, decoder_for(dtype), operands, i * 4, panels, first_slice + i, sums, True)
+            wgmma(tiling, decoder_for(dtype), operands, i * 4, panels, first_slice + i, sums)
         T.warpgroup_commit_batch()
         T.warpgroup_wait(0)
         T.warpgroup_fence_operand(sums, num_regs=tiling.acc_size)
@@ -93,6 +94,11 @@ def spec(tokens, dtype, sliced):
     name = "_".join(map(str, ("panels", zlib.crc32(Path(__file__).read_bytes()), *arguments)))
     sources = Path(backends.__file__).parent
     return KernelSpec(name, sources, functools.partial(running_sums, *arguments))
+
+
+def test_the_kernels_compile():
+    for code in compile_all([spec(8, torch.bfloat16, sliced) for sliced in (True, False)]):
+        assert code.count("HGMMA") == 16
 
 
 @pytest.fixture(scope="module")
