@@ -23,9 +23,14 @@ def change_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def holds_linears(module):
-    linears = (each for each in module.modules() if isinstance(each, torch.nn.Linear))
-    return any(each.weight.numel() and not each.weight.is_meta for each in linears)
+def held_blocks(model):
+    """Those with any parameter in memory. A decoder that runs whole keeps its embeddings."""
+    table = model.language_model.get_input_embeddings().weight
+    return [
+        block
+        for block in model.blocks
+        if any(p.numel() and not p.is_meta and p is not table for p in block.parameters())
+    ]
 
 
 def streamed_logits(folder, tokens, device="cpu"):
@@ -34,9 +39,9 @@ def streamed_logits(folder, tokens, device="cpu"):
     batches = streamer.start(tokens)
     for number, block in enumerate(model.blocks):
         with model.loaded(number):
-            assert [each for each in model.blocks if holds_linears(each)] == [block]
+            assert held_blocks(model) == [block]
             streamer.advance(number, batches)
-    assert not holds_linears(model.blocks)
+    assert not held_blocks(model)
     return torch.cat([streamer.logits(batch) for batch in batches]).cpu()
 
 
