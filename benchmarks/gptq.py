@@ -15,6 +15,7 @@ import typer
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
+from weight_tools.gpu.device import best_device
 from weight_tools.rewrite.from_floats import Text, quantize_checkpoint
 
 SHAPE = {
@@ -29,7 +30,7 @@ PARAGRAPHS, WORDS = 256, 512
 
 def write_model(folder: Path, blocks: int) -> None:
     config = LlamaConfig(**SHAPE, num_hidden_layers=blocks)
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+    with torch.device(best_device()):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     torch.cuda.empty_cache()
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(config.vocab_size)}, "w0"))

@@ -13,7 +13,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from nvfp4_linear import NVFP4Error
 from nvfp4_linear.checkpoint.base import Description
-from nvfp4_linear.checkpoint.experts import DOWN, expert_of, find_holders
+from nvfp4_linear.checkpoint.experts import DOWN, NUMBERED, expert_of, find_holders
 from nvfp4_linear.checkpoint.headers import read_specs
 from nvfp4_linear.checkpoint.index import Index
 from nvfp4_linear.checkpoint.layer import Read, misfit
@@ -80,7 +80,8 @@ class Contents:
         """Where the model keeps these experts, if it holds them in 3-D tensors."""
         holders = find_holders(mixture, self._expected, self.renamed)
         count = sum(map(len, holders.values()))
-        if holders and any(f"{mixture}.{count}.{n}" in self.index.layers for n in (DOWN, "w2")):
+        beyond = (f"{mixture}.{count}.{leaf}" for leaf in (DOWN, NUMBERED[DOWN]))
+        if holders and any(layer in self.index.layers for layer in beyond):
             raise NVFP4Error(f"{mixture} has more experts than the {count} in config.json.")
         return holders
 
