@@ -80,8 +80,11 @@ def cache_root() -> Path:
 
 
 def library_digest() -> bytes:
-    """Every file counts, whatever its type, since a kernel may take a constant from any."""
-    return _digest(_LIBRARY)
+    """Every file counts, whatever its type, since a kernel may take a constant from any.
+
+    A process that outlives an upgrade runs a mix of two releases, which must pass for neither.
+    """
+    return _AS_IMPORTED + _digest(_LIBRARY)
 
 
 def compile_jobs() -> int:
@@ -135,6 +138,9 @@ def _digest(folder: Path) -> bytes:
             digest.update(bytes(file.relative_to(folder)))
             digest.update(hashlib.sha256(file.read_bytes()).digest())
     return digest.digest()
+
+
+_AS_IMPORTED = _digest(_LIBRARY)
 
 
 def _checksum(library: Path) -> bytes:

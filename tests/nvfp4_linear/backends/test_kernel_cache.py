@@ -97,6 +97,19 @@ def test_any_file_of_the_library_invalidates_but_bytecode_and_its_place_do_not(
     assert len(set(seen)) == len(seen)
 
 
+def test_what_a_process_builds_after_an_upgrade_serves_neither_release(sources, monkeypatch):
+    def restart():
+        monkeypatch.setattr(kernel_cache, "_AS_IMPORTED", kernel_cache._digest(sources / "code"))
+
+    monkeypatch.setattr(kernel_cache, "_LIBRARY", sources / "code")
+    restart()
+    old = build(sources)
+    (sources / "code/kernel.py").write_text("second")
+    mixed = build(sources)
+    restart()
+    assert len({*old, *mixed, *build(sources)}) == 3
+
+
 def test_a_failed_compile_names_the_kernel_and_leaves_no_entry(sources):
     def fail():
         raise FileNotFoundError("nvcc")
