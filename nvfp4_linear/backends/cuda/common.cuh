@@ -10,8 +10,14 @@ __device__ __forceinline__ unsigned shared_address(const void *pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
-// The shuffle makes the compiler keep it, where it would read a special register in every K tile.
-__device__ __forceinline__ unsigned kept_address(const void *pointer) {
+// Each lane gets its own `value` back, but the compiler cannot tell.
+template <typename T>
+__device__ __forceinline__ T kept(T value) {
+  return __shfl_sync(~0u, value, threadIdx.x % 32);
+}
+
+// Likewise `kept`, and known to be the same in every lane.
+__device__ __forceinline__ unsigned warp_address(const void *pointer) {
   return __shfl_sync(~0u, shared_address(pointer), 0);
 }
 

@@ -1,7 +1,7 @@
 """Small device-side tools: packed pairs, 16-byte vectors, and warp and block reductions."""
 
 import tilelang.language as T
-from tvm.tirx import Buffer, PrimExpr
+from tvm.tirx import Buffer, BufferLoad, PrimExpr
 
 from nvfp4_linear.backends.cuda.tiling import ROW_ALIGNMENT, WARP
 
@@ -13,6 +13,18 @@ _PAIR_TYPES = {"bf16": "__nv_bfloat162", "fp16": "__half2"}
 def once(value: PrimExpr) -> PrimExpr:
     """An int32 in a register. TileLang would paste the expression into each use."""
     return T.alloc_var(T.int32, init=value)
+
+
+def kept(value: PrimExpr) -> PrimExpr:
+    """For a register to keep, where the compiler would work it out again in every K tile.
+
+    The whole warp must call it.
+    """
+    return T.call_extern(value.dtype, "nvfp4::kept", value)
+
+
+def shared_address(first: BufferLoad) -> PrimExpr:
+    return T.call_extern("int32", "nvfp4::shared_address", T.access_ptr(first, "r"))
 
 
 @T.macro

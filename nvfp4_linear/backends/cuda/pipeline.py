@@ -54,7 +54,7 @@ def alloc_pipeline(tiling: Tiling, stages: int, producers: int, Stalled: Buffer)
     """
     barriers = T.alloc_shared((2 * stages,), T.uint64, scope="shared")
     address = T.alloc_var(T.int32)
-    address = T.call_extern("int32", "nvfp4::kept_address", T.access_ptr(barriers, "r"))
+    address = T.call_extern("int32", "nvfp4::warp_address", T.access_ptr(barriers, "r"))
     pipeline = Pipeline(stages, barriers, address, Stalled)
     if T.get_thread_binding() == 0:  # lanes would take turns, each with a fence of its own
         call(f"init_barriers<{stages}>", pipeline.full(0), producers)

@@ -21,12 +21,6 @@ __device__ __forceinline__ float gated(float gate, float up, float gate_limit, f
   return gate * sigmoid * (up + offset);
 }
 
-// A thread's own address in shared memory. The shuffle makes the compiler keep it in a register,
-// where it would work it out from special registers again for every K tile.
-__device__ __forceinline__ unsigned kept_offset(const void *buffer, unsigned bytes) {
-  return __shfl_sync(~0u, shared_address(buffer) + bytes, threadIdx.x % 32);
-}
-
 // One lane arrives. A branch in its place would make ptxas serialize the WGMMAs around it.
 __device__ __forceinline__ void warp_arrive(unsigned barrier, bool condition) {
   asm volatile("{ .reg .pred p;  elect.sync _|p, -1;  setp.ne.and.u32 p, %1, 0, p;"

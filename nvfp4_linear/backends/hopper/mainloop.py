@@ -6,7 +6,7 @@ import tilelang.language as T
 from tvm.tirx import Buffer, BufferLoad, PrimExpr
 
 from nvfp4_linear.backends.cuda.compiler import call
-from nvfp4_linear.backends.cuda.intrinsics import once, pick_bytes, widen
+from nvfp4_linear.backends.cuda.intrinsics import kept, once, pick_bytes, shared_address, widen
 from nvfp4_linear.backends.cuda.pipeline import (
     Pipeline,
     PipelineState,
@@ -65,11 +65,11 @@ class Reader:
 
 @T.macro
 def start_reader(tiling: HopperTiling, stages: Stages, coord: HopperCoord) -> Reader:
-    decoder, atoms = decoder_for(str(stages.x.dtype)), T.access_ptr(stages.atoms, "r")
+    decoder, atoms = decoder_for(str(stages.x.dtype)), shared_address(stages.atoms[0])
     first = first_word(tiling, 0, coord.row_group, coord.k_group * tiling.k_atoms) * 4
     scale = CODE_WORDS * 4 + coord.thread // decoder.scale_sharers * decoder.scale_bytes
-    codes = once(T.call_extern("int32", "nvfp4::kept_offset", atoms, first + coord.thread * 16))
-    scales = once(T.call_extern("int32", "nvfp4::kept_offset", atoms, first + scale))
+    codes = once(kept(atoms + (first + coord.thread * 16)))
+    scales = once(kept(atoms + (first + scale)))
     x = T.alloc_var(T.uint64)
     x = describe_panels(stages.x, coord.k_group * tiling.k_panels * tiling.block_m)
     return Reader(stages.pipeline, start_state(is_producer=False), decoder, x, codes, scales)

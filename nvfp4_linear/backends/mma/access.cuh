@@ -1,17 +1,6 @@
 // Loads and stores whose addresses cost few instructions.
 namespace nvfp4 {
 
-// In shared memory. The shuffle makes the compiler keep it in a register, where it would work it
-// out again in every K tile.
-__device__ __forceinline__ unsigned lane_address(const void *pointer) {
-  return __shfl_sync(~0u, shared_address(pointer), threadIdx.x % 32);
-}
-
-// Likewise, in global memory.
-__device__ __forceinline__ long long lane_pointer(const void *pointer) {
-  return __shfl_sync(~0u, reinterpret_cast<long long>(pointer), threadIdx.x % 32);
-}
-
 // Into 32-bit words; two bytes fill one. `memcpy` would split 16 bytes into two conflicting loads.
 template <int kBytes>
 __device__ __forceinline__ void load_shared(void *target, unsigned address) {

@@ -19,7 +19,7 @@ import tilelang.language as T
 from tvm.tirx import Buffer, BufferLoad, PrimExpr, PrimFunc
 
 from nvfp4_linear.backends.cuda.compiler import E4M3_HEADER, call, prelude
-from nvfp4_linear.backends.cuda.intrinsics import MMA_TYPES, once, thread_anew
+from nvfp4_linear.backends.cuda.intrinsics import MMA_TYPES, kept, once, shared_address, thread_anew
 from nvfp4_linear.backends.cuda.pipeline import Pipeline, alloc_pipeline
 from nvfp4_linear.backends.cuda.schedule import Problem, Schedule
 from nvfp4_linear.backends.cuda.scheduler import (
@@ -28,7 +28,7 @@ from nvfp4_linear.backends.cuda.scheduler import (
     WorkTile,
     make_scheduler,
 )
-from nvfp4_linear.backends.cuda.tiling import WARP, WARPGROUP
+from nvfp4_linear.backends.cuda.tiling import WARPGROUP
 from nvfp4_linear.backends.mma.decode import STEP_WORDS, TO_16_BITS, TO_FP8, Decoder
 from nvfp4_linear.backends.mma.epilogue import Output
 from nvfp4_linear.backends.mma.layout import ATOM, ATOM_BYTES, ATOM_WORDS, CODE_WORDS, STRIP
@@ -36,7 +36,6 @@ from nvfp4_linear.backends.mma.mainloop import (
     ACCESS_HEADER,
     LoadStage,
     consume,
-    lane_address,
     load_shared,
     produce,
 )
@@ -163,12 +162,11 @@ class Copy:
 def start_copy(
     share: Share, target: BufferLoad, source: BufferLoad, rows: PrimExpr, row_bytes: PrimExpr
 ) -> Copy:
-    """The shuffles keep these in registers, which halves the instructions of each `load_stage`."""
-    lane, pointer = T.get_thread_binding() % WARP, T.alloc_var(T.int64)
-    pointer = T.call_extern("int64", "nvfp4::lane_pointer", T.access_ptr(source, "r"))
-    rows_left = once(T.shfl_sync(rows - share.row, lane))
-    bytes_left = once(T.shfl_sync(row_bytes - share.byte, lane))
-    address = once(lane_address(target))
+    """Keeping these in registers halves the instructions of each `load_stage`."""
+    pointer = T.alloc_var(T.int64)
+    pointer = kept(T.call_extern("int64", "reinterpret_cast<int64_t>", T.access_ptr(source, "r")))
+    rows_left, bytes_left = once(kept(rows - share.row)), once(kept(row_bytes - share.byte))
+    address = once(kept(shared_address(target)))
     return Copy(share, address, pointer, row_bytes, rows_left, bytes_left)
 
 
@@ -233,12 +231,12 @@ class Reader:
 def start_reader(tiling: WarpTiling, decoder: Decoder, stages: Stages, coord: WarpCoord) -> Reader:
     atom, g, t = w_offset(tiling, coord.strip, coord.atom), coord.lane // 4, coord.lane % 4
     scale = CODE_WORDS * 4 + coord.lane // decoder.scale_sharers * decoder.scale_bytes
-    codes = once(lane_address(stages.memory[atom + coord.lane * CHUNK]))
-    scales = once(lane_address(stages.memory[atom + scale]))
+    codes = once(kept(shared_address(stages.memory[atom + coord.lane * CHUNK])))
+    scales = once(kept(shared_address(stages.memory[atom + scale])))
     x = T.alloc_local((tiling.atom_steps,), T.int32)
     for step in T.unroll(tiling.atom_steps):
         chunk = x_offset(tiling, coord.atom, coord.frag * MMA_TOKENS + g, decoder.chunk(step, t))
-        x[step] = lane_address(stages.memory[chunk])
+        x[step] = kept(shared_address(stages.memory[chunk]))
     return Reader(codes, scales, x)
 
 

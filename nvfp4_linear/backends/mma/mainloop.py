@@ -38,11 +38,6 @@ LoadStage = Callable[[PrimExpr, PrimExpr], None]  # (stage, K tile)
 StartLoader = Callable[[WorkTile], LoadStage]
 
 
-def lane_address(first: BufferLoad) -> PrimExpr:
-    """In shared memory, for a register to keep. The whole warp must call it."""
-    return T.call_extern("int32", "nvfp4::lane_address", T.access_ptr(first, "r"))
-
-
 def load_shared(target: BufferLoad, address: PrimExpr, size: int) -> PrimExpr:
     return call(f"load_shared<{size}>", T.access_ptr(target, "w", max(size // 4, 1)), address)
 

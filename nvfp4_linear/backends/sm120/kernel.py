@@ -22,7 +22,7 @@ from tvm.tirx import Buffer, PrimExpr, PrimFunc
 
 from nvfp4_linear.backends.cuda import tma
 from nvfp4_linear.backends.cuda.compiler import call, prelude
-from nvfp4_linear.backends.cuda.intrinsics import once
+from nvfp4_linear.backends.cuda.intrinsics import kept, once, shared_address
 from nvfp4_linear.backends.cuda.pipeline import Pipeline, alloc_pipeline, expect_bytes
 from nvfp4_linear.backends.cuda.schedule import Problem, Schedule
 from nvfp4_linear.backends.cuda.scheduler import (
@@ -37,7 +37,6 @@ from nvfp4_linear.backends.mma.layout import ATOM, ATOM_BYTES, ATOM_WORDS, STRIP
 from nvfp4_linear.backends.mma.mainloop import (
     ACCESS_HEADER,
     consume,
-    lane_address,
     load_shared,
     produce,
 )
@@ -162,8 +161,8 @@ def locate(stages: Buffer, first: PrimExpr, strips: int, coord: WarpCoord) -> Op
     """The four lanes of a quad share the scales of two strips: an MMA says whose it wants."""
     atom, lane = coord.atom * ATOM_WORDS, coord.lane
     strip = first + lane // 2 % min(strips, 2)
-    codes = once(lane_address(stages[0, first, atom + code_word(lane)]))
-    scales = once(lane_address(stages[0, strip, atom + scale_word(lane, lane % 2)]))
+    codes = once(kept(shared_address(stages[0, first, atom + code_word(lane)])))
+    scales = once(kept(shared_address(stages[0, strip, atom + scale_word(lane, lane % 2)])))
     return Operand(strips, stages, codes, scales)
 
 

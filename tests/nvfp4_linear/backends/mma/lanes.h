@@ -181,9 +181,9 @@ void store_global_64_conditional(void *target, uint2 words, bool is_there) {
 
 namespace nvfp4 {
 
-int kept_address(const void *pointer) { return static_cast<const uchar *>(pointer) - shared; }
-int lane_address(const void *pointer) { return __syncwarp(), kept_address(pointer); }
-long lane_pointer(const void *pointer) { return __syncwarp(), reinterpret_cast<long>(pointer); }
+int shared_address(const void *pointer) { return static_cast<const uchar *>(pointer) - shared; }
+int warp_address(const void *pointer) { return shared_address(pointer); }
+auto kept(auto value) { return __syncwarp(), value; }
 int thread_anew() { return threadIdx.x; }
 int divide(int a, int b) { return a / b; }
 
