@@ -1,6 +1,7 @@
 """Choose a tiling and a schedule by estimating how long each would take."""
 
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
@@ -11,6 +12,7 @@ from nvfp4_linear.backends.cuda.schedule import Plan, Problem, ceildiv, schedule
 from nvfp4_linear.backends.cuda.tiling import Tiling
 
 ATOM_WEIGHTS = 64 * 64
+_WIDE = 64  # tokens of the narrowest tile that is weighed for a batch of four times as many
 _SHARED_LPDDR = 273  # GB/s of DGX Spark and Thor, whose clock is not counted as the others' is
 
 
@@ -54,7 +56,9 @@ class CostModel:
 
         A batch-invariant plan never splits K, so every output is summed in column order.
         """
-        unit = 32 if problem.tokens > 256 else 8  # no tiling that is weighed tells closer apart
+        # Batches can share a plan if every tiling that is weighed cuts them into as many tiles.
+        wide = (tiling.block_m for tiling in self.tilings if tiling.block_m >= _WIDE)
+        unit = math.gcd(*wide) if problem.tokens > 4 * _WIDE else 8
         rounded = problem._replace(tokens=ceildiv(problem.tokens, unit) * unit)
         return _choose_plan(self, rounded, chip, batch_invariant)
 
@@ -64,7 +68,7 @@ class CostModel:
         return [
             Plan(tiling, schedule)
             for tiling in self.tilings
-            if min(problem.tokens // 4, 64) <= tiling.block_m <= widest
+            if min(problem.tokens // 4, _WIDE) <= tiling.block_m <= widest
             for schedule in schedules(problem, tiling, sms)
         ]
 

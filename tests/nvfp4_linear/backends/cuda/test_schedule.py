@@ -47,6 +47,16 @@ def test_a_chosen_plan_is_one_of_the_problems_own(problem, sms, model):
     assert schedule in schedules(problem, tiling, sms)
 
 
+@pytest.mark.parametrize("model", MODELS)
+def test_so_is_that_of_a_batch_that_just_fills_its_tiles(model):
+    """A plan for one token more would split tiles that are not there."""
+    widths = {tiling.block_m for tiling in model.tilings}
+    for tokens in {width * tiles for width in widths for tiles in range(1, 22)}:
+        problem = Problem(tokens, 256, 28672)
+        tiling, schedule = model.choose_plan(problem, H100, False)
+        assert schedule in schedules(problem, tiling, H100.sms), tokens
+
+
 @given(problems, sm_counts, st.sampled_from(MODELS))
 def test_a_batch_invariant_plan_never_splits_a_sum(problem, sms, model):
     tiling, schedule = model.choose_plan(problem, H100._replace(sms=sms), True)
