@@ -105,10 +105,12 @@ def test_too_many_tokens(refusal, work, monkeypatch):
     assert "need 2.1 GB of RAM, and 1.0 GB is free" in refusal(folder, *GPTQ[:3], 2**22)
 
 
-def test_a_chat_template_that_loops(refusal, work, monkeypatch):
+@pytest.mark.parametrize(
+    "template", ["{% for _ in range(99999) %}" * 3 + "{% endfor %}" * 3, "{{ 'a' * 1100000 }}"]
+)
+def test_a_chat_template_that_goes_on_and_on(refusal, work, monkeypatch, template):
     monkeypatch.setattr(tokenizer, "TEMPLATE_SECONDS", 0.1)
-    loops = "{% for _ in range(99999) %}" * 3 + "{% endfor %}" * 3
-    (write_tiny(work / "tiny") / "chat_template.jinja").write_text(loops)
+    (write_tiny(work / "tiny") / "chat_template.jinja").write_text(template)
     assert "chat template in tiny passed the limit" in refusal("tiny", *GPTQ)
 
 

@@ -1,6 +1,10 @@
 """The texts and chats in a data set's records, in the shapes that they commonly have."""
 
+import ast
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,31 +14,48 @@ from weight_tools.calibration.records import REMEDY, parsed, read_records
 Chat = list[dict[str, str]]  # messages, each with a role and its content
 Document = str | Chat
 
-_TEXT_KEYS = ("text", "content", "document", "article", "code")
 _CHAT_KEYS = ("messages", "conversations", "conversation")
+_TEXT_KEY = "text"
+_VAGUE_KEYS = ("content", "document", "article", "code")  # each may as well be a label
 # The fields of one exchange, in the order in which they are said.
 _TURN_KEYS = {
     "system": ("system", "system_prompt"),
     "user": ("instruction", "context", "prompt", "question", "query", "problem", "input"),
-    "assistant": ("output", "response", "completion", "answer", "solution", "chosen"),
+    "assistant": (
+        "output",
+        "response",
+        "completion",
+        "answer",
+        "solution",
+        "generated_solution",
+        "chosen",
+    ),
 }
-_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
-_KNOWN_KEYS = {*_TEXT_KEYS, *_CHAT_KEYS, *(key for keys in _TURN_KEYS.values() for key in keys)}
+_KNOWN_KEYS = {_TEXT_KEY, *_VAGUE_KEYS, *_CHAT_KEYS}.union(*_TURN_KEYS.values())
+# The fields of one message.
+_CONTENT_KEYS = ("content", "value", "text", "parts")
+_THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
+_ROLES = {"human": "user", "prompter": "user"} | dict.fromkeys(("gpt", "bot", "model"), "assistant")
 _NAME_IT = "Name the column to read with --column, or a prompt's and an answer's with two."
 
 
 def read_documents(source: Path, characters: int, columns: Sequence[str] = ()) -> list[Document]:
     """The documents at the start of `source`: about `characters` of them, if it has so many."""
-    documents, size = [], 0
-    for place, value in read_records(source, characters):
-        for where, record in _entries(place, value, columns):
-            document = _chosen(record, where, columns) if columns else _document(record, where)
+    documents, size, unread = [], 0, Counter[str]()
+    with closing(read_records(source, characters)) as records:
+        for place, record in (each for at, x in records for each in _entries(at, x, columns)):
+            document = _chosen(record, place, columns) if columns else _document(record, place)
+            if not columns:
+                unread.update(_unread_prose(record))
             if document and str(document).strip():
-                documents.append(document)
+                documents.append(document[:characters])
             if (size := size + max(len(str(document)), 1)) >= characters:
                 break
-        if size >= characters:
-            break
+    for column, length in unread.most_common(1):
+        if length > sum(map(_length, documents)):
+            raise NVFP4Error(
+                f"{source} has more text in {column!r} than under the usual names. {_NAME_IT}"
+            )
     if not documents:
         raise NVFP4Error(f"{source} holds no text. {REMEDY}")
     return documents
@@ -43,6 +64,8 @@ def read_documents(source: Path, characters: int, columns: Sequence[str] = ()) -
 def _entries(place: str, value: Any, columns: Sequence[str]) -> Iterator[tuple[str, Any]]:
     """A JSON value may be one record, or a table: an array, bare or under a key, or its columns."""
     if isinstance(value, dict):
+        if all(isinstance(x, dict) and all(map(str.isdigit, x)) for x in value.values()):
+            value = {key: list(column.values()) for key, column in value.items()}  # as pandas saves
         lists = {k: v for k, v in value.items() if isinstance(v, list) and not _is_chat(v)}
         wanted = value.keys() & (columns or _KNOWN_KEYS)
         tables = [each for each in lists.values() if isinstance(each[0], dict)]
@@ -68,12 +91,15 @@ def _chosen(record: Any, place: str, columns: Sequence[str]) -> Document:
             raise NVFP4Error(f"{place} has no column {column!r}, but {list(record)}. {_NAME_IT}")
         if (messages := _messages(value := record[column])) is not None:
             chat += messages
-        elif not isinstance(value, str | None):
+            continue
+        if isinstance(value, list) and all(isinstance(each, str) for each in value):
+            value = "\n\n".join(value)
+        if not isinstance(value, str | None):
             found = type(value).__name__
             raise NVFP4Error(f"{place} has {found} in {column!r}, not text or messages. {_NAME_IT}")
-        elif len(columns) == 1:
+        if len(columns) == 1:
             return value or ""
-        elif value:
+        if value:
             chat.append({"role": "assistant" if turn % 2 else "user", "content": value})
     return chat
 
@@ -86,28 +112,41 @@ def _document(record: Any, place: str) -> Document:
     if not isinstance(record, dict):
         raise NVFP4Error(f"{place} is not a JSON object, string or list of messages. {REMEDY}")
     fields = {key.lower(): value for key, value in record.items()} | record
+    exchange = _exchange(fields)
     for key in _CHAT_KEYS:
-        if (messages := _messages(fields.get(key))) is not None:
-            return messages
-    for key in _TEXT_KEYS:
-        if isinstance(fields.get(key), str):
-            return fields[key]
-    chat, known = _exchange(fields), fields.keys() & _KNOWN_KEYS
-    if not chat and (not known or any(fields[key] for key in known)):
+        if chat := _messages(fields.get(key)):
+            is_answered = any(message["role"] == "assistant" for message in chat)
+            return chat + [m for m in exchange if m["role"] == "assistant" and not is_answered]
+    if isinstance(text := fields.get(_TEXT_KEY), str) and text:
+        return text
+    vague = [fields[key] for key in _VAGUE_KEYS if isinstance(fields.get(key), str)]
+    document: Document = max([*vague, exchange], key=_length)
+    values = [fields[key] for key in fields.keys() & _KNOWN_KEYS]
+    is_empty = values and all(not value or _messages(value) == [] for value in values)
+    if not document and not is_empty:
         raise NVFP4Error(f"{place} has no text in its fields {list(record)}. {_NAME_IT}")
-    if not all(known & {*_TURN_KEYS[role]} for role in ("user", "assistant")):
-        taken = sum(len(message["content"]) for message in chat)
-        for key, value in record.items():  # the other side may be there under an unknown name
-            is_prose = isinstance(value, str) and (" " in value or not value.isascii())
-            if chat and is_prose and key.lower() not in known and len(value) > taken:
-                raise NVFP4Error(
-                    f"{place} has more text in {key!r} than in {sorted(known)}. {_NAME_IT}"
-                )
-    return chat
+    return document
+
+
+def _unread_prose(record: Any) -> dict[str, int]:
+    """Its length under each unknown name, unless the known names leave no doubt what to read."""
+    names = {key.lower() for key in record} if isinstance(record, dict) else {_TEXT_KEY}
+    is_exchange = all(names & {*_TURN_KEYS[role]} for role in ("user", "assistant"))
+    if is_exchange or names & {_TEXT_KEY, *_CHAT_KEYS}:
+        return {}
+    texts = {k: v for k, v in record.items() if isinstance(v, str) and k.lower() not in _KNOWN_KEYS}
+    return {key: len(text) for key, text in texts.items() if " " in text or not text.isascii()}
+
+
+def _length(document: Document) -> int:
+    return len(document) if isinstance(document, str) else sum(len(m["content"]) for m in document)
 
 
 def _messages(value: Any) -> Chat | None:
-    """None for what is no chat. A table's cell holds one as JSON."""
+    """None for what is no chat. A table's cell holds one as JSON, or as Python prints it."""
+    if isinstance(value, str) and value.startswith("[{'"):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = ast.literal_eval(re.sub(r"\}\s+\{'", "}, {'", value))  # NumPy prints no commas
     value = parsed(value) if isinstance(value, str) else value
     return _chat(value) if _is_chat(value) else None
 
@@ -123,14 +162,18 @@ def _chat(messages: list[dict[str, Any]]) -> Chat:
     chat = []
     for message in messages:
         role = str(message.get("role") or message.get("from")).lower()
-        content = message.get("content") or message.get("value")
+        content, thought = _first_of(message, _CONTENT_KEYS), _first_of(message, _THOUGHT_KEYS)
         parts = content if isinstance(content, list) else [content]
         texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
-        if isinstance(thought := message.get("reasoning_content"), str) and thought:
+        if isinstance(thought, str):
             texts.insert(0, f"<think>\n{thought}\n</think>\n")
         if text := "\n".join(each for each in texts if isinstance(each, str)):
             chat.append({"role": _ROLES.get(role, role), "content": text})
     return chat
+
+
+def _first_of(message: dict[str, Any], keys: Sequence[str]) -> Any:
+    return next(filter(None, map(message.get, keys)), None)
 
 
 def _exchange(record: dict[str, Any]) -> Chat:
@@ -140,5 +183,7 @@ def _exchange(record: dict[str, Any]) -> Chat:
         values = [record[key] for key in keys if record.get(key)]
         if texts := [value for value in values if isinstance(value, str)]:
             chat.append({"role": role, "content": "\n\n".join(texts)})
-        chat += [message for value in values if _is_chat(value) for message in _chat(value)]
+        for messages in map(_chat, filter(_is_chat, values)):
+            is_whole = messages[: len(chat)] == chat  # `chosen` often repeats the prompt
+            chat = messages if is_whole else chat + messages
     return chat

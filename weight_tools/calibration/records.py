@@ -8,8 +8,7 @@ import json
 import re
 import tempfile
 import zlib
-from collections.abc import Iterator
-from glob import escape
+from collections.abc import Generator, Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TextIO
@@ -19,10 +18,13 @@ from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.messages import first_few
 from weight_tools.terminal import gist
 
-Records = Iterator[tuple[str, Any]]  # each with its place, for errors
+Records = Generator[tuple[str, Any], None, None]  # each with its place, for errors
 
 REMEDY = "Give UTF-8 text, JSON, JSON Lines, CSV or Parquet."
 _JSON, _CSV, _COLUMNAR = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), (".parquet", ".arrow")
+_GZIP_SIGNATURE, _PARQUET_SIGNATURE, _FEATHER_SIGNATURE = b"\x1f\x8b", b"PAR1\x15", b"ARROW1"
+_JSON_START = re.compile(r'\s*(\[\s*)*\{\s*"')  # of records, in a file of any name
+_BATCH_ROWS = 256
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[^:/]*){0,2}")
 
 
@@ -42,19 +44,16 @@ def is_on_hub(source: Path) -> bool:
 def read_records(source: Path, characters: int) -> Records:
     """Read only as they are asked for. Plain text is one record, of its first `characters`."""
     if is_on_hub(source) or source.is_dir():
-        yield from _data_set(source)
+        yield from _numbered(source, _data_set(source))
         return
     try:
-        with gzip.open(source) if source.suffix.lower() == ".gz" else source.open("rb") as file:
-            if file.peek(len(LFS_SIGNATURE)).startswith(LFS_SIGNATURE):
-                raise NVFP4Error(
-                    f"{source} is a Git LFS pointer, not the file itself. Run `git lfs pull` in "
-                    "its folder, or give the data set's hub name."
-                )
-            is_columnar = _suffix(source) in _COLUMNAR
-            yield from (
-                _data_set(source) if is_columnar else _file(source, as_text(file), characters)
-            )
+        with source.open("rb") as raw:
+            file = gzip.GzipFile(fileobj=raw) if raw.peek().startswith(_GZIP_SIGNATURE) else raw
+            _refuse_pointer(source, start := file.peek(len(LFS_SIGNATURE)))
+            if _suffix(source) in _COLUMNAR or start.startswith(_PARQUET_SIGNATURE):
+                yield from _numbered(source, _table(file, start, _suffix(source) == ".arrow"))
+            else:
+                yield from _file(source, as_text(file), characters)
     except (UnicodeError, EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise NVFP4Error(f"{source} cannot be read as text ({error}). {REMEDY}") from None
     except OSError as error:
@@ -73,32 +72,43 @@ def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def _refuse_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(LFS_SIGNATURE):
+        raise NVFP4Error(
+            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder, "
+            "or give the data set's hub name."
+        )
+
+
 def _file(path: Path, file: TextIO, characters: int) -> Records:
     suffix, head = _suffix(path), file.read(characters)
     if "\0" in head:
         raise NVFP4Error(f"{path} is a binary file. {REMEDY}")
-    if suffix not in (*_JSON, *_CSV) and not head.lstrip().startswith("{"):
+    if suffix not in (*_JSON, *_CSV) and not _JSON_START.match(head):
         yield str(path), head
         return
     start = head + file.readline()
     first, lines = start.lstrip().partition("\n")[0], itertools.chain(io.StringIO(start), file)
     if suffix in _CSV:
-        yield from _rows(path, lines, max(",;\t", key=first.count))
-    elif suffix not in _JSON and not isinstance(parsed(first), dict):
-        yield str(path), head
+        yield from _rows(path, lines, max("\t,;" if suffix == ".tsv" else ",;\t|", key=first.count))
     elif parsed(first) is None and first[:1] in ("[", "{"):  # one value, over many lines
+        text = "".join(lines)
         try:
-            yield str(path), json.loads("".join(lines))
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise NVFP4Error(f"{path} is not valid JSON ({error}). {REMEDY}") from None
-    else:
-        yield from ((f"{path}, line {n}", parsed(x)) for n, x in enumerate(lines, 1) if x.strip())
+            value = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            if suffix in _JSON:
+                raise NVFP4Error(f"{path} is not valid JSON ({error}). {REMEDY}") from None
+            value = head  # prose that only starts like JSON
+        yield str(path), value
+    else:  # files that were joined may each have had a byte-order mark
+        filled = ((n, line.lstrip("\ufeff")) for n, line in enumerate(lines, 1) if line.strip())
+        yield from ((f"{path}, line {n}", parsed(line)) for n, line in filled)
 
 
 def _rows(path: Path, lines: Iterator[str], delimiter: str) -> Records:
     csv.field_size_limit(2**31 - 1)
     rows = csv.reader(lines, delimiter=delimiter, strict=delimiter != "\t")
-    filled = filter(any, rows)
+    filled = (row for row in rows if "".join(row).strip())
     try:
         names = [name.strip() for name in next(filled, [])]
         for row in filled:
@@ -115,45 +125,62 @@ def _rows(path: Path, lines: Iterator[str], delimiter: str) -> Records:
         ) from None
 
 
-def _data_set(source: Path) -> Records:
+def _numbered(source: Path, rows: Iterable[dict[str, Any]]) -> Records:
+    """The rows that datasets, or the pyarrow that comes with it, reads from `source`."""
     if find_spec("datasets") is None:
         raise NVFP4Error(f"Reading {source} needs datasets. Run `pip install datasets`.")
     try:
-        with tempfile.TemporaryDirectory() as cache:
-            for at, row in enumerate(_stream(source, cache).decode(False), 1):
-                yield f"{source}, row {at}", row
+        yield from ((f"{source}, row {at}", row) for at, row in enumerate(rows, 1))
     except NVFP4Error:
         raise
-    except Exception as error:  # datasets has no one error for a bad name or file
+    except Exception as error:  # they have no one error for a bad name or file
+        _refuse_pointers(source, "*")
         remedy = REMEDY if source.exists() else "Name it as OWNER/NAME[:CONFIG[:SPLIT]]."
         raise NVFP4Error(
             f"The data set {source} cannot be read ({gist(error)}). {remedy}"
         ) from None
 
 
-def _stream(source: Path, cache: str) -> Any:
-    """An IterableDataset."""
+def _refuse_pointers(folder: Path, pattern: str) -> None:
+    for path in filter(Path.is_file, folder.rglob(pattern)):
+        with path.open("rb") as file:
+            _refuse_pointer(path, file.read(len(LFS_SIGNATURE)))
+
+
+def _table(file: Any, start: bytes, is_arrow: bool) -> Iterator[dict[str, Any]]:
+    from pyarrow import ipc, parquet
+
+    if not is_arrow:
+        batches = parquet.ParquetFile(file).iter_batches(_BATCH_ROWS, use_threads=False)
+    elif start.startswith(_FEATHER_SIGNATURE):
+        batches = map((table := ipc.open_file(file)).get_batch, range(table.num_record_batches))
+    else:
+        batches = ipc.open_stream(file)
+    for batch in batches:
+        yield from batch.to_pylist()
+
+
+def _data_set(source: Path) -> Iterator[dict[str, Any]]:
+    """A folder, or a name on the hub."""
     import datasets
 
-    if source.is_file() and _suffix(source) == ".arrow":
-        return datasets.IterableDataset.from_file(str(source))
-    if source.is_file():
-        return datasets.IterableDataset.from_parquet(
-            escape(str(source.absolute())), cache_dir=cache
-        )
+    _refuse_pointers(source, "*.txt")  # which would pass for text
     name, config, split = str(source.absolute()), "", ""
     if not source.is_dir():
         name, config, split, *_ = *str(source).split(":"), "", ""
-    if any((source / mark).exists() for mark in ("state.json", "dataset_dict.json")):
-        found = datasets.load_from_disk(name)
-    else:
-        found = datasets.load_dataset(name, config or None, streaming=True, cache_dir=cache)
-    if isinstance(found, dict):
-        split = split or (str(next(iter(found))) if len(found) == 1 else "train")
-        if split not in found:
-            raise NVFP4Error(
-                f"{source} has no split {split!r}, but {first_few([*map(str, found)], 8)}. Name "
-                "one as OWNER/NAME:CONFIG:SPLIT, or name one of its files."
-            )
-        found = found[split]
-    return found.to_iterable_dataset() if isinstance(found, datasets.Dataset) else found
+    with tempfile.TemporaryDirectory() as cache:
+        if any((source / mark).exists() for mark in ("state.json", "dataset_dict.json")):
+            found = datasets.load_from_disk(name)
+        else:
+            found = datasets.load_dataset(name, config or None, streaming=True, cache_dir=cache)
+        if isinstance(found, dict):
+            split = split or (str(next(iter(found))) if len(found) == 1 else "train")
+            if split not in found:
+                raise NVFP4Error(
+                    f"{source} has no split {split!r}, but {first_few([*map(str, found)], 8)}. "
+                    "Name one as OWNER/NAME:CONFIG:SPLIT, or name one of its files."
+                )
+            found = found[split]
+        rows = found.to_iterable_dataset() if isinstance(found, datasets.Dataset) else found
+        # Pictures and sounds are not wanted. A stream of JSON or CSV knows no types to decode.
+        yield from rows.decode(False) if rows.features else rows

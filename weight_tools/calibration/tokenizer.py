@@ -14,6 +14,8 @@ from weight_tools.calibration.documents import Chat, Document
 from weight_tools.storage.side_files import copy_files, find_side_files, is_loaded
 
 TEMPLATE_SECONDS = 5.0  # a template is a program, and may loop
+TEMPLATE_CHARACTERS = 10**6  # that it may add, beyond ten times the chat's own
+PIECE_CHARACTERS = 2**22  # tokenized at once, which takes about a hundred bytes for each
 _MARK = "MESSAGE"
 
 
@@ -63,14 +65,20 @@ class Tokenizer:
         """None if there is no template, or it refuses these roles."""
         try:
             with _cpu_limit(TEMPLATE_SECONDS):
-                return self._inner.apply_chat_template(chat, tokenize=False)
+                text = self._inner.apply_chat_template(chat, tokenize=False)
         except TimeoutError:
-            raise NVFP4Error(
-                f"The chat template in {self._folder} passed the limit of {TEMPLATE_SECONDS:g} s "
-                "on one chat. Correct or remove it."
-            ) from None
+            raise self._past_limit(f"{TEMPLATE_SECONDS:g} s") from None
         except Exception:
             return None
+        if len(text) > TEMPLATE_CHARACTERS + 10 * len(str(chat)):
+            raise self._past_limit(f"{TEMPLATE_CHARACTERS:,} added characters")
+        return text
+
+    def _past_limit(self, limit: str) -> NVFP4Error:
+        return NVFP4Error(
+            f"The chat template in {self._folder} passed the limit of {limit} on one chat. Correct "
+            "or remove it."
+        )
 
     def _encode_formatted(self, text: str) -> list[int]:
         tokens, start = self._encode(text), len(self.opening)
@@ -78,7 +86,11 @@ class Tokenizer:
 
     def _encode(self, text: str) -> list[int]:
         text = text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
-        return self._inner.encode(text, add_special_tokens=False, verbose=False)
+        tokens = []
+        for start in range(0, len(text), PIECE_CHARACTERS):
+            piece = text[start : start + PIECE_CHARACTERS]
+            tokens += self._inner.encode(piece, add_special_tokens=False, verbose=False)
+        return tokens
 
 
 @contextmanager

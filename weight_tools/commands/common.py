@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from weight_tools.storage.job import Outcome
 
 MOST_TOKENS = 2**22  # 64 times the most that calibration takes by default
+_TRIAL_CHARACTERS = 2**20
 _PICTURES = ".png", ".svg", ".pdf"
 
 Checkpoint = Annotated[
@@ -100,9 +101,11 @@ def check_text(option: str, source: Path | None, columns: list[str] | None) -> N
     if columns and source is None:
         raise NVFP4Error(f"--column needs a data set. Name one with {option}.")
     if source is not None:
+        from weight_tools.calibration.documents import read_documents
         from weight_tools.calibration.records import is_on_hub
 
-        is_on_hub(source)
+        if not is_on_hub(source) and source.is_file():  # a pipe can be read only once
+            read_documents(source, _TRIAL_CHARACTERS, columns or ())
 
 
 def check_plot_path(path: Path) -> None:

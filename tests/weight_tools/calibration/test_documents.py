@@ -31,6 +31,11 @@ CALL = {"role": "assistant", "content": None, "tool_calls": []}
         ({"instruction": "Hi", "input": "", "output": "Yes"}, CHAT),
         ({"prompt": "Hi", "completion": "Yes"}, CHAT),
         ({"prompt": CHAT[:1], "completion": CHAT[1:]}, CHAT),
+        ({"prompt": "Hi", "chosen": CHAT, "rejected": CHAT[:1]}, CHAT),
+        ({"messages": CHAT[:1], "response": "Yes"}, CHAT),
+        ({"code": "en", "problem": "Hi", "generated_solution": "Yes"}, CHAT),
+        ({"messages": [], "text": "", "content": "code"}, "code"),
+        ([{"role": "prompter", "text": "Hi"}, {"role": "model", "parts": [{"text": "Yes"}]}], CHAT),
     ],
 )
 def test_records_are_read_from_lines_or_an_array(tmp_path, record, expected):
@@ -55,8 +60,12 @@ def test_a_file_of_another_name_is_judged_by_its_first_line(tmp_path):
     path = tmp_path / "data.txt"
     path.write_text('{"text": "a"}\n{"text": "b"}')
     assert read_documents(path, 1000) == ["a", "b"]
-    path.write_text("[1] {A title}\nProse.")
-    assert read_documents(path, 1000) == ["[1] {A title}\nProse."]
+    for indent in None, 1:
+        path.write_text(json.dumps([{"url": "http://x", "text": "a"}], indent=indent))
+        assert read_documents(path, 1000) == ["a"]
+    for prose in "[1] {A title}\nProse.", '{"Quoted" words}\nProse.', "PAR1 is a receptor.":
+        path.write_text(prose)
+        assert read_documents(path, 1000) == [prose]
 
 
 def test_only_the_start_of_a_large_file_is_read(tmp_path):
@@ -64,6 +73,8 @@ def test_only_the_start_of_a_large_file_is_read(tmp_path):
     (tmp_path / "b.jsonl").write_text('{"text": "0123456789"}\n' * 100 + "broken")
     assert read_documents(tmp_path / "a.txt", 30) == ["a" * 30]
     assert read_documents(tmp_path / "b.jsonl", 30) == ["0123456789"] * 3
+    (tmp_path / "long.jsonl").write_text(json.dumps({"text": "a" * 1000}))
+    assert read_documents(tmp_path / "long.jsonl", 30) == ["a" * 30]
     lines = gzip.compress(b'{"text": "0123456789"}\n' * 10**5)
     (tmp_path / "c.json.gz").write_bytes(lines[:-20])  # its end would be refused
     assert read_documents(tmp_path / "c.json.gz", 30) == ["0123456789"] * 3
@@ -83,7 +94,10 @@ def test_only_the_start_of_a_large_file_is_read(tmp_path):
         ("a.json", b'[\n{"text": "a"},\n', "not valid JSON"),
         ("a.jsonl", b'{"problem": "Why?", "proof": "It is so."}', "more text in 'proof'"),
         ("a.txt", b"caf\xe9 au lait", "cannot be read as text"),
-        ("a.txt.gz", b"plain", "cannot be read as text"),
+        ("a.txt.gz", gzip.compress(b"cut short")[:-9], "cannot be read as text"),
+        ("a.json.gz", POINTER, "Git LFS pointer"),
+        ("a.csv", b"code,body\nen,It lives in the sea.", "more text in 'body'"),
+        ("a.json", b'{\n"text": ' + b"1" * 5000 + b"}", "not valid JSON"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2 is not a JSON object"),
         ("a.jsonl", b'{"label": 1}', r"line 1 has no text in its fields \['label'\]"),
         ("absent.txt", None, "No such file"),
@@ -103,6 +117,14 @@ def test_a_table_gives_the_same_texts_however_it_is_saved(tmp_path):
     frame.to_csv(tmp_path / "b.csv", sep=";", encoding="utf-8-sig", lineterminator="\r\n")
     frame.rename(columns=str.title).to_csv(tmp_path / "c.tsv", sep="\t", encoding="utf-16")
     frame.to_parquet(tmp_path / "d [1].parquet")
+    frame.to_parquet(tmp_path / "e.parquet.gzip", compression="gzip")
+    (tmp_path / "f.parquet.gz").write_bytes(gzip.compress(frame.to_parquet()))
+    frame.to_csv(tmp_path / "unzipped.csv.gz", compression=None)
+    frame.to_feather(tmp_path / "feather.arrow")
+    frame.to_json(tmp_path / "pandas.json")
+    for kind, write in {"csv": table.to_csv, "jsonl": table.to_json}.items():
+        (tmp_path / kind).mkdir()
+        write(tmp_path / kind / f"train.{kind}")
     (tmp_path / "array.jsonl").write_text(json.dumps(rows))
     (tmp_path / "wrapped.json").write_text(json.dumps({"version": 1, "data": rows}, indent=1))
     (tmp_path / "columns.json").write_text(json.dumps(table.to_dict()))
@@ -112,6 +134,29 @@ def test_a_table_gives_the_same_texts_however_it_is_saved(tmp_path):
     frame[:1].to_parquet(tmp_path / "clone/test.parquet")
     for path in [*tmp_path.iterdir(), *tmp_path.glob("saved/*.arrow")]:
         assert read_documents(path, 1000) == [TEXTS[0], TEXTS[2]], path
+
+
+def test_a_table_may_hold_chats_as_python_prints_them(tmp_path):
+    chats = [CHAT, [CHAT[0], {"role": "assistant", "content": "It's {a}\n{b} " * 9}]]
+    table = datasets.Dataset.from_dict({"messages": chats})
+    table.to_csv(tmp_path / "arrays.csv")
+    table.to_pandas().map(list).to_csv(tmp_path / "lists.csv")
+    for path in tmp_path.iterdir():
+        assert read_documents(path, 1000) == read_documents(path, 1000, ["messages"]) == chats
+
+
+def test_one_long_title_does_not_refuse_a_table(tmp_path):
+    (path := tmp_path / "a.tsv").write_text(
+        "title\tprompt\nA long one\tHi\n \t \nB\tA, b, c; and d"
+    )
+    assert [chat[0]["content"] for chat in read_documents(path, 1000)] == ["Hi", "A, b, c; and d"]
+
+
+@pytest.mark.parametrize("name", ["train.txt", "train.parquet"])
+def test_a_clone_without_its_large_files_is_refused(tmp_path, name):
+    (tmp_path / name).write_bytes(POINTER)
+    with pytest.raises(NVFP4Error, match=f"{name} is a Git LFS pointer"):
+        read_documents(tmp_path, 1000)
 
 
 def test_columns_are_chosen_by_name(tmp_path):
@@ -124,8 +169,9 @@ def test_columns_are_chosen_by_name(tmp_path):
             read_documents(path, 1000, [column])
 
 
-def test_reasoning_is_kept(tmp_path):
-    (path := tmp_path / "a.jsonl").write_text(json.dumps([CHAT[1] | {"reasoning_content": "Hm"}]))
+@pytest.mark.parametrize("key", ["reasoning_content", "reasoning", "thinking"])
+def test_reasoning_is_kept(tmp_path, key):
+    (path := tmp_path / "a.jsonl").write_text(json.dumps([CHAT[1] | {key: "Hm"}]))
     assert read_documents(path, 1000)[0][0]["content"] == "<think>\nHm\n</think>\n\nYes"
 
 

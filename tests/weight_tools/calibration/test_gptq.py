@@ -155,3 +155,4 @@ def test_a_named_column_calibrates_as_its_text_does(quantize, refusal, run, work
     table = "--text", "a.csv", "--column", "review", "--tokens", 64
     assert run("eval", "tiny", "table", *table).status == 0
     assert "--column needs a data set" in refusal("tiny", *GPTQ[:2], "--column", "review")
+    assert "['id', 'review']" in refusal("absent", *GPTQ, "--calibration", "a.csv", "--dry-run")

@@ -5,6 +5,7 @@ import torch
 
 from nvfp4_linear.errors import NVFP4Error
 from tests.weight_tools.tiny import CHARACTERS, CONTEXT, SPECIAL, open_model, write_tiny
+from weight_tools.calibration import tokenizer
 from weight_tools.calibration.text import text_windows
 
 
@@ -17,7 +18,8 @@ def spelled(windows):
     return ["".join([*SPECIAL, *CHARACTERS][token] for token in each) for each in windows.tolist()]
 
 
-def test_windows_are_spread_over_the_text_and_each_is_opened(model, tmp_path):
+def test_windows_are_spread_over_the_text_and_each_is_opened(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(tokenizer, "PIECE_CHARACTERS", 50)
     (path := tmp_path / "a.txt").write_text("".join(c * (CONTEXT - 1) for c in "abcdef"))
     windows = text_windows(model, path, 3 * CONTEXT, 0, "--text")
     assert spelled(windows) == ["<s>" + c * (CONTEXT - 1) for c in "ace"]
