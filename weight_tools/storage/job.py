@@ -151,10 +151,11 @@ def _run_steps(job: Job, done: set[int], reader: Reader, writer: Writer, journal
 
 def _fingerprint(job: Job, source: Reader, side_files: list[str]) -> str:
     """Equal for two runs only if one may keep the other's steps. The device may differ."""
-    stamps = {path: source.stamps.of[path] for path in (config_file(source.folder), *source.shards)}
     # A ctime also changes with the permissions, or the machine. And container images give every
     # file the same mtime, so some values are compared as well.
-    files = [(path.resolve(), x and (x.size, x.modified)) for path, x in stamps.items()]
+    files = [
+        (path.resolve(), x and (x.size, x.modified)) for path, x in sorted(source.stamps.of.items())
+    ]
     plan = job.recipe, [step.outputs for step in job.steps], job.config, job.other_json
     facts = files, source.sample(), side_files, plan, package_version("nvfp4-tl"), torch.__version__
     return hashlib.sha256(ascii(facts).encode()).hexdigest()

@@ -37,7 +37,8 @@ def _model_files(folder: Path) -> set[Path]:
     if container := container_in(folder):
         names.update(container)
         with suppress(NVFP4Error):  # the shards of a damaged index are kept
-            names.update((read_index(folder / container.index_file) or {}).values())
+            listed = (read_index(folder / container.index_file) or {}).values()
+            names.update(n for n in listed if Path(n).suffix == Path(container.single_file).suffix)
     return {folder / name for name in names if not (folder / name).is_dir()}
 
 

@@ -89,7 +89,10 @@ class Output:
                 try:
                     self._settle_replaced()
                     self.check()
+                    had_work = journal.records_work()
                     journal.open(fingerprint)
+                    if had_work and not journal.entries:
+                        note("The interrupted run had other options or files, so this starts anew.")
                     if not journal.entries:
                         _remove(self.draft)
                     self.draft.mkdir(exist_ok=True)
@@ -153,6 +156,8 @@ class Output:
 
     def _publish(self) -> None:
         self.flush()
+        if self._target.is_dir():  # a private folder stays so
+            shutil.copymode(self._target, self.draft)
         if self.overwrite and self._target.exists():
             self.check()
             self._target.rename(self._stage / "replaced")

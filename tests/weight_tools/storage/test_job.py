@@ -180,6 +180,15 @@ def test_so_does_one_whose_source_has_changed(interrupt, quantize, source, work,
     assert resume(quantize, work, unbroken) == 0
 
 
+def test_or_its_tokenizer_which_bears_on_the_text_that_it_writes(interrupt, run, source):
+    (source / "chat_template.jinja").write_text("old")
+    interrupt(21, KeyboardInterrupt, "quantize", "tiny")
+    (source / "chat_template.jinja").write_text("newer")
+    result = run("quantize", "tiny", "--json")
+    assert json.loads(result.stdout)["resumed_steps"] == 0
+    assert "starts anew" in result.stderr
+
+
 def test_convert_resumes_too(interrupt, convert, run, sample, work):
     arguments = "convert", sample("ct_w4a4_kv"), "-o", "out", "--format", "modelopt"
     interrupt(30, KeyboardInterrupt, *arguments)

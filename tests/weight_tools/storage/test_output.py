@@ -134,6 +134,16 @@ def test_replacing_removes_only_the_old_config_and_weights(quantize, source, wor
     assert (work / "out/link").is_symlink()
 
 
+def test_replacing_keeps_the_folders_mode_and_trusts_no_index(quantize, source, work):
+    quantize(source, "-o", "out")
+    write_files(work / "out", ["notes.txt"], "mine")
+    (work / "out/model.safetensors.index.json").write_text('{"weight_map": {"a": "notes.txt"}}')
+    (work / "out").chmod(0o700)
+    quantize(source, "-o", "out", "--overwrite")
+    assert (work / "out/notes.txt").read_text() == "mine"
+    assert (work / "out").stat().st_mode & 0o777 == 0o700
+
+
 def test_a_file_that_would_change_the_new_model_is_set_aside_and_named(quantize, source, work):
     write_files(source, ["README.md"], "theirs")
     quantize(source, "-o", "out")
