@@ -192,7 +192,7 @@ class NVFP4Experts(QuantizedLayer):
                 if in_place and choice.backend.name == self.backend:
                     getattr(self, name).copy_(tensor)
                 else:
-                    self.register_buffer(name, tensor, persistent=False)
+                    self._register_packed(name, tensor, persistent=False)
         self.backend = choice.backend.name
 
     def _repack(self) -> None:

@@ -9,9 +9,9 @@ _TWINS = {
     ("transformers.pytorch_utils", "Conv1D"),
     ("transformers.models.falcon.modeling_falcon", "FalconLinear"),
 }
-_MODULE_STATE = frozenset(vars(nn.Module()))
+MODULE_STATE = frozenset(vars(nn.Module()))
 _SIZES = frozenset({"in_features", "out_features"})
-_HOOKS = [name for name in _MODULE_STATE if name.endswith("_hooks")]
+_HOOKS = [name for name in MODULE_STATE if name.endswith("_hooks")]
 # What a subclass may define, and lose nothing by being replaced.
 _INESSENTIAL = frozenset({"reset_parameters", "extra_repr", "_abc_impl"})
 
@@ -66,7 +66,7 @@ def loss_in_swap(linear: nn.Module) -> str | None:
 def extras(linear: nn.Module) -> list[str]:
     """The attributes, parameters, buffers and modules that a linear has gained."""
     names = *vars(linear), *linear._parameters, *linear._buffers, *linear._modules
-    usual = _MODULE_STATE | _SIZES | {"weight", "bias", "parametrizations"}
+    usual = MODULE_STATE | _SIZES | {"weight", "bias", "parametrizations"}
     return [name for name in names if name not in usual | {"forward", "_compiled_call_impl"}]
 
 

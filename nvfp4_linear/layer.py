@@ -46,6 +46,13 @@ class QuantizedLayer(nn.Module, ABC):
         setting = self.activations if activations is None else activations
         return type(self)._choose_backend(device, requested, setting, self._input_dtype)
 
+    def _register_packed(self, name: str, tensor: Tensor, persistent: bool) -> None:
+        """As an ordinary tensor: autograd cannot keep one that was made in inference mode."""
+        if tensor.is_inference():
+            with torch.inference_mode(False):
+                tensor = tensor.clone()
+        self.register_buffer(name, tensor, persistent)
+
     def _fall_back(self, x: Tensor) -> bool:
         """The kernels for x's dtype have failed. Move to another backend, if there is one."""
         self._input_dtype = kernel_dtype(x.dtype)

@@ -4,6 +4,7 @@ from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from nvfp4_linear import floats, ops
 from nvfp4_linear.backends import BACKENDS, Prepared, choose_backend
@@ -135,6 +136,13 @@ class NVFP4Linear(QuantizedLayer, _LinearInNameOnly):
         return layer
 
     def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, Proxy):  # torch.fx keeps the layer whole, as it does an nn.Linear
+            tracer: Any = input.tracer
+            if tracer.root is self:
+                raise NVFP4Error("torch.fx cannot trace a lone layer; put it in an nn.Sequential.")
+            return tracer.create_proxy("call_module", tracer.path_of_module(self), (input,), {})
+        if input.layout is not torch.strided or input.is_nested:
+            return self._forward_irregular(input)
         if input.ndim == 0 or input.shape[-1] != self.in_features:
             raise NVFP4Error(
                 f"The input has shape {list(input.shape)}; its last size must be "
@@ -166,6 +174,15 @@ class NVFP4Linear(QuantizedLayer, _LinearInNameOnly):
             f"bias={self.bias is not None}, backend={self.backend}"
         )
 
+    def _forward_irregular(self, x: Any) -> Tensor:
+        """For a sparse or a nested tensor."""
+        if not x.is_nested:
+            return self.forward(x.to_dense())
+        if x.layout is torch.jagged and x._ragged_idx == 1:
+            y = self.forward(x.values())
+            return torch.nested.nested_tensor_from_jagged(y, x.offsets(), x.lengths())
+        return torch.nested.as_nested_tensor([*map(self.forward, x.unbind())], layout=x.layout)
+
     def _is_visiting(self) -> bool:
         """Offloading brings the tensors to a GPU without `.to()`, and so in the CPU's layout."""
         return self._placed_on != "cuda" and self.weight.is_cuda
@@ -192,7 +209,7 @@ class NVFP4Linear(QuantizedLayer, _LinearInNameOnly):
             if in_place and getattr(self, name).shape == tensor.shape:
                 getattr(self, name).copy_(tensor)
             else:
-                self.register_buffer(name, tensor.clone() if in_place else tensor)
+                self._register_packed(name, tensor.clone() if in_place else tensor, persistent=True)
         self.backend, self._placed_on = choice.backend.name, device.type
 
     def _restore(self) -> NVFP4Weight:

@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from nvfp4_linear.calibration.block import BlockQuantizer, global_scales
-from nvfp4_linear.calibration.replay import Block, Replay, call, keep, restore, watched
+from nvfp4_linear.calibration.replay import Batch, Block, Replay, keep, restore, watched
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.weight import NVFP4Weight
 
@@ -24,10 +24,10 @@ _TOLERANCE = 1e-2  # between two runs of a block, whose sums may be in bfloat16 
 
 @torch.no_grad()
 def calibrate(
-    model: nn.Module, linears: Mapping[str, nn.Module], batches: list[Any]
+    model: nn.Module, linears: Mapping[str, nn.Module], calibration: Iterable[Any]
 ) -> dict[str, NVFP4Weight]:
     """The weights of those of `linears` that the batches reach. The model is left as it was."""
-    scales = global_scales(linears)
+    batches, scales = _batches(model, calibration), global_scales(linears)
     weights: dict[str, NVFP4Weight] = {}
     with _evaluating(model):
         calls = _count_calls(model, linears.values(), batches)
@@ -46,6 +46,19 @@ def calibrate(
                         quantizer = BlockQuantizer(block.module, layers, scales)
                         weights |= quantizer.run(original, quantized)
     return weights
+
+
+def _batches(model: nn.Module, calibration: Iterable[Any]) -> list[Batch]:
+    if isinstance(calibration, Tensor | Mapping | str) or not isinstance(calibration, Iterable):
+        raise NVFP4Error(
+            f"calibration is a {type(calibration).__name__}; expected batches, each of which is "
+            "what the model's forward takes. For one batch, give [batch]."
+        )
+    made = (Batch.of(model, data, number) for number, data in enumerate(calibration))
+    # A loader may fill one buffer again and again.
+    if not (batches := list(made if isinstance(calibration, Sequence) else map(Batch.copy, made))):
+        raise NVFP4Error("calibration holds no batch; give at least one.")
+    return batches
 
 
 @contextmanager
@@ -72,7 +85,7 @@ def _scratch_weights(linears: Iterable[nn.Module]) -> Iterator[None]:
 
 
 def _count_calls(
-    model: nn.Module, linears: Iterable[nn.Module], batches: list[Any]
+    model: nn.Module, linears: Iterable[nn.Module], batches: list[Batch]
 ) -> list[Counter[nn.Module]]:
     """For each batch, how often each module runs, in the order in which they first return."""
     calls: list[Counter[nn.Module]] = []
@@ -82,14 +95,14 @@ def _count_calls(
         for number, batch in enumerate(batches):
             calls.append(Counter())
             try:
-                call(model, batch)
+                batch.run(model)
             except (TypeError, ValueError, AttributeError, IndexError, RuntimeError) as error:
                 if isinstance(error, torch.OutOfMemoryError):
                     raise
                 raise NVFP4Error(
-                    f"The model fails on calibration batch {number}, a {type(batch).__name__}: "
-                    f"{error}. A batch is forward's one argument, a tuple of its arguments or a "
-                    "mapping of its keywords, on the model's device."
+                    f"The model fails on calibration batch {number}: {error}. A batch is forward's "
+                    "one argument, a tuple of its arguments or a mapping of its keywords, on the "
+                    "model's device."
                 ) from error
     return calls
 
@@ -99,7 +112,7 @@ def _holders(model: nn.Module, linears: Collection[nn.Module]) -> set[nn.Module]
 
 
 def _find_blocks(
-    model: nn.Module, linears: Collection[nn.Module], steady: list[nn.Module], batch: Any
+    model: nn.Module, linears: Collection[nn.Module], steady: list[nn.Module], batch: Batch
 ) -> list[Block]:
     """Modules that run once a batch and can be replayed, in order.
 
@@ -139,7 +152,7 @@ def _find_blocks(
     with ExitStack() as stack:
         for block in blocks:
             stack.enter_context(watched(block.module, partial(_record, outputs, block.module)))
-        call(model, batch)
+        batch.run(model)
     return next((each for each in (frugal, blocks) if _replays(model, batch, each, outputs)), [])
 
 
@@ -148,7 +161,7 @@ def _record(outputs: dict[nn.Module, Any], module: nn.Module, _: Any, output: An
 
 
 def _replays(
-    model: nn.Module, batch: Any, blocks: list[Block], outputs: Mapping[nn.Module, Any]
+    model: nn.Module, batch: Batch, blocks: list[Block], outputs: Mapping[nn.Module, Any]
 ) -> bool:
     """Whether each block gives its true output when those before it only hand back theirs."""
     replay = Replay(model, batch, blocks)

@@ -4,11 +4,12 @@ The model's own `forward` runs each time, so whatever it passes to a block is ne
 that one stream or two, masks or an empty cache. Finished blocks only hand back what they returned.
 """
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -27,12 +28,42 @@ class Block(NamedTuple):
     frees: nn.Module | None = None  # an earlier block, whose output no later one reads
 
 
-def call(model: nn.Module, batch: Any) -> Any:
-    """On a copy of the batch, which the model may change in place."""
-    if isinstance(batch, Mapping):
-        return model(**tree_map_only(Tensor, Tensor.clone, dict(batch)))
-    arguments = batch if isinstance(batch, tuple | list) else (batch,)
-    return model(*tree_map_only(Tensor, Tensor.clone, tuple(arguments)))
+class Batch(NamedTuple):
+    args: tuple
+    kwargs: dict[str, Any]
+    seed: int  # drift is the difference between two runs, so both must draw the same noise
+
+    @classmethod
+    def of(cls, model: nn.Module, data: Any, seed: int) -> Self:
+        """A mapping, tuple or list is several arguments, unless `forward` cannot take it so."""
+        args, kwargs = (data,), dict[str, Any]()
+        if isinstance(data, Mapping | tuple | list):
+            spread: Any = ((), dict(data)) if isinstance(data, Mapping) else (tuple(data), {})
+            if _takes(model, *spread) or not _takes(model, args, kwargs):
+                args, kwargs = spread
+        return cls(args, kwargs, seed)
+
+    def copy(self) -> Self:
+        args, kwargs = tree_map_only(Tensor, Tensor.clone, (self.args, self.kwargs))
+        return self._replace(args=args, kwargs=kwargs)
+
+    def run(self, model: nn.Module) -> Any:
+        """On a copy, which the model may change in place. The caller's random state is kept."""
+        args, kwargs, seed = self.copy()
+        generators = torch.default_generator, *torch.cuda.default_generators
+        with ExitStack() as stack:
+            for generator in generators:
+                stack.callback(generator.set_state, generator.get_state())
+                generator.manual_seed(seed)
+            return model(*args, **kwargs)
+
+
+def _takes(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(model.forward).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
 
 
 def first_tensor(values: Any) -> Tensor:
@@ -95,7 +126,7 @@ def watched(module: nn.Module, see: Callable[[Any, Any], None]) -> Iterator[None
 class Replay:
     """A `Feed` for each of `blocks` in turn."""
 
-    def __init__(self, model: nn.Module, batch: Any, blocks: Sequence[Block]) -> None:
+    def __init__(self, model: nn.Module, batch: Batch, blocks: Sequence[Block]) -> None:
         self._model, self._batch, self._blocks = model, batch, blocks
         self._finished: dict[nn.Module, Any] = {}
 
@@ -150,7 +181,7 @@ class Replay:
             for module, kept in self._finished.items():
                 stand_in = partial(_hand_back, kept)
                 stack.enter_context(forward_replaced(module, stand_in))
-            call(self._model, self._batch)
+            self._batch.run(self._model)
 
 
 def _hand_back(kept: Any, /, *_: Any, **__: Any) -> Any:

@@ -21,9 +21,9 @@ from nvfp4_linear.messages import listed
 from nvfp4_linear.model import pretrained
 from nvfp4_linear.model.folder import read_folder
 from nvfp4_linear.model.fused_experts import FusedExperts
-from nvfp4_linear.model.quantizing import Model, swap, uncompiled
-from nvfp4_linear.model.saving import ACTIVATIONS, TIED, unlisted_tensors
-from nvfp4_linear.model.selection import names_of_modules
+from nvfp4_linear.model.quantizing import Model
+from nvfp4_linear.model.saving import ACTIVATIONS, EXTRA_STATE, TIED, unlisted_tensors
+from nvfp4_linear.model.structure import COMPILED, names_of_modules, swap, unregistered, unwrapped
 from nvfp4_linear.precision import settle
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight, describe
 
@@ -45,9 +45,19 @@ def load(
     its float weights then never exist. All goes to `device`; by default a tensor stays where it is,
     and one on the meta device goes to the CPU. `activations` overrules the saved setting.
     """
-    root = uncompiled(model)
     check_settings(backend, activations or "auto")
-    loader = _Loader(root, Path(path), device)
+    # What would go on holding a float layer that is swapped.
+    holders = {held: name for name, held in unregistered(model) if isinstance(held, nn.Module)}
+    holders |= {m: "torch.compile" for name, m in model.named_modules() if name.endswith(COMPILED)}
+    with unwrapped(model) as root:
+        _fill(root, _Loader(root, Path(path), device, holders), backend, activations)
+        if device is not None:
+            root.to(device)
+        pretrained.declare_quantized(root)
+    return model
+
+
+def _fill(root: nn.Module, loader: "_Loader", backend: str, activations: str | None) -> None:
     modules = names_of_modules(root)
     layers: dict[nn.Module, nn.Module] = {}  # held aside, so that a refusal changes nothing
     for module, names in modules.items():
@@ -69,17 +79,19 @@ def load(
         elif isinstance(module, QuantizedLayer):
             saved = loader.activations(names[0])
             module.activations = settle(activations, saved or module.activations)
-    if device is not None:
-        root.to(device)
-    pretrained.declare_quantized(root)
-    return model
 
 
 class _Loader:
     """Reads and checks. It changes nothing in the model."""
 
-    def __init__(self, model: nn.Module, folder: Path, device: torch.device | str | None) -> None:
-        self._model, self._folder, self._device = model, folder, device
+    def __init__(
+        self,
+        model: nn.Module,
+        folder: Path,
+        device: torch.device | str | None,
+        holders: Mapping[nn.Module, str],
+    ) -> None:
+        self._model, self._folder, self._device, self._holders = model, folder, device, holders
         self._config, self._tensors, self._unlisted = read_folder(folder)
         self._unread = set(self._tensors.specs)
         self._tied = self._note(TIED) or getattr(model, "all_tied_weights_keys", {})
@@ -114,29 +126,36 @@ class _Loader:
             return None
         if names == [""]:
             raise NVFP4Error("A lone layer cannot be swapped in place; load into an NVFP4Linear.")
+        if module in self._holders:
+            raise _cannot_swap(starts[0], f"{self._holders[module]} holds it too")
         for copy in starts[1:]:  # of a layer that the model holds under several names
-            self._unread -= {name for name in self._unread if name.startswith(copy)}
+            for name in [name for name in self._unread if name.startswith(copy)]:
+                self._check_alike(name, starts[0] + name.removeprefix(copy))
         read = self._linear if floats.is_linear(module) else self._experts
         return read(module, starts[0], settings)
 
-    def rest(self, swapped: Collection[nn.Module]) -> dict[str, Tensor]:
+    def rest(self, swapped: Collection[nn.Module]) -> dict[str, Any]:
         """The model's state, less what the layers that take the place of `swapped` hold."""
         held = [[m.weight] if floats.is_linear(m) else m.parameters() for m in swapped]
         replaced = {id(tensor) for tensors in held for tensor in tensors}
         expected = {key: own for key, own in self._expected.items() if id(own) not in replaced}
+        state = {key: x for key, x in self._note(EXTRA_STATE).items() if key in expected}
+        expected = {key: own for key, own in expected.items() if key not in state}
         stored = {key: name for key in expected if (name := self._stored(key))}
         if missing := [key for key in expected if key not in stored]:
             raise NVFP4Error(f"{self._folder} lacks {listed(missing)}. {_SAME_MODEL}")
         if extra := sorted(n for n in self._unread - {*stored.values()} if not _is_optional(n)):
             raise NVFP4Error(f"The model has no place for {listed(extra)}. {_SAME_MODEL}")
 
-        state: dict[str, Tensor] = {}
+        first: dict[int, str] = {}  # the stored name for each of the model's tensors
         read: dict[object, Tensor] = {}  # what the model or the file ties stays one tensor
         for key, name in stored.items():
             own, spec = expected[key], self._tensors.specs[name]
             is_alike = own.is_floating_point() == spec.dtype.is_floating_point
             if not (nn.parameter.is_lazy(own) or (is_alike and own.shape == spec.shape)):
                 raise NVFP4Error(f"{name} is {spec}; the model's is {describe(own)}. {_SAME_MODEL}")
+            if first.setdefault(id(own), name) != name:
+                self._check_alike(name, first[id(own)])
             if (values := read.get(name, read.get(id(own)))) is None:
                 values = self._tensors.read(name)
                 values = values.to(self._place(own)) if self.assigns else values
@@ -156,20 +175,33 @@ class _Loader:
             else:
                 values = pretrained.initial_buffer(self._model, name)
             if values is None:
-                raise NVFP4Error(
-                    f"{name} is on the meta device, and {self._folder} has no values for it. Build "
-                    "the model under accelerate.init_empty_weights(), which keeps such tensors."
-                )
+                raise self._no_values(name)
             is_buffer = leaf in module._buffers  # .to() would leave an attribute on the CPU too
             found.append((module, leaf, values.to(self._place(own)) if is_buffer else values))
+        known = {id(own) for *_, own in unlisted_tensors(self._model)}
+        known.update(map(id, self._model.buffers()))
+        for name, held in unregistered(self._model):  # such as one in a list
+            if type(held) is Tensor and held.is_meta and id(held) not in known:
+                raise self._no_values(name)
         return found
+
+    def _no_values(self, name: str) -> NVFP4Error:
+        return NVFP4Error(
+            f"{name} is on the meta device, and {self._folder} has no values for it. Build the "
+            "model under accelerate.init_empty_weights(), which keeps such tensors."
+        )
+
+    def _check_alike(self, name: str, twin: str) -> None:
+        """The model has one place for both. They are compared as bytes, which any type allows."""
+        self._unread.discard(name)
+        if twin not in self._tensors.specs or not torch.equal(
+            *(self._tensors.read(each).flatten().view(torch.uint8) for each in (name, twin))
+        ):
+            raise NVFP4Error(f"The model ties {name} to {twin}, but they differ. {_SAME_MODEL}")
 
     def _linear(self, linear: Any, start: str, settings: Mapping[str, str]) -> nn.Module:
         if reason := NVFP4Linear.objection(linear) or floats.loss_in_swap(linear):
-            raise NVFP4Error(
-                f"{start}weight is quantized, but that layer cannot be swapped: {reason}. "
-                "Load first, and change the layer afterwards."
-            )
+            raise _cannot_swap(start, reason)
         rows, columns = floats.matrix_of(linear).shape
         codes, scales, global_scale = (self._read(start + kind) for kind in STORED_NAMES)
         shape = codes.shape[:1], 2 * codes.shape[-1] if codes.ndim else 0
@@ -220,13 +252,19 @@ class _Loader:
         self._unread.discard(name)
         return self._tensors.read(name)
 
-    def _note(self, key: str) -> dict[str, str]:
+    def _note(self, key: str) -> dict[str, Any]:
         try:
-            return {
-                name: str(x) for name, x in json.loads(self._tensors.notes.get(key, "{}")).items()
-            }
+            note = json.loads(self._tensors.notes.get(key, "{}")).items()
+            return {name: x if key == EXTRA_STATE else str(x) for name, x in note}
         except (ValueError, AttributeError):
             raise NVFP4Error(f"The metadata {key} in {self._folder} is damaged. {REMEDY}") from None
+
+
+def _cannot_swap(start: str, reason: str) -> NVFP4Error:
+    return NVFP4Error(
+        f"{start}weight is quantized, but that layer cannot be swapped: {reason}. Load first, and "
+        "change the layer afterwards."
+    )
 
 
 def _is_optional(name: str) -> bool:

@@ -119,4 +119,8 @@ def declare_quantized(model: nn.Module) -> None:
         is_ours = earlier.get("quant_method", QUANT_METHOD) == QUANT_METHOD
         if is_ours and any(isinstance(module, QuantizedLayer) for module in part.modules()):
             kept = {k: v for k, v in earlier.items() if k not in ("activations", "fp4_scales")}
-            part.config.quantization_config = kept | quantization_config(part, as_pretrained=True)
+            shared, own = part.config, copy.copy(part.config)  # a float model may have it too
+            own.quantization_config = kept | quantization_config(part, as_pretrained=True)
+            for module in part.modules():
+                if vars(module).get("config") is shared:
+                    module.config = own

@@ -15,6 +15,7 @@ from nvfp4_linear.messages import listed
 from nvfp4_linear.model import pretrained
 from nvfp4_linear.model.fused_experts import FusedExperts, SplitExperts
 from nvfp4_linear.model.selection import Selection, count_weights, select
+from nvfp4_linear.model.structure import swap, uncompiled
 from nvfp4_linear.quantize import METHODS, quantize
 from nvfp4_linear.quantize.siblings import shared_global_scales
 from nvfp4_linear.weight import NVFP4Weight
@@ -51,7 +52,6 @@ def quantize_model(
         )
     check_settings(backend, activations)
     _check_method(method, calibration)
-    batches = None if calibration is None else _checked_batches(calibration)
     chosen = select(root, ignore, include)
     chosen.log()
     scales = shared_global_scales(_matrices(root, chosen))
@@ -59,7 +59,7 @@ def quantize_model(
         choose = choose_expert_backend if name in chosen.experts else choose_backend
         matrix: Tensor = next(root.get_submodule(name).parameters())
         choose(matrix.device, backend, activations, matrix.dtype)
-    calibrated = _calibrated(root, chosen, batches) if batches and chosen.aliases else {}
+    calibrated = {} if calibration is None else _calibrated(root, chosen, calibration)
 
     def rounded(layer: str, matrix: Tensor) -> NVFP4Weight:
         if layer in calibrated:
@@ -87,22 +87,6 @@ def skipped_layers(model: nn.Module) -> dict[str, str]:
     return dict(skipped)
 
 
-def uncompiled(model: nn.Module) -> nn.Module:
-    """The module inside torch.compile's wrapper, whose names are the usual ones."""
-    inner = model._modules.get("_orig_mod")
-    return model if inner is None else inner
-
-
-def swap(model: nn.Module, names: list[str], layer: nn.Module) -> None:
-    """Put `layer` under all of a module's `names`. From a linear it takes all but the weight."""
-    if isinstance(layer, NVFP4Linear):
-        linear: Any = model.get_submodule(names[0])
-        layer.bias = linear.bias
-        floats.carry_over(linear, layer)
-    for name in names:
-        model.set_submodule(name, layer)
-
-
 def _check_method(method: str, calibration: object) -> None:
     if method not in (methods := (*METHODS, _GPTQ)):
         raise NVFP4Error(f"There is no method {method!r}; choose from {', '.join(methods)}.")
@@ -110,17 +94,6 @@ def _check_method(method: str, calibration: object) -> None:
         raise NVFP4Error("method='gptq' runs the model. Give it calibration=[batch, ...].")
     if method != _GPTQ and calibration is not None:
         raise NVFP4Error(f"method={method!r} uses no calibration. Add method='gptq', or drop it.")
-
-
-def _checked_batches(calibration: Iterable[Any]) -> list[Any]:
-    if isinstance(calibration, Tensor | Mapping | str) or not isinstance(calibration, Iterable):
-        raise NVFP4Error(
-            f"calibration is a {type(calibration).__name__}; expected batches, each of which is "
-            "what the model's forward takes. For one batch, give [batch]."
-        )
-    if not (batches := list(calibration)):
-        raise NVFP4Error("calibration holds no batch; give at least one.")
-    return batches
 
 
 def _matrices(model: nn.Module, chosen: Selection) -> Iterator[tuple[str, Tensor]]:
@@ -147,13 +120,15 @@ def _experts(
     return experts
 
 
-def _calibrated(model: nn.Module, chosen: Selection, batches: list[Any]) -> dict[str, NVFP4Weight]:
+def _calibrated(
+    model: nn.Module, chosen: Selection, calibration: Iterable[Any]
+) -> dict[str, NVFP4Weight]:
     """Leaves the model as it was."""
     from nvfp4_linear.calibration.model import calibrate  # needs torch's private pytree
 
     with _experts_split(model, chosen):
         linears = {name: model.get_submodule(name) for name, _ in _matrices(model, chosen)}
-        weights = calibrate(model, linears, batches)
+        weights = calibrate(model, linears, calibration)
     if unused := [name for name in linears if name not in weights]:
         logger.warning("No batch passes through %s, so search was used there", listed(unused))
     return weights

@@ -15,23 +15,29 @@ from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.layer import QuantizedLayer
 from nvfp4_linear.model import pretrained
 from nvfp4_linear.model.folder import check_writable, write_folder
-from nvfp4_linear.model.quantizing import uncompiled
+from nvfp4_linear.model.structure import unwrapped
 
 # Notes in the weights' header, each a JSON object.
 TIED = "nvfp4_tl.tied"  # from a matrix that is left out, to the one that it is
 ACTIVATIONS = "nvfp4_tl.activations"  # each layer's setting, if they differ
+EXTRA_STATE = "nvfp4_tl.extra_state"  # what modules put in the state dict besides tensors
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Write `model` to the folder `path`, for `load`. Only an earlier save there is replaced."""
-    model, folder = uncompiled(model), Path(path)
-    check_writable(folder)
+    check_writable(Path(path))
+    with unwrapped(model) as root:
+        _save(root, Path(path))
+
+
+def _save(model: nn.Module, folder: Path) -> None:
     layers = {n: m for n, m in model.named_modules() if isinstance(m, QuantizedLayer)}
     with ExitStack() as stack:
         for layer in layers.values():  # a GPU need not have room for a second copy of them all
             stack.enter_context(layer.register_state_dict_post_hook(_move_to_cpu))
         state = model.state_dict(keep_vars=True)
 
+    extra = {name: state.pop(name) for name in [*state] if _is_json(state[name])}
     first: dict[int, str] = {}
     for name, tensor in state.items():
         if found := _objection(tensor):
@@ -39,7 +45,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         if isinstance(tensor, nn.Parameter) and tensor.ndim > 1:
             first.setdefault(id(tensor), name)
     tied = {name: kept for name, t in state.items() if (kept := first.get(id(t), name)) != name}
-    notes = {TIED: json.dumps(tied)} if tied else {}
+    notes = {key: json.dumps(note) for key, note in ((TIED, tied), (EXTRA_STATE, extra)) if note}
     if len({layer.activations for layer in layers.values()}) > 1:
         notes[ACTIVATIONS] = json.dumps({name: x.activations for name, x in layers.items()})
 
@@ -61,10 +67,18 @@ def unlisted_tensors(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Te
                 yield f"{path}.{name}".removeprefix("."), module, name, value
 
 
+def _is_json(value: object) -> bool:
+    """Whether JSON gives it back as it is."""
+    try:
+        return bool(json.loads(json.dumps(value)) == value)
+    except (TypeError, ValueError):
+        return False
+
+
 def _objection(value: object) -> str | None:
     """What keeps safetensors from holding it, if anything."""
     if not isinstance(value, Tensor) or value.layout != torch.strided:
-        return "not a dense tensor"
+        return "neither a dense tensor nor plain JSON"
     if value.dtype not in DTYPES.values():
         return str(value.dtype)
     return "on the meta device" if value.is_meta else None
@@ -82,7 +96,7 @@ def _apart(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """As safetensors wants them: contiguous, and sharing no memory."""
     seen, apart = set(), {}
     for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
+        tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
         memory = tensor.untyped_storage().data_ptr()
         apart[name] = tensor.clone() if memory in seen else tensor
         seen.add(memory)

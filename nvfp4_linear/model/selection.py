@@ -1,10 +1,10 @@
 """Which of a model's modules `quantize_model` replaces, and why each other one stays."""
 
-import itertools
 import logging
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -17,12 +17,14 @@ from nvfp4_linear.checkpoint.policy import (
     is_head_or_router,
     spared_linears,
 )
+from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.experts import NVFP4Experts
 from nvfp4_linear.layer import QuantizedLayer
 from nvfp4_linear.linear import NVFP4Linear
 from nvfp4_linear.messages import listed
 from nvfp4_linear.model import pretrained
 from nvfp4_linear.model.fused_experts import FusedExperts
+from nvfp4_linear.model.structure import COMPILED, names_of_modules, unregistered
 from nvfp4_linear.model.weight_reads import reader_of
 
 logger = logging.getLogger("nvfp4_linear")
@@ -39,13 +41,6 @@ class Selection:
         for level, reasons in (logging.INFO, self.spared), (logging.WARNING, self.unsafe):
             for reason, names in by_reason(reasons).items():
                 logger.log(level, "quantize_model left alone %s: %s", listed(names), reason)
-
-
-def names_of_modules(model: nn.Module) -> dict[nn.Module, list[str]]:
-    names = defaultdict(list)
-    for name, module in model.named_modules(remove_duplicate=False):
-        names[module].append(name)
-    return names
 
 
 def count_weights(model: nn.Module) -> tuple[int, int]:
@@ -67,12 +62,10 @@ def select(
     modules = names_of_modules(model)
     candidates = {m: names for m, names in modules.items() if names != [""] and _is_candidate(m)}
     layers = [name for names in candidates.values() for name in names]
-    ignoring, including = ignore_rules(ignore), ignore_rules(include)
-    for rule in itertools.chain(ignoring, including):
-        if not any(map(rule.matches, layers)):
-            logger.warning("The pattern %r matches no nn.Linear or experts", rule.pattern)
+    ignoring, including = _rules("ignore", ignore, layers), _rules("include", include, layers)
     spared = spared_linears(layers, ignoring, including)
     owners = Counter(id(p) for module in modules for p in module.parameters(recurse=False))
+    aside = {held: name for name, held in unregistered(model) if isinstance(held, nn.Module)}
     reshaped = pretrained.reshaped_on_saving(model)
 
     selection = Selection()
@@ -89,6 +82,10 @@ def select(
             selection.unsafe[name] = "transformers splits or merges the weight as it saves"
         elif hazard := _hazard(model, module, names, owners, _matches(including, names)):
             selection.unsafe[name] = hazard
+        elif any(each.endswith(COMPILED) for each in names):
+            selection.unsafe[name] = "it was compiled by itself"
+        elif module in aside:
+            selection.unsafe[name] = f"{aside[module]} holds it too, and would keep the original"
         elif floats.is_linear(module):
             selection.aliases[name] = names
         elif fused := FusedExperts.of(module):
@@ -98,6 +95,18 @@ def select(
             kind = type(module).__name__
             selection.unsafe[name] = f"{kind} holds experts in a form that NVFP4Experts lacks"
     return selection
+
+
+def _rules(argument: str, patterns: str | Iterable[str], layers: list[str]) -> list[IgnoreRule]:
+    is_several = isinstance(patterns, Iterable) and not isinstance(patterns, str)
+    texts: list[Any] = list(patterns) if is_several else [patterns]
+    for text in texts:
+        if not isinstance(text, str):
+            raise NVFP4Error(f"{argument} holds {text!r}; expected names, globs or 're:REGEX'.")
+    for rule in (rules := ignore_rules(texts)):
+        if not any(map(rule.matches, layers)):
+            logger.warning("The pattern %r matches no nn.Linear or experts", rule.pattern)
+    return rules
 
 
 def _matches(rules: list[IgnoreRule], names: list[str]) -> bool:
@@ -143,6 +152,8 @@ def _hazard(
     matrices = [p for p in module.parameters(recurse=False) if not hazard and p.ndim > 1]
     if any(owners[id(matrix)] > 1 for matrix in matrices):
         return "the weight is tied to another layer"
+    if wide := [matrix.dtype for matrix in matrices if matrix.itemsize > 4]:
+        return f"it computes in {wide[0]}"
     if any(matrix._backward_hooks or matrix._post_accumulate_grad_hooks for matrix in matrices):
         return "hooks are attached to the weight"
     return hazard

@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from types import CodeType
@@ -12,6 +13,8 @@ from torch import nn
 _WEIGHTS = frozenset({"weight", "gate_up_proj", "down_proj"})
 # Words in the names of methods that run before a model is quantized, or never.
 _SET_UP = frozenset({"init", "initialize", "reset", "fuse", "unfuse"})
+# Methods that hand out a container's members.
+_MEMBERS = frozenset({"values", "items", "children", "named_children"})
 
 
 def reader_of(model: nn.Module, name: str, is_strict: bool) -> str | None:
@@ -30,9 +33,13 @@ def takes_weight_type(model: nn.Module, name: str) -> bool:
 
 def _reader(model: nn.Module, name: str, wanted: Collection[str], is_strict: bool) -> str | None:
     *path, leaf = name.split(".")
+    siblings = list(model.get_submodule(".".join(path))._modules)
+    indices = leaf, siblings.index(leaf) - len(siblings), "*"
     for depth in reversed(range(len(path) + 1)):
         ancestor: type = type(model.get_submodule(".".join(path[:depth])))
-        if any((leaf, weight) in _reads(ancestor, is_strict) for weight in wanted):
+        container = path[-1] if path[depth:] else ""
+        spellings = leaf, *(f"{container}[{index}]" for index in indices)
+        if not _reads(ancestor, is_strict).isdisjoint(itertools.product(spellings, wanted)):
             return ancestor.__name__
     return None
 
@@ -47,14 +54,37 @@ def _reads(kind: type, is_strict: bool) -> frozenset[tuple[str, str]]:
         if (name := waiting.pop()) in methods and name not in reached:
             reached.add(name)
             waiting += [used for code in methods[name] for used in code.co_names]
-    reads = set()
-    for code in (code for name in names | reached for code in methods[name]):
-        steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
-        loaded = [step.argval if step.opname == "LOAD_ATTR" else None for step in steps]
-        for child, weight, after in zip(loaded, loaded[1:], loaded[2:], strict=False):
-            if child and weight in _WEIGHTS:
-                reads |= {(child, weight), (child, f"{weight}.{after}")}
-    return frozenset(reads)
+    codes = (code for name in names | reached for code in methods[name])
+    return frozenset(read for code in codes for read in _reads_in(code, {"self": ""}))
+
+
+def _reads_in(code: CodeType, variables: dict[str, str | None]) -> Iterator[tuple[str, str]]:
+    """Follows a child through variables, indices and loops: `fc`, `layers[0]` or `layers[*]`."""
+    steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    child, comprehension = None, None  # what the expression stands for so far
+    for step, after in itertools.pairwise(steps):
+        operation, value = step.opname, step.argval
+        if operation in ("LOAD_ATTR", "LOAD_METHOD"):
+            if child and value in _WEIGHTS:
+                yield from ((child, value), (child, f"{value}.{after.argval}"))
+            child = child if value in _MEMBERS else value
+        elif after.opname == "BINARY_SUBSCR" or after.argrepr == "[]":
+            index = value if operation in ("LOAD_CONST", "LOAD_SMALL_INT") else "*"
+            child = f"{child}[{index}]"
+        elif operation == "FOR_ITER":
+            child = f"{child}[*]"
+        elif isinstance(value, CodeType):
+            comprehension = value
+        elif operation == "GET_ITER" and comprehension:
+            yield from _reads_in(comprehension, variables | {".0": child})
+        elif "FAST" in operation or "DEREF" in operation:  # from Python 3.13, maybe two at once
+            names = value if isinstance(value, tuple) else (value,)
+            if operation.startswith("STORE"):
+                variables |= dict.fromkeys(names[: operation.count("STORE")], child)
+            if "LOAD" in operation:
+                child = variables.get(names[-1])
+        elif operation == "LOAD_GLOBAL":
+            child = None
 
 
 def _methods(kind: type) -> dict[str, list[CodeType]]:

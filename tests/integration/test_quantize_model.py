@@ -199,3 +199,12 @@ def test_an_adapter_that_is_there_already_stays_in_floats():
     assert (type(layer.base_layer), type(layer.lora_A.default)) == (NVFP4Linear, nn.Linear)
     expected = with_dequantized_weights(dense, model)(**inputs).sample
     torch.testing.assert_close(model(**inputs).sample, expected)
+
+
+def test_a_float_model_with_the_same_config_is_not_declared_quantized():
+    config = transformers.GPT2Config(vocab_size=8, n_embd=64, n_layer=1, n_head=2)
+    model, other = (transformers.GPT2LMHeadModel(config) for _ in range(2))
+    quantize_model(model)
+    assert model.transformer.config is model.config
+    assert model.config.quantization_config["quant_method"] == "nvfp4_tl"
+    assert not hasattr(other.config, "quantization_config")

@@ -1,4 +1,5 @@
 import copy
+import functools
 import subprocess
 import sys
 
@@ -148,12 +149,77 @@ class ReadsInAGenerator(Parent):
         return sum(x @ self.read.weight for x in xs)
 
 
+class ReadsThroughAVariable(Parent):
+    def forward(self, x):
+        layer = self.read
+        return self.called(x) * layer.weight.float().norm()
+
+
 @pytest.mark.parametrize(
-    "parent", [ReadsInForward, ReadsThroughSuper, ReadsInAProperty, ReadsInAGenerator]
+    "parent",
+    [ReadsInForward, ReadsThroughSuper, ReadsInAProperty, ReadsInAGenerator, ReadsThroughAVariable],
 )
 def test_a_weight_that_its_parent_reads_is_left_alone(parent, caplog):
     assert swapped(quantize_model(parent())) == ["called"]
     assert f"'read': {parent.__name__} reads the weight itself" in caplog.text
+
+
+def in_a_loop(self, x):
+    for number, layer in enumerate(self.layers):
+        x = x @ layer.weight * number
+    return x
+
+
+@pytest.mark.parametrize(
+    ("forward", "expected"),
+    [
+        (lambda self, x: x.to(self.layers[0].weight.dtype), ["layers.1", "other"]),
+        (lambda self, x: x @ self.layers[-1].weight, ["layers.0", "other"]),
+        (lambda self, x, at: x @ self.layers[at].weight, ["other"]),
+        (lambda self, x: sum(x @ each.weight for each in self.layers), ["other"]),
+        (in_a_loop, ["other"]),
+        (lambda self, x: [each(x) for each in self.layers], ["layers.0", "layers.1", "other"]),
+    ],
+)
+def test_so_is_one_that_it_reads_in_a_list(forward, expected):
+    model = type("Reader", (nn.Module,), {"forward": forward})()
+    model.layers, model.other = nn.ModuleList(linears("a", "b").values()), nn.Linear(64, 64)
+    assert swapped(quantize_model(model)) == expected
+
+
+@pytest.mark.parametrize(
+    "hold", [lambda x: [x], lambda x: {"a": (x,)}, lambda x: x.forward, functools.partial]
+)
+def test_a_layer_that_is_also_held_where_no_swap_reaches_is_left_alone(hold):
+    model = linears("held", "free")
+    model.steps = hold(model.held)
+    assert swapped(quantize_model(model)) == ["free"]
+    assert skipped_layers(model) == {"held": "steps holds it too, and would keep the original"}
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [(nn.Module.double, "it computes in torch.float64"), (torch.compile, "compiled by itself")],
+)
+def test_so_is_one_that_would_no_longer_run_or_no_longer_be_run(change, reason, caplog):
+    model = linears("changed", "plain")
+    model.changed = change(model.changed)
+    assert swapped(quantize_model(model)) == ["plain"]
+    assert reason in caplog.text
+
+
+@pytest.mark.parametrize("patterns", [None, [nn.Linear]])
+def test_a_pattern_that_is_no_string_is_refused(model, patterns):
+    with pytest.raises(NVFP4Error, match=r"ignore holds .* expected names"):
+        quantize_model(model, patterns)
+
+
+def test_a_model_that_was_quantized_in_inference_mode_has_gradients():
+    model, x = nn.Sequential(nn.Linear(64, 64)), torch.randn(64, requires_grad=True)
+    with torch.inference_mode():
+        quantize_model(model)
+    model(x).sum().backward()
+    torch.testing.assert_close(x.grad, model[0].dequantize().sum(dim=0))
 
 
 def test_include_overrules_a_read_only_if_forward_cannot_reach_it():

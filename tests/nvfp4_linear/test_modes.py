@@ -173,6 +173,23 @@ def exported(model, x):
 
 
 @mode
+def traced(model, x):
+    return torch.fx.symbolic_trace(model)(x), torch.jit.trace(model, x)(x[:1])
+
+
+@mode
+def nested(model, x):
+    layouts = torch.jagged, torch.strided
+    batches = (torch.nested.nested_tensor([x[0], x[1, :2]], layout=each) for each in layouts)
+    return [model(batch).unbind() for batch in batches]
+
+
+@mode
+def sparse(model, x):
+    return model(x[0].relu().to_sparse())
+
+
+@mode
 def data_parallel(model, x):
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
     try:

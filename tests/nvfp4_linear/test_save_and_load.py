@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nvfp4_linear import NVFP4Error, NVFP4Experts, NVFP4Linear, load, quantize_model, save
@@ -213,3 +214,61 @@ def test_what_a_file_cannot_hold_is_refused_by_name(tmp_path):
         save(model, tmp_path)
     with pytest.raises(NVFP4Error, match=r"embed\.weight is on the meta device"):
         save(skeleton(), tmp_path)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
+
+
+def test_wrappers_leave_no_trace_in_the_names(tmp_path):
+    def wrapped():
+        first, second = mlp()
+        blocks = torch.compile(mlp(), backend="eager"), checkpoint_wrapper(first), second
+        return nn.DataParallel(nn.Sequential(*blocks))
+
+    model, x = quantize_model(wrapped()), torch.randn(2, 64)
+    names = [name for name, _ in model.named_modules()]
+    save(model, tmp_path)
+    for make in lambda: nn.Sequential(mlp(), *mlp()), wrapped:
+        assert torch.equal((loaded := load(skeleton(make), tmp_path))(x), model(x))
+    assert [n for n, _ in loaded.named_modules()] == [n for n, _ in model.named_modules()] == names
+
+
+def test_extra_state_and_lazy_conjugates_come_back(tmp_path):
+    class Stateful(nn.Sequential):
+        def __init__(self):
+            super().__init__(*mlp())
+            self.settings = None
+            self.register_buffer("phases", torch.randn(3, dtype=torch.complex64).conj())
+
+        def get_extra_state(self):
+            return self.settings
+
+        def set_extra_state(self, state):
+            self.settings = state
+
+    (model := Stateful()).settings = {"gain": 2.5, "names": ["a"]}
+    save(quantize_model(model), tmp_path)
+    loaded = load(skeleton(Stateful), tmp_path)
+    assert loaded.settings == model.settings
+    assert torch.equal(loaded.phases, model.phases)
+    model.settings = {1: "a key that JSON would change"}
+    with pytest.raises(NVFP4Error, match="_extra_state is neither"):
+        save(model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: setattr(m[1], "bias", m[0].bias), r"ties 1\.bias to 0\.bias, but they differ"),
+        (lambda m: m.add_module("1", m[0]), r"ties 1\.\w+ to 0\.\w+, but they differ"),
+        (lambda m: setattr(m, "steps", [m[0]]), "steps holds it too"),
+        (lambda m: m.add_module("0", torch.compile(m[0])), r"torch\.compile holds it too"),
+        (lambda m: setattr(m, "tables", [torch.ones(2, device="meta")]), "tables is on the meta"),
+    ],
+)
+def test_a_skeleton_that_would_compute_something_else_is_refused(tmp_path, change, message):
+    save(quantize_model(mlp()), tmp_path)
+    change(model := skeleton(mlp))
+    with pytest.raises(NVFP4Error, match=message):
+        load(model, tmp_path)

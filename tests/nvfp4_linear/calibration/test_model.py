@@ -110,6 +110,36 @@ def test_every_form_of_a_batch_gives_the_same_model_and_is_left_unchanged():
     torch.testing.assert_close(inputs, before, rtol=0, atol=0)
 
 
+def test_a_loader_may_reuse_its_buffer_and_forward_may_take_a_whole_batch():
+    class TakesOne(Residual):
+        def forward(self, batch):
+            return super().forward(batch["x"])
+
+    model, inputs, buffer = TakesOne(), batches(2), torch.empty(256, 64)
+    (expected := Residual()).load_state_dict(model.state_dict())
+    quantize_model(expected, method="gptq", calibration=inputs)
+    quantize_model(model, method="gptq", calibration=({"x": buffer.copy_(x)} for x in inputs))
+    assert same_state(model, expected)
+
+
+def test_noise_that_the_model_draws_is_not_taken_for_drift():
+    class Noisy(Stack):
+        def middle(self, x):
+            return super().middle(x + 3 * torch.randn_like(x))
+
+    original, (x, *calibration) = Noisy(), batches(5)
+    searched, model = quantize_model(copy.deepcopy(original)), copy.deepcopy(original)
+    before = torch.get_rng_state()
+    quantize_model(model, method="gptq", calibration=calibration)
+    assert torch.equal(torch.get_rng_state(), before)
+
+    def output(each):
+        torch.manual_seed(99)
+        return each.eval()(x.clone())
+
+    assert output(model).dist(output(original)) < output(searched).dist(output(original))
+
+
 @pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
 def test_it_works_in_other_modes(mode):
     original, (x, *calibration) = Stack(), batches(3)
