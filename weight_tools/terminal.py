@@ -42,7 +42,7 @@ def _quote(word: str) -> str:
     return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
 
 
-def gist(error: Exception) -> str:
+def gist(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     return textwrap.shorten(str(error)[:1000], 300).rstrip(".") or type(error).__name__
 

@@ -1,6 +1,6 @@
 """Experts as transformers holds them, in 3-D parameters, and the layer that takes their place."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -106,25 +106,42 @@ class FusedExperts:
         )
         return layer.train(self.module.training)
 
+    def split(self) -> "SplitExperts":
+        """A stand-in whose linears are views of the module's parameters."""
+        experts: list[dict[str, nn.Module]] = [{} for _ in self.module.down_proj]
+        for name, matrix, bias in self.layers():
+            number, leaf = name.split(".")
+            linear = nn.Linear(matrix.shape[1], len(matrix), bias=False, device="meta")
+            experts[int(number)][leaf] = linear
+            linear.weight = nn.Parameter(matrix, requires_grad=False)
+            if bias is not None:
+                linear.bias = nn.Parameter(bias, requires_grad=False)
+        return SplitExperts(experts, self.activation.apply)
+
     def _stack(self, name: str) -> Tensor:
         stack = getattr(self.module, name).detach()
         return stack.mT if getattr(self.module, "is_transposed", True) else stack
 
 
 class SplitExperts(nn.Module):
-    """Computes what fused experts do, through linears that calibration can watch."""
+    """Computes what fused experts do, through linears that calibration can watch.
 
-    def __init__(self, fused: FusedExperts) -> None:
+    Each expert's layers are in the order gate (if gated), up, down. `activate` takes the outputs of
+    the first two side by side, or else `interleaved`.
+    """
+
+    def __init__(
+        self,
+        experts: Sequence[Mapping[str, nn.Module]],
+        activate: Callable[[Tensor], Tensor],
+        interleaved: bool = False,
+        norm: nn.Module | None = None,
+    ) -> None:
         super().__init__()
-        self.activation, self.num_experts = fused.activation, len(fused.module.down_proj)
-        for expert in range(self.num_experts):
-            self.add_module(str(expert), nn.Module())
-        for name, matrix, bias in fused.layers():
-            linear = nn.Linear(matrix.shape[1], len(matrix), bias=False, device="meta")
-            linear.weight = nn.Parameter(matrix, requires_grad=False)
-            if bias is not None:
-                linear.bias = nn.Parameter(bias, requires_grad=False)
-            self.set_submodule(name, linear)
+        self._count, self._activate, self._interleaved = len(experts), activate, interleaved
+        for number, layers in enumerate(experts):
+            self.add_module(str(number), nn.ModuleDict(layers))
+        self.post_expert_norm = norm or nn.Identity()
 
     def forward(
         self,
@@ -132,12 +149,18 @@ class SplitExperts(nn.Module):
         top_k_index: Tensor | None = None,
         top_k_weights: Tensor | None = None,
     ) -> Tensor:
-        ids, weights = _routing(hidden_states, self.num_experts, top_k_index, top_k_weights)
+        ids, weights = _routing(hidden_states, self._count, top_k_index, top_k_weights)
+        if top_k_index is None:  # Llama 4's rows are zeros where a token is not routed
+            ids = ids.where(hidden_states.any(dim=1, keepdim=True), -1)
         y = torch.zeros_like(hidden_states)
-        for expert, layers in enumerate(self.children()):
-            tokens, slots = torch.where(ids == expert)
-            *ups, down = layers.children()
-            if len(x := hidden_states[tokens]):
-                hidden = self.activation.apply(torch.cat([up(x) for up in ups], dim=1))
-                y.index_add_(0, tokens, (down(hidden) * weights[tokens, slots, None]).to(y.dtype))
+        for number in ids.unique().tolist():
+            if 0 <= number < self._count:
+                tokens, slots = torch.where(ids == number)
+                answer = self._run(number, hidden_states[tokens]) * weights[tokens, slots, None]
+                y.index_add_(0, tokens, answer.to(y.dtype))
         return y
+
+    def _run(self, number: int, x: Tensor) -> Tensor:
+        *ups, down = self.get_submodule(str(number)).children()
+        parts = torch.stack([up(x) for up in ups], dim=2 if self._interleaved else 1)
+        return self.post_expert_norm(down(self._activate(parts.flatten(1))))

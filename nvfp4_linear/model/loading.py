@@ -23,7 +23,13 @@ from nvfp4_linear.model.folder import read_folder
 from nvfp4_linear.model.fused_experts import FusedExperts
 from nvfp4_linear.model.quantizing import Model
 from nvfp4_linear.model.saving import ACTIVATIONS, EXTRA_STATE, TIED, unlisted_tensors
-from nvfp4_linear.model.structure import COMPILED, names_of_modules, swap, unregistered, unwrapped
+from nvfp4_linear.model.structure import (
+    names_of_modules,
+    other_holders,
+    swap,
+    unregistered,
+    unwrapped,
+)
 from nvfp4_linear.precision import settle
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight, describe
 
@@ -46,9 +52,7 @@ def load(
     and one on the meta device goes to the CPU. `activations` overrules the saved setting.
     """
     check_settings(backend, activations or "auto")
-    # What would go on holding a float layer that is swapped.
-    holders = {held: name for name, held in unregistered(model) if isinstance(held, nn.Module)}
-    holders |= {m: "torch.compile" for name, m in model.named_modules() if name.endswith(COMPILED)}
+    holders = other_holders(model)  # while the wrappers are in place
     with unwrapped(model) as root:
         _fill(root, _Loader(root, Path(path), device, holders), backend, activations)
         if device is not None:

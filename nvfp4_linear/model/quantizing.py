@@ -13,7 +13,7 @@ from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.linear import NVFP4Linear
 from nvfp4_linear.messages import listed
 from nvfp4_linear.model import pretrained
-from nvfp4_linear.model.fused_experts import FusedExperts, SplitExperts
+from nvfp4_linear.model.fused_experts import FusedExperts
 from nvfp4_linear.model.selection import Selection, count_weights, select
 from nvfp4_linear.model.structure import swap, uncompiled
 from nvfp4_linear.quantize import METHODS, quantize
@@ -138,7 +138,7 @@ def _calibrated(
 def _experts_split(model: nn.Module, chosen: Selection) -> Iterator[None]:
     try:
         for name, fused in chosen.experts.items():
-            swap(model, chosen.aliases[name], SplitExperts(fused))
+            swap(model, chosen.aliases[name], fused.split())
         yield
     finally:
         for name, fused in chosen.experts.items():

@@ -24,7 +24,7 @@ from nvfp4_linear.linear import NVFP4Linear
 from nvfp4_linear.messages import listed
 from nvfp4_linear.model import pretrained
 from nvfp4_linear.model.fused_experts import FusedExperts
-from nvfp4_linear.model.structure import COMPILED, names_of_modules, unregistered
+from nvfp4_linear.model.structure import names_of_modules, other_holders
 from nvfp4_linear.model.weight_reads import reader_of
 
 logger = logging.getLogger("nvfp4_linear")
@@ -65,8 +65,7 @@ def select(
     ignoring, including = _rules("ignore", ignore, layers), _rules("include", include, layers)
     spared = spared_linears(layers, ignoring, including)
     owners = Counter(id(p) for module in modules for p in module.parameters(recurse=False))
-    aside = {held: name for name, held in unregistered(model) if isinstance(held, nn.Module)}
-    reshaped = pretrained.reshaped_on_saving(model)
+    holders, reshaped = other_holders(model), pretrained.reshaped_on_saving(model)
 
     selection = Selection()
     for module, names in modules.items():
@@ -82,10 +81,8 @@ def select(
             selection.unsafe[name] = "transformers splits or merges the weight as it saves"
         elif hazard := _hazard(model, module, names, owners, _matches(including, names)):
             selection.unsafe[name] = hazard
-        elif any(each.endswith(COMPILED) for each in names):
-            selection.unsafe[name] = "it was compiled by itself"
-        elif module in aside:
-            selection.unsafe[name] = f"{aside[module]} holds it too, and would keep the original"
+        elif module in holders:
+            selection.unsafe[name] = f"{holders[module]} holds it too, and would keep the original"
         elif floats.is_linear(module):
             selection.aliases[name] = names
         elif fused := FusedExperts.of(module):

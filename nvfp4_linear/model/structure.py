@@ -12,7 +12,7 @@ from torch import nn
 from nvfp4_linear import floats
 from nvfp4_linear.linear import NVFP4Linear
 
-COMPILED = "_orig_mod"  # the name of the module inside torch.compile's wrapper
+_COMPILED = "_orig_mod"  # the name of the module inside torch.compile's wrapper
 _CHECKPOINTED = "_checkpoint_wrapped_module"
 
 
@@ -35,7 +35,7 @@ def swap(model: nn.Module, names: list[str], layer: nn.Module) -> None:
 
 def uncompiled(model: nn.Module) -> nn.Module:
     """The module inside torch.compile's wrapper, whose names are the usual ones."""
-    return dict(model.named_children()).get(COMPILED, model)
+    return dict(model.named_children()).get(_COMPILED, model)
 
 
 @contextmanager
@@ -62,7 +62,13 @@ def _take_out_wrappers(parent: nn.Module) -> Iterator[tuple[nn.Module, str, nn.M
 def _wrapped_name(module: nn.Module) -> str | None:
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return "module"
-    return next((name for name in (COMPILED, _CHECKPOINTED) if name in module._modules), None)
+    return next((name for name in (_COMPILED, _CHECKPOINTED) if name in module._modules), None)
+
+
+def other_holders(model: nn.Module) -> dict[nn.Module, str]:
+    """For a module, what would go on running it after a swap."""
+    holders = {m: "torch.compile" for name, m in model.named_modules() if name.endswith(_COMPILED)}
+    return holders | {x: name for name, x in unregistered(model) if isinstance(x, nn.Module)}
 
 
 def unregistered(model: nn.Module) -> Iterator[tuple[str, object]]:

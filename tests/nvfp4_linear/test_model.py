@@ -199,7 +199,7 @@ def test_a_layer_that_is_also_held_where_no_swap_reaches_is_left_alone(hold):
 
 @pytest.mark.parametrize(
     ("change", "reason"),
-    [(nn.Module.double, "it computes in torch.float64"), (torch.compile, "compiled by itself")],
+    [(nn.Module.double, "it computes in torch.float64"), (torch.compile, "torch.compile holds")],
 )
 def test_so_is_one_that_would_no_longer_run_or_no_longer_be_run(change, reason, caplog):
     model = linears("changed", "plain")

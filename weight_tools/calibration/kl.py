@@ -8,15 +8,16 @@ from typing import Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from nvfp4_linear.backends.reference import rounded_tokens, rounded_weight
 from nvfp4_linear.calibration.hooks import on_input
 from nvfp4_linear.checkpoint.scheme import W4A4, Storage
 from nvfp4_linear.checkpoint.settings import setting as config_setting
 from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.format import BLOCK, E2M1_MAX, decode_e4m3, encode_e4m3, round_to_e2m1
 from nvfp4_linear.precision import settle
 from weight_tools.calibration.blockwise import Model, Streamer
-from weight_tools.calibration.static_inputs import static_inputs
 from weight_tools.calibration.text import text_windows
 from weight_tools.gpu.device import best_device, explaining_gpu_failures
 from weight_tools.model.checkpoint import Checkpoint
@@ -174,20 +175,33 @@ def _at_precision(
         layer.weight.copy_(rounded_weight(weight, activations))
 
     setting = settle(activations, checkpoint.index.activations)
+    scales = {
+        name: float(checkpoint.input_scale(name) or checkpoint.input_scale_of_peers(name))
+        for name in nvfp4
+        if activations == STATIC and checkpoint.layers[name].scheme == W4A4
+    }
 
-    def round_input(_name: str, x: Tensor) -> Tensor:
+    def round_input(name: str, x: Tensor) -> Tensor:
+        if activations == STATIC:
+            return round_static(x, scales[name]) if name in scales else x
         return rounded_tokens(x.reshape(-1, x.shape[-1]), setting).reshape(x.shape)
 
-    if activations == STATIC:
-        static = [name for name in nvfp4 if checkpoint.layers[name].scheme == W4A4]
-        scales = {
-            n: checkpoint.input_scale(n) or checkpoint.input_scale_of_peers(n) for n in static
-        }
-        rounding = static_inputs(nvfp4, {n: float(scale) for n, scale in scales.items()})
-    else:
-        rounding = on_input(nvfp4, round_input)
-    with rounding:
+    with on_input(nvfp4, round_input):
         yield
+
+
+def round_static(x: Tensor, scale: float) -> Tensor:
+    """Float32 x [..., K] as other engines round it in a W4A4 layer: under its stored input scale.
+
+    A block that is too small for E4M3 becomes zeros.
+    """
+    columns = x.shape[-1]
+    blocks = (pad(x, (0, -columns % BLOCK)) if columns % BLOCK else x).unflatten(-1, (-1, BLOCK))
+    magnitudes = blocks.abs()
+    largest = magnitudes.amax(dim=-1, keepdim=True)
+    steps = decode_e4m3(encode_e4m3(largest / (E2M1_MAX * scale))).mul_(scale)
+    codes = round_to_e2m1(magnitudes.div_(steps.clamp(min=torch.finfo(torch.float32).tiny)))
+    return codes.mul_(steps).copysign_(blocks).flatten(-2)[..., :columns]
 
 
 def predictions(logits: Tensor) -> Tensor:

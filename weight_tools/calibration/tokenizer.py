@@ -12,6 +12,7 @@ from nvfp4_linear.checkpoint.files import CONFIG
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools.calibration.documents import Chat, Document
 from weight_tools.storage.side_files import copy_files, find_side_files, is_loaded
+from weight_tools.terminal import gist
 
 TEMPLATE_SECONDS = 5.0  # a template is a program, and may loop
 TEMPLATE_CHARACTERS = 10**6  # that it may add, beyond ten times the chat's own
@@ -30,10 +31,9 @@ class Tokenizer:
             plain, marked = self._encode("a"), self._inner.encode("a")
             start = marked.index(plain[0])
         except Exception as error:  # transformers has no one error for a bad tokenizer
-            cause = str(error).strip().partition("\n")[0].rstrip(".: ")
             raise NVFP4Error(
-                f"{folder} has no tokenizer that loads without the model's own code ({cause}). "
-                "Put the model's tokenizer.json and tokenizer_config.json there."
+                f"{folder} has no tokenizer that loads without the model's own code "
+                f"({gist(error)}). Put the model's tokenizer.json and tokenizer_config.json there."
             ) from None
         self.opening: list[int] = marked[:start]  # what every sequence starts with, if anything
 

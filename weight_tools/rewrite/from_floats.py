@@ -39,8 +39,8 @@ from weight_tools.rewrite.export import (
 from weight_tools.rewrite.include import included_layers, tied_heads, tied_table
 from weight_tools.rewrite.plan import Budget, Plan, make_plan, most_sensitive
 from weight_tools.rewrite.scales import Scales, cached_attentions
-from weight_tools.storage.errors import TransientError
 from weight_tools.storage.job import Job, Outcome, Step, Write, run_job
+from weight_tools.storage.journal import TransientError
 from weight_tools.storage.output import Output
 from weight_tools.storage.reader import Listing, Reader, check_values
 from weight_tools.storage.source import Source
@@ -191,13 +191,8 @@ def _announced(faults: list[str], dry_run: bool) -> list[str]:
 
 def _still_in_floats(model: Original, plan: Plan) -> dict[str, str]:
     """A head that is tied to quantized embeddings is quantized with them."""
-    if table := tied_table(model):
-        return {
-            n: why
-            for n, why in plan.left_alone.items()
-            if not (is_head(n) and table in plan.layers)
-        }
-    return plan.left_alone
+    is_shared = tied_table(model) in plan.layers
+    return {n: why for n, why in plan.left_alone.items() if not (is_shared and is_head(n))}
 
 
 def _rounded_mxfp4(model: Original, plan: Plan, figures: list[list[float]]) -> list[str]:

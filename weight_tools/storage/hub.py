@@ -30,6 +30,7 @@ from nvfp4_linear.checkpoint.shards import CONTAINERS, PYTORCH, read_index
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools.storage.reader import Listing, check_index
 from weight_tools.storage.side_files import EXTRA_WEIGHTS, OTHER_WEIGHTS
+from weight_tools.terminal import gist
 
 _REQUESTS_AT_ONCE = 8
 
@@ -147,10 +148,9 @@ def _explanation(name: str, error: BaseException) -> str:
             "downloaded. Check the name, or unset HF_HUB_OFFLINE."
         )
     if not isinstance(error, HfHubHTTPError) or error.response is None:
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
         return (
-            f"{name} is not a folder here, and downloading it failed: {cause}. Check the name, "
-            "the network and the space in the hub's cache."
+            f"{name} is not a folder here, and downloading it failed: {gist(error)}. Check the "
+            "name, the network and the space in the hub's cache."
         )
     reason = " ".join((error.server_message or "no reason given").split())[:500].rstrip(".")
     answer = f"The hub answered {error.response.status_code}: {reason}."

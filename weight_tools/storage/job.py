@@ -16,8 +16,7 @@ from nvfp4_linear.checkpoint.shards import CONSOLIDATED, SAFETENSORS, config_fil
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.messages import first_few
 from weight_tools import package_version
-from weight_tools.storage.errors import TransientError
-from weight_tools.storage.journal import Entry, Journal
+from weight_tools.storage.journal import Entry, Journal, TransientError
 from weight_tools.storage.output import Output
 from weight_tools.storage.reader import Listing, Reader
 from weight_tools.storage.side_files import copy_files, find_side_files

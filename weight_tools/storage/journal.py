@@ -10,6 +10,12 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
+from nvfp4_linear.errors import NVFP4Error
+
+
+class TransientError(NVFP4Error):
+    """Proves nothing about the model. The same command may yet succeed, so the journal is kept."""
+
 
 class Entry(NamedTuple):
     step: int

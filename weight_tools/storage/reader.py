@@ -21,8 +21,8 @@ from nvfp4_linear.checkpoint.shards import (
     read_index,
 )
 from nvfp4_linear.errors import NVFP4Error
-from weight_tools.storage.errors import TransientError
 from weight_tools.storage.header import Place, read_header
+from weight_tools.storage.journal import TransientError
 from weight_tools.storage.limits import refuse_absurd_counts
 from weight_tools.storage.pickles import Pickles
 from weight_tools.storage.side_files import is_loaded

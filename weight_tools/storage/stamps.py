@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from weight_tools.storage.errors import TransientError
+from weight_tools.storage.journal import TransientError
 
 
 class Stamp(NamedTuple):

@@ -11,8 +11,7 @@ from nvfp4_linear.quantize import quantize as quantize_matrix
 from tests.weight_tools.support import contents, read_settings, read_tensors, write_model
 from tests.weight_tools.tiny import reference_logits, write_prose, write_tiny
 from weight_tools.calibration.calibrator import Calibrator
-from weight_tools.calibration.kl import evaluate_checkpoint
-from weight_tools.calibration.static_inputs import round_static
+from weight_tools.calibration.kl import evaluate_checkpoint, round_static
 from weight_tools.model.checkpoint import Checkpoint
 from weight_tools.model.original import Original, OriginalConfig
 from weight_tools.storage.reader import Reader
