@@ -77,7 +77,8 @@ class NVFP4Experts(QuantizedLayer):
         )
         for name, parts, rows, _ in self._projections:
             zeros = torch.zeros(num_experts, len(parts) * rows, device=device, dtype=dtype)
-            self.register_buffer(f"{name}_bias", zeros if bias else None, persistent=False)
+            # accelerate takes every non-persistent buffer for a tensor.
+            self.register_buffer(f"{name}_bias", zeros if bias else None, persistent=not bias)
         self._hold(
             zeros.device,
             lambda p, _: NVFP4Weight.zeros(len(p.parts) * p.part_rows, p.columns, device),
@@ -113,9 +114,9 @@ class NVFP4Experts(QuantizedLayer):
         layer._hold(
             up.device, lambda p, e: quantize(floats[p.name][e], method, name=f"{p.name}[{e}]")
         )
-        if up_bias is not None and down_bias is not None:
-            layer.up_bias = up_bias.detach().to(up.device, copy=True)
-            layer.down_bias = down_bias.detach().to(up.device, copy=True)
+        for name, bias in ("up_bias", up_bias), ("down_bias", down_bias):
+            if bias is not None:
+                layer.register_buffer(name, bias.detach().to(up.device, copy=True), False)
         return layer
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:

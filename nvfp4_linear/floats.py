@@ -1,5 +1,7 @@
 """The float layers that NVFP4Linear stands in for, and what keeps one from being replaced."""
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
@@ -56,6 +58,9 @@ def loss_in_swap(linear: nn.Module) -> str | None:
     """What the model that holds `linear` would lose with it, beyond any `difference`."""
     if parametrize.is_parametrized(linear) or "weight" not in linear._parameters:
         return "the weight or bias is computed from other parameters"
+    bias, shape = cast(Tensor | None, linear.bias), matrix_of(linear).shape[:1]
+    if bias is not None and not (isinstance(bias, nn.Parameter) and bias.shape == shape):
+        return "the bias is not a parameter with one value for each output"
     classes = type(linear).__mro__
     for kind in classes[: classes.index(_linear_class(linear) or type(linear))]:
         if own := [n for n in vars(kind) if not n.startswith("__") and n not in _INESSENTIAL]:

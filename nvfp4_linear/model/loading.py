@@ -76,7 +76,8 @@ def _fill(root: nn.Module, loader: "_Loader", backend: str, activations: str | N
     except RuntimeError as error:  # from a layer that was quantized already
         raise NVFP4Error(str(error)) from None
     for module, name, tensor in unlisted:
-        setattr(module, name, tensor)
+        if (own := getattr(module, name)).is_meta or not own.equal(tensor):  # it may be a view
+            setattr(module, name, tensor)
     for module, names in modules.items():
         if module in layers:
             swap(root, names, layers[module])
@@ -169,23 +170,28 @@ class _Loader:
         return state
 
     def unlisted(self) -> list[tuple[nn.Module, str, Tensor]]:
-        """Values for the tensors that are on the meta device and in no state dict."""
-        found = []
+        """Values for the tensors that are in no state dict.
+
+        Those that have some get them too: theirs may be random, or left by `to_empty`.
+        """
+        found, known = [], set(map(id, self._model.buffers()))
         for name, module, leaf, own in unlisted_tensors(self._model):
-            if not own.is_meta:
-                continue
+            known.add(id(own))
+            values = None
             if name in self._unlisted.specs:
-                values: Tensor | None = self._unlisted.read(name)
-            else:
+                values = self._unlisted.read(name)
+            elif own.is_meta or not [*module.parameters()]:  # which it would reset
                 values = pretrained.initial_buffer(self._model, name)
-            if values is None:
+            if not own.is_meta:
+                if values is not None and values.shape == own.shape:  # or else it is a cache
+                    found.append((module, leaf, values.to(own)))
+            elif values is None:
                 raise self._no_values(name)
-            is_buffer = leaf in module._buffers  # .to() would leave an attribute on the CPU too
-            found.append((module, leaf, values.to(self._place(own)) if is_buffer else values))
-        known = {id(own) for *_, own in unlisted_tensors(self._model)}
-        known.update(map(id, self._model.buffers()))
+            else:
+                is_buffer = leaf in module._buffers  # .to() would leave an attribute on the CPU too
+                found.append((module, leaf, values.to(self._place(own)) if is_buffer else values))
         for name, held in unregistered(self._model):  # such as one in a list
-            if type(held) is Tensor and held.is_meta and id(held) not in known:
+            if isinstance(held, Tensor) and held.is_meta and id(held) not in known:
                 raise self._no_values(name)
         return found
 

@@ -66,9 +66,14 @@ def _wrapped_name(module: nn.Module) -> str | None:
 
 
 def other_holders(model: nn.Module) -> dict[nn.Module, str]:
-    """For a module, what would go on running it after a swap."""
+    """For a module, what would go on using it or its weight after a swap."""
     holders = {m: "torch.compile" for name, m in model.named_modules() if name.endswith(_COMPILED)}
-    return holders | {x: name for name, x in unregistered(model) if isinstance(x, nn.Module)}
+    held = {id(x): name for name, x in unregistered(model)}
+    for module in model.modules():
+        weight = dict(module.named_parameters(recurse=False)).get("weight")
+        if name := held.get(id(module)) or held.get(id(weight)):
+            holders[module] = name
+    return holders
 
 
 def unregistered(model: nn.Module) -> Iterator[tuple[str, object]]:
@@ -77,9 +82,10 @@ def unregistered(model: nn.Module) -> Iterator[tuple[str, object]]:
     PyTorch does not know of these, so no swap and no state dict reaches them.
     """
     for path, module in model.named_modules():
-        for name in vars(module).keys() - floats.MODULE_STATE:
-            held = _contents(vars(module)[name], depth=3)
-            yield from ((f"{path}.{name}".removeprefix("."), x) for x in held if x is not module)
+        own = {id(module), id(None), *map(id, module._parameters.values())}
+        for name in () if _wrapped_name(module) else vars(module).keys() - floats.MODULE_STATE:
+            held = (x for x in _contents(vars(module)[name], depth=3) if id(x) not in own)
+            yield from ((f"{path}.{name}".removeprefix("."), x) for x in held)
 
 
 def _contents(value: object, depth: int) -> Iterator[object]:

@@ -208,3 +208,12 @@ def test_a_float_model_with_the_same_config_is_not_declared_quantized():
     assert model.transformer.config is model.config
     assert model.config.quantization_config["quant_method"] == "nvfp4_tl"
     assert not hasattr(other.config, "quantization_config")
+
+
+def test_rotary_tables_that_to_empty_left_are_computed_again(tmp_path):
+    model = quantize_model(AutoModelForCausalLM.from_pretrained(write_tiny(tmp_path / "tiny")))
+    model.save_pretrained(tmp_path / "saved")
+    empty = AutoModelForCausalLM.from_pretrained(tmp_path / "tiny")
+    empty.model.rotary_emb.inv_freq.fill_(torch.nan)
+    tokens = torch.arange(8)[None]
+    assert torch.equal(load(empty, tmp_path / "saved")(tokens).logits, model(tokens).logits)

@@ -188,7 +188,14 @@ def test_so_is_one_that_it_reads_in_a_list(forward, expected):
 
 
 @pytest.mark.parametrize(
-    "hold", [lambda x: [x], lambda x: {"a": (x,)}, lambda x: x.forward, functools.partial]
+    "hold",
+    [
+        lambda x: [x],
+        lambda x: {"a": (x,)},
+        lambda x: x.forward,
+        functools.partial,
+        lambda x: [x.weight],
+    ],
 )
 def test_a_layer_that_is_also_held_where_no_swap_reaches_is_left_alone(hold):
     model = linears("held", "free")
@@ -206,6 +213,15 @@ def test_so_is_one_that_would_no_longer_run_or_no_longer_be_run(change, reason, 
     model.changed = change(model.changed)
     assert swapped(quantize_model(model)) == ["plain"]
     assert reason in caplog.text
+
+
+@pytest.mark.parametrize("bias", [torch.ones(64), nn.Parameter(torch.ones(1, 64))])
+def test_a_linear_with_an_unusual_bias_is_left_alone(bias):
+    model = linears("odd", "plain")
+    del model.odd.bias
+    model.odd.bias = bias
+    assert swapped(quantize_model(model)) == ["plain"]
+    assert "the bias is not" in skipped_layers(model)["odd"]
 
 
 @pytest.mark.parametrize("patterns", [None, [nn.Linear]])

@@ -259,3 +259,12 @@ def test_the_output_of_experts_may_be_changed_in_place(experts, device):
     x = torch.randn(2, 3, 72, device=device, requires_grad=True)
     changed, plain = experts(x).mul_(2).sum(), 2 * experts(x).sum()
     torch.testing.assert_close(torch.autograd.grad(changed, x), torch.autograd.grad(plain, x))
+
+
+@pytest.mark.parametrize("biases", [(), (torch.ones(2, 32), torch.ones(2, 72))])
+def test_offloading_leaves_experts_working(biases):
+    layer = NVFP4Experts.from_floats(torch.randn(2, 32, 72), torch.randn(2, 72, 16), *biases)
+    arguments = torch.randn(3, 72), torch.ones(3, 1).long(), torch.ones(3, 1)
+    expected = layer(*arguments)
+    pytest.importorskip("accelerate").cpu_offload(layer, "cpu", offload_buffers=True)
+    assert torch.equal(layer(*arguments), expected)

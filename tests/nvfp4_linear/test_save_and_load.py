@@ -272,3 +272,8 @@ def test_a_skeleton_that_would_compute_something_else_is_refused(tmp_path, chang
     change(model := skeleton(mlp))
     with pytest.raises(NVFP4Error, match=message):
         load(model, tmp_path)
+
+
+@pytest.mark.parametrize("make", [Net, lambda: skeleton().to_empty(device="cpu")])
+def test_tensors_outside_the_state_dict_replace_random_or_empty_ones(model, tmp_path, make):
+    assert torch.equal(load(make(), tmp_path)(TOKENS), model(TOKENS))
