@@ -34,6 +34,7 @@ from nvfp4_linear.precision import settle
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight, describe
 
 _SAME_MODEL = "Build the model as it was before it was quantized and saved."
+_FROM_PRETRAINED = "transformers stores some of those in another form: use its from_pretrained."
 _ANY_EXPERT = "0.layer.weight"  # stands for the tensors of fused experts where names are changed
 
 
@@ -148,7 +149,9 @@ class _Loader:
         expected = {key: own for key, own in expected.items() if key not in state}
         stored = {key: name for key in expected if (name := self._stored(key))}
         if missing := [key for key in expected if key not in stored]:
-            raise NVFP4Error(f"{self._folder} lacks {listed(missing)}. {_SAME_MODEL}")
+            is_reshaped = not self._renamed.keys() >= {*missing}
+            remedy = _FROM_PRETRAINED if is_reshaped else _SAME_MODEL
+            raise NVFP4Error(f"{self._folder} lacks {listed(missing)}. {remedy}")
         if extra := sorted(n for n in self._unread - {*stored.values()} if not _is_optional(n)):
             raise NVFP4Error(f"The model has no place for {listed(extra)}. {_SAME_MODEL}")
 

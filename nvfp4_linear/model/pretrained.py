@@ -50,19 +50,29 @@ def stored_names(model: nn.Module, keys: Iterable[str]) -> dict[str, str]:
 
 
 def reshaped_on_saving(model: nn.Module) -> set[str]:
-    """The layers whose weights `save_pretrained` splits or merges, as it cannot do to codes."""
+    """The layers whose weights `save_pretrained` splits, merges or stores as bare parameters.
+
+    It cannot do the first two to codes, and the last would part them from their scales.
+    """
     reshaped = set()
     for prefix, part in outermost(model):
-        keys = dict(part.named_parameters()).keys() - stored_names(part, ()).keys()
+        whole = {key for key, name in stored_names(part, ()).items() if name.endswith(".weight")}
+        keys = dict(part.named_parameters()).keys() - whole
         reshaped |= {prefix + key.removesuffix(".weight") for key in keys}
     return reshaped
 
 
 def with_stored_names(model: nn.Module, name: str, fused: FusedExperts) -> FusedExperts:
     """The experts at `name`, with the names that their family's loaders look for."""
-    config = next((m.config for start, m in outermost(model) if name.startswith(start)), None)
-    layer = f"mixture.experts.0.{DOWN}"
-    return fused.numbered() if config and released_name(config.to_dict(), layer) != layer else fused
+    for start, part in outermost(model):
+        if name.startswith(start):
+            layer, leaf = f"mixture.experts.0.{DOWN}", f".0.{fused.names[0]}.weight"
+            key = name.removeprefix(start) + leaf
+            # A rule for another layer's name may catch theirs, as HY-V4's for gate_proj does.
+            is_caught = not stored_names(part, [key]).get(key, key).endswith(leaf)
+            if is_caught or released_name(part.config.to_dict(), layer) != layer:
+                return fused.numbered()
+    return fused
 
 
 @torch.no_grad()

@@ -78,7 +78,7 @@ def select(
         elif reason := next(filter(None, map(spared.get, names)), None):
             selection.spared[name] = "matched by ignore" if reason == IGNORED else reason
         elif name in reshaped and floats.is_linear(module) and not _matches(including, names):
-            selection.unsafe[name] = "transformers splits or merges the weight as it saves"
+            selection.unsafe[name] = "transformers saves the weight in another form"
         elif hazard := _hazard(model, module, names, owners, _matches(including, names)):
             selection.unsafe[name] = hazard
         elif module in holders:

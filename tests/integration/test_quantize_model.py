@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 import nvfp4_tl.transformers  # noqa: F401
 from nvfp4_linear import NVFP4Experts, NVFP4Linear, load, quantize_model, save, skipped_layers
 from nvfp4_linear.checkpoint.policy import Role
-from tests.integration import engine
+from tests.integration import architectures, engine
 from tests.integration.checkpoints import (
     MIXTURES,
     PROMPT,
@@ -217,3 +217,14 @@ def test_rotary_tables_that_to_empty_left_are_computed_again(tmp_path):
     empty.model.rotary_emb.inv_freq.fill_(torch.nan)
     tokens = torch.arange(8)[None]
     assert torch.equal(load(empty, tmp_path / "saved")(tokens).logits, model(tokens).logits)
+
+
+@pytest.mark.parametrize("architecture", ["HYV4ForCausalLM", "Inkling2ForCausalLM"])
+def test_a_family_whose_renaming_would_catch_quantized_tensors(architecture, tmp_path):
+    if not hasattr(transformers, architecture):
+        pytest.skip(f"transformers {transformers.__version__} lacks it")
+    architectures.write_tiny(tmp_path / "tiny", architecture)
+    model = quantize_model(AutoModelForCausalLM.from_pretrained(tmp_path / "tiny"))
+    model.save_pretrained(tmp_path / "saved")
+    again, tokens = AutoModelForCausalLM.from_pretrained(tmp_path / "saved"), torch.arange(8)[None]
+    assert torch.equal(again(tokens).logits, model(tokens).logits)
