@@ -1,5 +1,7 @@
 """The float layers that NVFP4Linear stands in for, and what keeps one from being replaced."""
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
@@ -9,9 +11,9 @@ _TWINS = {
     ("transformers.pytorch_utils", "Conv1D"),
     ("transformers.models.falcon.modeling_falcon", "FalconLinear"),
 }
-_MODULE_STATE = frozenset(vars(nn.Module()))
+MODULE_STATE = frozenset(vars(nn.Module()))
 _SIZES = frozenset({"in_features", "out_features"})
-_HOOKS = [name for name in _MODULE_STATE if name.endswith("_hooks")]
+_HOOKS = [name for name in MODULE_STATE if name.endswith("_hooks")]
 # What a subclass may define, and lose nothing by being replaced.
 _INESSENTIAL = frozenset({"reset_parameters", "extra_repr", "_abc_impl"})
 
@@ -56,6 +58,9 @@ def loss_in_swap(linear: nn.Module) -> str | None:
     """What the model that holds `linear` would lose with it, beyond any `difference`."""
     if parametrize.is_parametrized(linear) or "weight" not in linear._parameters:
         return "the weight or bias is computed from other parameters"
+    bias, shape = cast(Tensor | None, linear.bias), matrix_of(linear).shape[:1]
+    if bias is not None and not (isinstance(bias, nn.Parameter) and bias.shape == shape):
+        return "the bias is not a parameter with one value for each output"
     classes = type(linear).__mro__
     for kind in classes[: classes.index(_linear_class(linear) or type(linear))]:
         if own := [n for n in vars(kind) if not n.startswith("__") and n not in _INESSENTIAL]:
@@ -66,7 +71,7 @@ def loss_in_swap(linear: nn.Module) -> str | None:
 def extras(linear: nn.Module) -> list[str]:
     """The attributes, parameters, buffers and modules that a linear has gained."""
     names = *vars(linear), *linear._parameters, *linear._buffers, *linear._modules
-    usual = _MODULE_STATE | _SIZES | {"weight", "bias", "parametrizations"}
+    usual = MODULE_STATE | _SIZES | {"weight", "bias", "parametrizations"}
     return [name for name in names if name not in usual | {"forward", "_compiled_call_impl"}]
 
 

@@ -50,19 +50,29 @@ def stored_names(model: nn.Module, keys: Iterable[str]) -> dict[str, str]:
 
 
 def reshaped_on_saving(model: nn.Module) -> set[str]:
-    """The layers whose weights `save_pretrained` splits or merges, as it cannot do to codes."""
+    """The layers whose weights `save_pretrained` splits, merges or stores as bare parameters.
+
+    It cannot do the first two to codes, and the last would part them from their scales.
+    """
     reshaped = set()
     for prefix, part in outermost(model):
-        keys = dict(part.named_parameters()).keys() - stored_names(part, ()).keys()
+        whole = {key for key, name in stored_names(part, ()).items() if name.endswith(".weight")}
+        keys = dict(part.named_parameters()).keys() - whole
         reshaped |= {prefix + key.removesuffix(".weight") for key in keys}
     return reshaped
 
 
 def with_stored_names(model: nn.Module, name: str, fused: FusedExperts) -> FusedExperts:
     """The experts at `name`, with the names that their family's loaders look for."""
-    config = next((m.config for start, m in outermost(model) if name.startswith(start)), None)
-    layer = f"mixture.experts.0.{DOWN}"
-    return fused.numbered() if config and released_name(config.to_dict(), layer) != layer else fused
+    for start, part in outermost(model):
+        if name.startswith(start):
+            layer, leaf = f"mixture.experts.0.{DOWN}", f".0.{fused.names[0]}.weight"
+            key = name.removeprefix(start) + leaf
+            # A rule for another layer's name may catch theirs, as HY-V4's for gate_proj does.
+            is_caught = not stored_names(part, [key]).get(key, key).endswith(leaf)
+            if is_caught or released_name(part.config.to_dict(), layer) != layer:
+                return fused.numbered()
+    return fused
 
 
 @torch.no_grad()
@@ -119,4 +129,8 @@ def declare_quantized(model: nn.Module) -> None:
         is_ours = earlier.get("quant_method", QUANT_METHOD) == QUANT_METHOD
         if is_ours and any(isinstance(module, QuantizedLayer) for module in part.modules()):
             kept = {k: v for k, v in earlier.items() if k not in ("activations", "fp4_scales")}
-            part.config.quantization_config = kept | quantization_config(part, as_pretrained=True)
+            shared, own = part.config, copy.copy(part.config)  # a float model may have it too
+            own.quantization_config = kept | quantization_config(part, as_pretrained=True)
+            for module in part.modules():
+                if vars(module).get("config") is shared:
+                    module.config = own

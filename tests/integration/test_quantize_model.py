@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 import nvfp4_tl.transformers  # noqa: F401
 from nvfp4_linear import NVFP4Experts, NVFP4Linear, load, quantize_model, save, skipped_layers
 from nvfp4_linear.checkpoint.policy import Role
-from tests.integration import engine
+from tests.integration import architectures, engine
 from tests.integration.checkpoints import (
     MIXTURES,
     PROMPT,
@@ -199,3 +199,32 @@ def test_an_adapter_that_is_there_already_stays_in_floats():
     assert (type(layer.base_layer), type(layer.lora_A.default)) == (NVFP4Linear, nn.Linear)
     expected = with_dequantized_weights(dense, model)(**inputs).sample
     torch.testing.assert_close(model(**inputs).sample, expected)
+
+
+def test_a_float_model_with_the_same_config_is_not_declared_quantized():
+    config = transformers.GPT2Config(vocab_size=8, n_embd=64, n_layer=1, n_head=2)
+    model, other = (transformers.GPT2LMHeadModel(config) for _ in range(2))
+    quantize_model(model)
+    assert model.transformer.config is model.config
+    assert model.config.quantization_config["quant_method"] == "nvfp4_tl"
+    assert not hasattr(other.config, "quantization_config")
+
+
+def test_rotary_tables_that_to_empty_left_are_computed_again(tmp_path):
+    model = quantize_model(AutoModelForCausalLM.from_pretrained(write_tiny(tmp_path / "tiny")))
+    model.save_pretrained(tmp_path / "saved")
+    empty = AutoModelForCausalLM.from_pretrained(tmp_path / "tiny")
+    empty.model.rotary_emb.inv_freq.fill_(torch.nan)
+    tokens = torch.arange(8)[None]
+    assert torch.equal(load(empty, tmp_path / "saved")(tokens).logits, model(tokens).logits)
+
+
+@pytest.mark.parametrize("architecture", ["HYV4ForCausalLM", "Inkling2ForCausalLM"])
+def test_a_family_whose_renaming_would_catch_quantized_tensors(architecture, tmp_path):
+    if not hasattr(transformers, architecture):
+        pytest.skip(f"transformers {transformers.__version__} lacks it")
+    architectures.write_tiny(tmp_path / "tiny", architecture)
+    model = quantize_model(AutoModelForCausalLM.from_pretrained(tmp_path / "tiny"))
+    model.save_pretrained(tmp_path / "saved")
+    again, tokens = AutoModelForCausalLM.from_pretrained(tmp_path / "saved"), torch.arange(8)[None]
+    assert torch.equal(again(tokens).logits, model(tokens).logits)
