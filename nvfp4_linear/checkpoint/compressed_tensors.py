@@ -70,8 +70,10 @@ class _Numbers(Section):
     def tile(self, where: str) -> tuple[int, int]:
         if self.strategy == "block" and self.block_structure:
             return self.block_structure[0], self.block_structure[1]
+        if self.strategy == "group" and self.group_size and self.group_size > 0:
+            return 1, self.group_size
         if self.strategy not in (None, "tensor", "channel"):
-            raise unsupported(f"{where}.strategy", self.strategy, "tensor, channel or block")
+            raise unsupported(f"{where}.strategy", self.strategy, "tensor, channel, group or block")
         return 1 if self.strategy == "channel" else WHOLE, WHOLE
 
 

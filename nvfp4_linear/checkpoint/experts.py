@@ -6,7 +6,8 @@ every expert in one tensor, with gate and up apart or together:
     gate, up [E, I, H]   gate_up [E, 2I, H]   down [E, H, I]       or all transposed
 
 Shapes tell which. They cannot tell whether gate and up alternate, so that goes by model type.
-A stack's bias and scales are stacked likewise, or are one number for all experts.
+A stack's bias and scales are stacked likewise, or are one number for all experts. A single expert's
+quantized gate_up counts as a stack without the first axis.
 """
 
 import re
@@ -23,6 +24,8 @@ from nvfp4_linear.errors import NVFP4Error
 MOST_STACKED = 2_000_000  # tensors of single experts, in all of a model's stacks
 GATE, UP, DOWN = "gate_proj", "up_proj", "down_proj"
 NUMBERED = {GATE: "w1", UP: "w3", DOWN: "w2"}  # what some families call them
+GATE_UP = "gate_up_proj", "w13"  # the usual names of the two in one tensor
+_UNNUMBERED = {number: leaf for leaf, number in NUMBERED.items()}
 _LEAVES = {  # of the single layers that each stack holds
     **{leaf: (leaf,) for leaf in (*NUMBERED, *NUMBERED.values())},
     "gate_up_proj": (GATE, UP),
@@ -32,7 +35,8 @@ _LEAVES = {  # of the single layers that each stack holds
 }
 _WHOLE_EXPERTS = {GATE, UP, DOWN}, {"w1", "w3", "w2"}, {UP, DOWN}
 _SINGLE = re.compile(r"(.*\.experts)\.(\d+)\.([^.]+)")
-_STACK = re.compile(rf"(.+)\.({'|'.join(_LEAVES)})(?:(?:\.|_(?!weight$))(\w+))?")
+_STACK = re.compile(rf"(.+)\.({'|'.join(_LEAVES)})(?:(?:_weight\.|[._])(\w+))?")
+_HOLDER = re.compile(r"(\.(experts|routed_experts|switch_mlp))*$")  # of stacks
 _WEIGHTS = ("weight", "weight_packed", "blocks")
 
 
@@ -40,9 +44,9 @@ class _Family(NamedTuple):
     """How models of some types store their experts, and so what transformers loads."""
 
     stacks: tuple[str, ...] = ()  # none if experts are single
-    in_modules: bool = False  # a stack is <block>.<stack>.weight, not <block>.experts.<stack>
+    ending: str = ""  # of a stack's name. ".weight" makes it a module, of the block and not experts
     transposed: bool = False
-    interleaved: bool = False
+    interleaved: tuple[str, ...] = ()  # the stacks in which gate and up alternate
     numbered: bool = False  # single experts' layers have the NUMBERED names
     has_linears: bool = False  # _LINEARS may hold its experts; in JetMoE, they hold attention's
 
@@ -50,13 +54,15 @@ class _Family(NamedTuple):
 _FUSED, _LINEARS = ("gate_up_proj", DOWN), ("input_linear", "output_linear")
 _FAMILIES = {  # by the starts of model types, of which the longest that fits counts
     "deepseek_v4 kimi_linear lfm2_moe minimax mixtral phimoe": _Family(numbered=True),
-    "diffusion_gemma gemma4 hy_v4 inkling lara_mini minimax_m3_vl_text mistral4 mistral_large4 "
-    "muse_spark qwen3_5_moe qwen4_exp zaya": _Family(_FUSED),
+    "diffusion_gemma gemma4 hy_v4 lara_mini minimax_m3_vl_text mistral4 mistral_large4 muse_spark "
+    "qwen3_5_moe qwen4_exp zaya": _Family(_FUSED),
     "ergo llama4 qwen3_vl_moe": _Family(_FUSED, transposed=True),
-    "gpt_oss": _Family(_FUSED, transposed=True, interleaved=True),
-    "granitemoe": _Family(_LINEARS, in_modules=True, has_linears=True),
+    "gpt_oss": _Family(_FUSED, transposed=True, interleaved=GATE_UP),
+    "granitemoe": _Family(_LINEARS, ending=".weight", has_linears=True),
     "granitemoe_swa": _Family(_FUSED, has_linears=True),
-    "step3 step5": _Family((GATE, UP, DOWN), in_modules=True),
+    "inkling": _Family(("w13", "w2"), ending="_weight", interleaved=("w13",)),
+    "inkling_text": _Family(_FUSED, interleaved=("w13",)),
+    "step3 step5": _Family((GATE, UP, DOWN), ending=".weight"),
 }
 _BY_START = {start: family for starts, family in _FAMILIES.items() for start in starts.split()}
 
@@ -94,16 +100,17 @@ class Layout(NamedTuple):
     """How the stacks of one mixture lie."""
 
     mixture: str
-    experts: int
+    numbers: range  # of its experts
     transposed: bool
-    interleaved: bool
+    interleaved: tuple[str, ...]
+    numbered: bool  # stacks called w1, w3, w13 and w2 give single layers of those names
     is_quantized: bool = False
 
     @classmethod
     def usual(cls, kind: str, mixture: str, experts: int) -> Self:
         """As models of this type are released."""
         family = _family(kind)
-        return cls(mixture, experts, family.transposed, family.interleaved)
+        return cls(mixture, range(experts), family.transposed, family.interleaved, family.numbered)
 
 
 def expert_of(layer: str) -> Expert | None:
@@ -141,19 +148,32 @@ def find_holders(
 def find_layouts(config: Mapping[str, Any], specs: Mapping[str, Spec]) -> dict[str, Layout]:
     """For each module that holds stacks, their layout, if it is certain."""
     stacks: dict[str, dict[str, str]] = defaultdict(dict)
-    for name, spec in specs.items():
-        if len(spec.shape) > 2 and (match := _STACK.fullmatch(name)):
-            parent, stack, kind = match.groups("weight")
-            if kind in _WEIGHTS and _holds_experts(model_type(config), parent, stack, spec):
-                stacks[parent][stack] = name
     layouts = {}
+    for name, spec in specs.items():
+        is_stack = len(spec.shape) > 2
+        if (is_stack or spec.is_narrow) and (match := _STACK.fullmatch(name)):
+            parent, stack, kind = match.groups("weight")
+            if kind not in _WEIGHTS:
+                continue
+            if is_stack and _holds_experts(model_type(config), parent, stack, spec):
+                stacks[parent][stack] = name
+            elif len(_LEAVES[stack]) > 1 and (expert := expert_of(f"{parent}.{stack}")):
+                number = range(expert.number, expert.number + 1)
+                usual = Layout.usual(model_type(config), expert.mixture, 1)
+                layouts[parent] = usual._replace(numbers=number, is_quantized=True)
     for parent, names in stacks.items():
         if (transposed := _is_transposed(config, parent, names, specs)) is not None:
-            mixture = re.sub(r"\.(experts|switch_mlp)$", "", parent) + ".experts"
+            mixture = _HOLDER.sub(".experts", parent, count=1)
             count = max(specs[name].shape[0] for name in names.values())
             usual = Layout.usual(model_type(config), mixture, count)
             is_quantized = any(specs[name].is_narrow for name in names.values())
-            layouts[parent] = usual._replace(transposed=transposed, is_quantized=is_quantized)
+            # A model's own code may need the names of its floats, unless its family's are known.
+            keeps_names = not (is_quantized or _family(model_type(config)).stacks)
+            layouts[parent] = usual._replace(
+                transposed=transposed,
+                numbered=usual.numbered or keeps_names,
+                is_quantized=is_quantized,
+            )
     _refuse_countless(layouts, specs)
     return layouts
 
@@ -162,15 +182,19 @@ def split_stack(name: str, spec: Spec, layouts: Mapping[str, Layout]) -> dict[st
     """The single experts' tensors that lie in a stored tensor. None do, if it is no stack."""
     if not (match := _STACK.fullmatch(name)) or not (layout := layouts.get(match[1])):
         return {}
-    _, stack, kind = match.groups("weight")
-    leaves, is_stacked = _LEAVES[stack], spec.shape[:1] == (layout.experts,)
+    parent, stack, kind = match.groups("weight")
+    leaves, is_single = _leaves(stack, layout.numbered), bool(expert_of(f"{parent}.{stack}"))
+    if is_single and len(leaves) == 1:
+        return {}
+    is_stacked = not is_single and spec.shape[:1] == (len(layout.numbers),)
     transposed = layout.transposed and is_stacked and len(spec.shape) == 3
-    rows = spec.shape[2 if transposed else 1] if is_stacked and len(spec.shape) > 1 else 1
+    shape = View(name, 0 if is_stacked else None, transposed).spec(spec).shape
+    rows = shape[0] if shape and (is_stacked or is_single) else 1
     views = {}
     for part, leaf in enumerate(leaves):
         side_by_side = slice(part * rows // len(leaves), (part + 1) * rows // len(leaves))
-        span = slice(part, None, len(leaves)) if layout.interleaved else side_by_side
-        for expert in range(layout.experts):
+        span = slice(part, None, len(leaves)) if stack in layout.interleaved else side_by_side
+        for expert in layout.numbers:
             view = View(
                 name, expert if is_stacked else None, transposed, span if rows > 1 else None
             )
@@ -191,17 +215,20 @@ def stacked_specs(config: Mapping[str, Any], singles: Mapping[str, Spec]) -> dic
     experts = filter(None, (expert_of(name.removesuffix(".weight")) for name in singles))
     counts = {mixture: number + 1 for mixture, number, _ in sorted(experts)}
     for mixture, count in counts.items():
-        parent = mixture.removesuffix(".experts") if family.in_modules else mixture
-        suffix = ".weight" * family.in_modules
+        parent = mixture.removesuffix(".experts") if family.ending == ".weight" else mixture
         is_gateless = family.stacks == _FUSED and f"{mixture}.0.{GATE}.weight" not in singles
         for stack in (UP, DOWN) if is_gateless else family.stacks:
-            leaves = _LEAVES[stack]
-            for tensor, ending in ("weight", suffix), ("bias", "_bias"):
+            leaves = _leaves(stack, family.numbered)
+            for tensor, ending in ("weight", family.ending), ("bias", "_bias"):
                 if spec := singles.get(f"{mixture}.0.{leaves[0]}.{tensor}"):
                     shape = spec.shape[0] * len(leaves), *spec.shape[1:]
                     shape = shape[::-1] if family.transposed else shape
                     stacked[f"{parent}.{stack}{ending}"] = Spec(spec.dtype, (count, *shape))
     return stacked
+
+
+def _leaves(stack: str, numbered: bool) -> tuple[str, ...]:
+    return tuple(leaf if numbered else _UNNUMBERED.get(leaf, leaf) for leaf in _LEAVES[stack])
 
 
 def _family(*kinds: str) -> _Family:
@@ -218,7 +245,7 @@ def _saved_family(config: Mapping[str, Any]) -> _Family:
 def _refuse_countless(layouts: Mapping[str, Layout], names: Iterable[str]) -> None:
     """A header of a few bytes can ask for any number of views."""
     stacks = filter(None, map(_STACK.fullmatch, names if layouts else ()))
-    counts = {stack[0]: layouts[stack[1]].experts for stack in stacks if stack[1] in layouts}
+    counts = {stack[0]: len(layouts[stack[1]].numbers) for stack in stacks if stack[1] in layouts}
     if (total := sum(counts.values())) > MOST_STACKED:
         raise NVFP4Error(
             f"{max(counts, key=counts.__getitem__)} and the other stacks of experts hold {total:,} "
@@ -230,7 +257,8 @@ def _holds_experts(kind: str, parent: str, stack: str, spec: Spec) -> bool:
     """A convolution is 3-D too, and may have a stack's name, but is never quantized."""
     if stack in _LINEARS:
         return _family(kind).has_linears
-    return spec.is_narrow or parent.endswith((".experts", ".moe"))
+    is_runnable = not kind.startswith("inkling2")  # no kernel of ours has its activation
+    return spec.is_narrow or (is_runnable and parent.endswith((".experts", ".moe")))
 
 
 def _is_transposed(

@@ -1,5 +1,6 @@
 """The formats that hold NVFP4, and which of them a config describes."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,16 +16,17 @@ FORMATS: dict[str, type[Format]] = {
     CompressedTensors.name: CompressedTensors,
 }
 # Methods whose layers only their tensors describe. NVIDIA keeps the name when it adds NVFP4 ones.
-_UNLISTED = ("fp8", "fbgemm_fp8", "deepseek_v4_fp8", "mxfp8", "mxfp4", "gpt_oss_mxfp4")
+_UNLISTED = re.compile(r"(fbgemm_|deepseek_v4_|mx)?fp8|(gpt_oss_)?mxfp4|nvfp4|quark")
 
 
 def format_of(config: object) -> type[Format] | None:
     """The format of a `quantization_config`, or of the content of hf_quant_config.json."""
     if not isinstance(config, Mapping):
         return None
-    if (method := _method(config)) in ("", *_UNLISTED):  # older ModelOpt names no method
-        return ModelOpt if "quantization" in config or config.get("quant_algo") else None
-    return ModelOpt if method.startswith(ModelOpt.name) else FORMATS.get(method)
+    if (method := _method(config)) in FORMATS:
+        return FORMATS[method]
+    has_its_keys = "quantization" in config or config.get("quant_algo")  # under any method, or none
+    return ModelOpt if has_its_keys or method.startswith(ModelOpt.name) else None
 
 
 def describe(config: object, settings_file: Callable[[], Any] = dict) -> Description:
@@ -43,7 +45,7 @@ def describe(config: object, settings_file: Callable[[], Any] = dict) -> Descrip
     if config.get("qformat_weight") == "fp8_e4m3":  # in Mistral's params.json
         block = [config.get("block_size_out"), config.get("block_size_in")]
         return Description({"weight_block_size": block} if all(block) else {})
-    if _method(config) not in _UNLISTED:
+    if not _UNLISTED.fullmatch(_method(config)):
         expected = " or ".join([*FORMATS, "fp8", "mxfp4"])
         raise unsupported(f"{IN_CONFIG}.quant_method", config.get("quant_method"), expected)
     return Description(config)

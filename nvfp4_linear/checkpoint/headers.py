@@ -25,6 +25,7 @@ DTYPES = {  # as safetensors spells them
     "I32": torch.int32,
     "I64": torch.int64,
     "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
     "F8_E5M2": torch.float8_e5m2,
     "F8_E8M0": torch.float8_e8m0fnu,
     "BF16": torch.bfloat16,
@@ -48,6 +49,8 @@ class Spec(NamedTuple):
     @classmethod
     def parse(cls, name: str, dtype: str, shape: Sequence[int]) -> Self:
         """From an entry of a header, wherever that was read."""
+        if dtype == "F4" and shape and type(shape[-1]) is int:  # it counts codes, two to a byte
+            dtype, shape = "U8", [*shape[:-1], shape[-1] // 2]
         if dtype not in DTYPES:
             raise NVFP4Error(
                 f"{name} has the type {dtype}, which this release cannot read. Use a bfloat16, "

@@ -17,20 +17,29 @@ import torch
 from torch import Tensor
 
 from nvfp4_linear.checkpoint.base import Description
-from nvfp4_linear.checkpoint.experts import View, expert_of, find_layouts, split_stack
+from nvfp4_linear.checkpoint.experts import GATE_UP, View, expert_of, find_layouts, split_stack
 from nvfp4_linear.checkpoint.headers import LONGEST_NAME, Spec
-from nvfp4_linear.checkpoint.layer import REMEDY, Layer, Parts, misfit, part_of, recognize
+from nvfp4_linear.checkpoint.layer import (
+    FP8_DTYPES,
+    REMEDY,
+    Layer,
+    Parts,
+    misfit,
+    part_of,
+    recognize,
+)
 from nvfp4_linear.checkpoint.names import attention_scale_names, in_block_order
 from nvfp4_linear.checkpoint.native import Native
 from nvfp4_linear.checkpoint.policy import Role, find_roles
-from nvfp4_linear.checkpoint.scheme import MXFP8, W4A4, W4A16, Scheme, Storage
+from nvfp4_linear.checkpoint.scheme import MXFP8, W4A4, W4A16, WHOLE, Scheme, Storage, Tile
+from nvfp4_linear.checkpoint.settings import setting
 from nvfp4_linear.errors import NVFP4Error
 
-_ONLY_IN_NVFP4 = ("weight_scale_2", "weight_global_scale")
+_ONLY_IN_NVFP4 = ("weight_scale_2", "weight_global_scale", "weight.scale2")
 # A model's own parameter may be called `scale`, but never one of these.
 _ONLY_IF_QUANTIZED = re.compile(r"(weight_(packed|scale\w*|global_scale)|qscale_weight)$")
-# A bound on dynamic activations, and the zeros that llm-compressor stores for a symmetric cache.
-_UNUSED = re.compile(r"\.(input_scale_ub|[qkv]_zero_point)$")
+# Bounds on activations, a stack's shape before packing, and the zeros of a symmetric cache.
+_UNUSED = re.compile(r"\.(input_scale_ub|input_amax|original_shape|[qkv]_zero_point)$")
 # What other methods need to decode a layer. Dropping one would change what the layer computes.
 _FOREIGN = re.compile(
     r"(qweight|qzeros|_zero_point|g_idx|pre_quant_scale|\._amax|[kv]_proj\.[kv]_bias"
@@ -158,7 +167,7 @@ class Index:
                 raise NVFP4Error(f"{name} has both {first} and {tensor}; expected one. {REMEDY}")
         is_packed = found.get("global_scale", "").endswith("_global_scale")
         parts = Parts(**{"weight": f"{name}.weight{'_packed' * is_packed}"} | found)
-        tiles = [] if parts.global_scale else self.description.tiles_of(name)
+        tiles = [] if parts.global_scale else self._tiles(name, parts)
         layer = recognize(name, parts, self.specs, tiles, self.description.in_features(name))
 
         if not parts.scales and (self.is_nvfp4 or self._has_scales or self.description.is_given):
@@ -170,10 +179,20 @@ class Index:
             self._check_beside_nvfp4(layer)
         return layer
 
+    def _tiles(self, name: str, parts: Parts) -> list[Tile]:
+        """Two scales for an expert of a stack of gates and ups are one for each."""
+        parent, _, stack = name.rpartition(".")
+        weight, scales = self.specs.get(parts.weight), self.specs.get(parts.scales or "")
+        layout = self.layouts.get(parent) if stack in GATE_UP else None
+        is_halved = layout and not layout.transposed and stack not in layout.interleaved
+        if is_halved and weight and scales and scales.shape[1:] == (2,) and len(weight.shape) == 3:
+            return [(weight.shape[1] // 2, WHOLE)]
+        return self.description.tiles_of(name)
+
     def _check_beside_nvfp4(self, layer: Layer) -> None:
         """Refuse what cannot be served as it is, though it could be quantized anew."""
         name, spec = layer.parts.weight, self.specs[layer.parts.weight]
-        if len(layer.shape) != 2 or spec.dtype == torch.float8_e5m2:
+        if len(layer.shape) != 2 or spec.dtype in FP8_DTYPES[1:]:
             raise misfit(name, spec, "one matrix, or experts in a known layout, in E4M3 or 4 bits")
         if not self.description.allows(layer):
             raise misfit(name, spec, "NVFP4 under the names of the format that config.json gives")
@@ -224,8 +243,10 @@ class Index:
     def _check_attention_scales(self) -> None:
         cache = self.description.kv_cache
         for ours, name in self.attention_scales.items():
-            spec = self.specs[name]
-            is_by_head = spec.shape[1:] == (1, 1) or cache not in (None, "FP8")
+            spec, kind = self.specs[name], "key_value" if "_proj." in ours else "attention"
+            heads = setting(self.config, f"num_{kind}_heads", "num_attention_heads")
+            is_by_head = spec.shape[1:] == (1, 1) or spec.numel == heads
+            is_by_head |= cache not in (None, "FP8")
             if not spec.is_wide_float or not (spec.numel == 1 or (is_by_head and spec.numel)):
                 self.faults[name] = misfit(name, spec, "one float, or one for each head")
             attention, _, ending = ours.rpartition(".")[0].rpartition(".")

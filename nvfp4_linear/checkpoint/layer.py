@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -25,17 +25,19 @@ from nvfp4_linear.format import BLOCK, decode_e2m1, padded_columns
 from nvfp4_linear.weight import NVFP4Weight, row_spans
 
 REMEDY = "Fetch or quantize the checkpoint again."
-FP8_DTYPES = torch.float8_e4m3fn, torch.float8_e5m2
+FP8_DTYPES = torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2
 _E8M0 = torch.float8_e8m0fnu, torch.uint8  # a power of two, typed or as its exponent's byte
 _USUAL_BLOCK = 128, 128
+_RARER_TILES = (64, 64), (32, 32), (1, 128), (1, 64), MX_TILE  # if the config gives none
 SLICE_ELEMENTS = 1 << 20
 
 # How the name of each part may end. Every scale multiplies, `_inv` or not, but `_global_scale`.
 _ENDINGS = {
     "weight": "weight weight_packed blocks",
     "scales": "weight_scale weight_scale_inv qscale_weight scale_weight scale scale_inv scales",
-    "global_scale": "weight_scale_2 weight_global_scale scale_2",
-    "input_scale": "input_scale input_global_scale qscale_act scale_input activation_scale",
+    "global_scale": "weight_scale_2 weight_global_scale scale_2 scale2",
+    "input_scale": "input_scale input_scale_2 input_global_scale qscale_act scale_input "
+    "activation_scale",
 }
 _PARTS = {ending: part for part, endings in _ENDINGS.items() for ending in endings.split()}
 _NAME = re.compile(rf"(.+?)[._]({'|'.join(_PARTS)})")
@@ -146,7 +148,7 @@ def misfit(name: str, found: Spec | None, expected: object) -> NVFP4Error:
 
 
 def recognize(
-    name: str, parts: Parts, specs: Mapping[str, Spec], tiles: Iterable[Tile], columns: int | None
+    name: str, parts: Parts, specs: Mapping[str, Spec], tiles: Sequence[Tile], columns: int | None
 ) -> Layer:
     """The layer that these tensors make, leaving its activations unchanged, or else a refusal.
 
@@ -165,7 +167,8 @@ def recognize(
         if scales is None:
             return Layer(name, Scheme(Storage.FP8), weight.shape, parts)
         is_mx, is_grid = scales.dtype in _E8M0, len(scales.shape) >= len(weight.shape)
-        tiles = *tiles, *[MX_TILE] * is_mx, *[_USUAL_BLOCK] * is_grid, (WHOLE, WHOLE), (1, WHOLE)
+        usual = *[MX_TILE] * is_mx, *[_USUAL_BLOCK] * is_grid, (WHOLE, WHOLE), (1, WHOLE)
+        tiles = [*tiles, *usual, *_RARER_TILES * (is_grid and not tiles)]
         schemes = [MXFP8 if t == MX_TILE and is_mx else Scheme(Storage.FP8, tile=t) for t in tiles]
         return _tiled(name, parts, weight.shape, scales, schemes)
     if scales and scales.dtype in _E8M0 and weight.is_bytes and not parts.global_scale:

@@ -20,6 +20,7 @@ LAYER, ATTENTION, MOE = "layers.0.mlp.down_proj", "layers.0.self_attn", "layers.
 MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 OURS = {"quant_method": "nvfp4_tl", "format_version": 1}
 CONFIGS = [None, {"quant_method": "fp8"}, MODELOPT | {"ignore": ["*"]}, settings_of("ct_mixed")]
+CONFIGS += [{"quant_method": "quark"}, MODELOPT | {"quant_method": "w4afp8"}]
 ENDINGS = (
     ".weight .weight_packed .weight_scale _weight_scale .scale _blocks _scales .weight_scale_2"
 )
@@ -34,6 +35,11 @@ def index_of(tensors, quantization=MODELOPT, **config):
         return tensors[name] if expert is None else tensors[name][expert]
 
     return index, lambda name, _=None: index.read(read_stored, name)
+
+
+def assert_holds(index, read, dense):
+    assert (index.faults, index.plain, index.layers.keys()) == ({}, [], dense.keys())
+    assert all(torch.equal(index.layers[name].dequantize(read), dense[name]) for name in dense)
 
 
 def nvfp4(layer=LAYER):
@@ -68,9 +74,62 @@ def test_the_tensors_decide_whatever_the_config_says(style, quantization):
 @pytest.mark.parametrize("parent", ["{parent}", "{parent}.experts", "{parent}.switch_mlp"])
 def test_stacks_are_listed_as_single_experts(style, fuses, parent):
     tensors, dense = experts(style)
-    index, read = index_of(stack(tensors, parent + ".{leaf}", fuses), hidden_size=256)
-    assert (index.faults, index.layers.keys()) == ({}, dense.keys())
-    assert all(torch.equal(index.layers[name].dequantize(read), dense[name]) for name in dense)
+    assert_holds(*index_of(stack(tensors, parent + ".{leaf}", fuses), hidden_size=256), dense)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        {r"experts\.gate_up_proj\.": "experts.w13_", r"experts\.down_proj\.": "experts.w2_"},
+        {"experts": "experts.routed_experts", "gate_up_proj": "w13", "down_proj": "w2"},
+    ],
+)
+def test_stacks_under_the_names_of_vllms_parameters(names):
+    tensors, dense = experts("modelopt")
+    tensors = stack(tensors, "{parent}.experts.{leaf}", fuses=True)
+    for old, new in names.items():
+        tensors = {re.sub(old, new, name): tensor for name, tensor in tensors.items()}
+    assert_holds(*index_of(tensors), dense)
+
+
+def test_inklings_stacks_interleave_gate_and_up():
+    tensors, dense = {}, {}
+    for name, leaves in ("w13_weight", ["gate_proj", "up_proj"]), ("w2_weight", ["down_proj"]):
+        stored, values = encode("", torch.randn(3 * 64, 32), "modelopt")
+        kinds = {
+            "": stored[".weight"].view(3, 64, 16),
+            ".scale": stored[".weight_scale"].view(3, 64, 2),
+            ".scale2": stored[".weight_scale_2"].repeat(3),
+            ".input_amax": torch.ones(1),
+            ".original_shape": torch.tensor([3, 64, 32]),
+        }
+        tensors |= {f"{MOE}.experts.{name}{kind}": tensor for kind, tensor in kinds.items()}
+        for expert, matrix in enumerate(values.chunk(3)):
+            for at, leaf in enumerate(leaves):
+                dense[f"{MOE}.experts.{expert}.{leaf}"] = matrix[at :: len(leaves)]
+    assert_holds(*index_of(tensors, model_type="inkling_text"), dense)
+
+
+@pytest.mark.parametrize("style", [*NVFP4, "fp8 by row"])
+def test_a_single_expert_with_gate_and_up_in_one_matrix(style):
+    tensors, dense = {}, {}
+    for expert in f"{MOE}.experts.0", f"{MOE}.experts.1":
+        stored, both = encode(f"{expert}.gate_up_proj", torch.randn(64, 32), style)
+        dense[f"{expert}.gate_proj"], dense[f"{expert}.up_proj"] = both.chunk(2)
+        down, dense[f"{expert}.down_proj"] = encode(f"{expert}.down_proj", both[:32], style)
+        tensors |= stored | down
+    assert_holds(*index_of(tensors), dense)
+
+
+def test_an_fp8_stack_with_a_scale_for_each_gate_and_each_up():
+    """Its two scales an expert would also fit blocks of 128 rows."""
+    ones = {"gate_up_proj": torch.ones(3, 192, 64), "down_proj": torch.ones(3, 64, 96)}
+    tensors = {f"{MOE}.experts.{leaf}.weight": x.to(E4M3) for leaf, x in ones.items()}
+    tensors[f"{MOE}.experts.gate_up_proj.weight_scale"] = torch.arange(1.0, 7).view(3, 2)
+    tensors[f"{MOE}.experts.down_proj.weight_scale"] = torch.ones(3)
+    index, _ = index_of(tensors, {"quant_method": "fp8", "weight_block_size": [128, 128]})
+    found = index.layers[f"{MOE}.experts.gate_up_proj"].dequantize(lambda n, e: tensors[n][e], 1)
+    assert found[:, 0].tolist() == [3] * 96 + [4] * 96
 
 
 def test_a_stack_whose_gates_and_ups_share_a_tile_is_refused():
@@ -134,6 +193,15 @@ def test_attention_scales_under_each_name():
         index, _ = index_of(nvfp4(f"{ATTENTION}.v_proj") | {name: torch.ones(4, 1, 1)})
         assert not index.faults
         assert index.attention_scales == {f"{ATTENTION}.{ours[kind]}": name for kind in kinds}
+
+
+@pytest.mark.parametrize(("kind", "heads"), [("q", 8), ("k", 2)])
+def test_a_flat_list_of_scales_must_count_the_heads(kind, heads):
+    config = {"num_attention_heads": 8, "num_key_value_heads": 2}
+    for count in 2, 8:
+        name = f"{ATTENTION}.{kind}_scale"
+        index, _ = index_of(nvfp4() | {name: torch.ones(count)}, **config)
+        assert (name in index.faults) == (count != heads)
 
 
 def test_only_an_expert_may_lack_the_input_scale_that_its_peers_have():

@@ -50,6 +50,9 @@ def fp8_model(tile, suffix, as_stored=lambda scales: scales):
         (FP8, (128, 128), "_scale_inv", torch.clone),
         ({"quant_algo": "MXFP8"}, (1, 32), "_scale", lambda s: (s.log2() + 127).byte()),
         ({"qformat_weight": "fp8_e4m3"}, (99, 99), ".qscale_weight", torch.squeeze),
+        ({"quant_method": "quark"}, (1, 99), "_scale", torch.flatten),
+        ({"quant_method": "mxfp8"}, (1, 32), "_scale_inv", torch.clone),
+        (FP8, (64, 64), "_scale_inv", torch.clone),
     ],
 )
 def test_it_gives_the_same_bytes_as_its_twin(quantize, work, settings, tile, suffix, as_stored):
@@ -60,8 +63,9 @@ def test_it_gives_the_same_bytes_as_its_twin(quantize, work, settings, tile, suf
     assert contents(work / "fp8-nvfp4") == contents(work / "twin-nvfp4")
 
 
-def test_weights_that_were_only_cast(quantize, work):
-    cast = {name: tensor.to(torch.float8_e5m2) for name, tensor in llama_tensors().items()}
+@pytest.mark.parametrize("dtype", [torch.float8_e5m2, torch.float8_e4m3fnuz])
+def test_weights_that_were_only_cast(quantize, work, dtype):
+    cast = {name: tensor.to(dtype) for name, tensor in llama_tensors().items()}
     quantize(write_model(work / "cast", cast))
     quantize(write_model(work / "twin", {name: t.bfloat16() for name, t in cast.items()}))
     assert contents(work / "cast-nvfp4") == contents(work / "twin-nvfp4")

@@ -50,6 +50,14 @@ def test_scales_that_span_too_much_are_reported(stacks, quantize, work):
     assert f"scales of {EXPERTS}.2.down_proj span more" in warning
 
 
+def test_codes_that_are_typed_as_4_bit_floats(quantize, work):
+    stored, dense = encode("layers.0.o_proj", torch.randn(64, 96), "mxfp4")
+    stored["layers.0.o_proj.weight"] = stored["layers.0.o_proj.weight"].view(torch.float4_e2m1fn_x2)
+    quantize(write_model(work / "tiny", stored, {"quantization_config": {"quant_method": "quark"}}))
+    ours = Checkpoint.open(Source.find("tiny-nvfp4"))
+    assert torch.equal(ours.dequantize("layers.0.o_proj"), dense)
+
+
 def test_deepseek_v4_before_and_after_nvidia_quantizes_it(quantize, convert, refusal, work):
     """NVIDIA's files keep FP8 attention, and MXFP4 experts in the draft head."""
     styles = {"layers.0.attn.wq_a": "fp8 of deepseek-v4"}

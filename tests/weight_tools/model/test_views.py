@@ -142,6 +142,7 @@ def test_transformers_loads_our_export_of_a_model_that_it_renames(quantize, work
     [
         ("qwen3_moe", "gate_up_proj down_proj", lambda t: t[:32], lambda t: t[32:]),
         ("custom", "w13 w2", lambda t: t[:32], lambda t: t[32:]),
+        ("inkling_text", "w13_weight w2_weight", lambda t: t[::2], lambda t: t[1::2]),
         ("llama4", "gate_up_proj down_proj", lambda t: t[:, :32].T, lambda t: t[:, 32:].T),
         ("gpt_oss", "gate_up_proj down_proj", lambda t: t[:, ::2].T, lambda t: t[:, 1::2].T),
     ],
@@ -153,7 +154,7 @@ def test_each_expert_is_split_out(quantize, work, kind, names, gate_of, up_of):
     first[1] *= 8
     names = [f"{MOE}.experts.{name}" for name in names.split()]
     stored = first, second.mT.contiguous() if is_transposed else second, bias
-    tensors = dict(zip([*names, f"{names[0]}_bias"], stored, strict=True))
+    tensors = dict(zip([*names, f"{names[0].removesuffix('_weight')}_bias"], stored, strict=True))
     quantize(write_model(work / "tiny", tensors, {"model_type": kind}))
 
     output, scales = work / "tiny-nvfp4", set()
