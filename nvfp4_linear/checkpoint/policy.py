@@ -26,7 +26,9 @@ class Role(StrEnum):
     HEAD_OR_ROUTER = "output heads and routers"
     TOWER = "vision and audio layers"
     STEERING = "small layers that steer a recurrence or a whole stack"
+    FUSED_WITH_STEERING = "layers that run as one matrix with a recurrence's decay"
     SHARED = "layers that several blocks share"
+    READ_DIRECTLY = "layers whose weight the model reads itself"
     DRAFT_INPUT = "the inputs of draft heads"
     ADAPTER = "adapters"
     CONV1D = "Conv1D layers"
@@ -51,8 +53,10 @@ _STEERING = re.compile(
     r"|(linear_attn|self_attn|forget_gate|mixer|mamba)\.([abfx]|dt|[fg]_[ab])_proj"
     r"|(per_layer_|altup|laurel)[\w.]*)$"  # Gemma 3n's and Gemma 4's side streams
 )
+_DECAY = re.compile(r"(.+?)(?:\.forget_gate)?\.f_a_proj")
 _DRAFT_INPUT = re.compile(r"(^|\.)(mtp\.fc\w*|eh_proj)$")  # all that a draft learns of its target
 _SHARED = re.compile(r"(^|\.)shared_transf(ormer)?\.")  # Zamba's attention block
+_READ_DIRECTLY = re.compile(r"\.(wo_a|o_a_proj|compressor\.\w+)$")  # in DeepSeek-V4
 _ADAPTER = re.compile(r"(^|\.)(lora_[AB]|modules_to_save)\.")  # as PEFT names what it trains
 
 _LINEAR_NAMES = (
@@ -102,6 +106,8 @@ def linear_role(layer: str) -> Role:
         return Role.STEERING
     if _SHARED.search(layer):
         return Role.SHARED
+    if _READ_DIRECTLY.search(layer):
+        return Role.READ_DIRECTLY
     return Role.DRAFT_INPUT if _DRAFT_INPUT.search(layer) else Role.LINEAR
 
 
@@ -109,7 +115,7 @@ def spared_linears(
     layers: Collection[str], ignore: Sequence[IgnoreRule], include: Sequence[IgnoreRule] = ()
 ) -> dict[str, str]:
     """The reason for each of a model's linears that is spared. `ignore` overrules `include`."""
-    roles = {layer: linear_role(layer) for layer in layers}
+    roles = _with_fused_steering({layer: linear_role(layer) for layer in layers})
     # A tower is spared for the sake of the model that it feeds. Alone, it is the model.
     quantized = Role.LINEAR if Role.LINEAR in roles.values() else Role.TOWER
     reasons = {}
@@ -131,7 +137,14 @@ def find_roles(config: Mapping[str, Any], specs: Mapping[str, Spec]) -> dict[str
     has_head = any(layer.endswith(("lm_head", "embed_out")) or layer == "output" for layer in roles)
     if not has_head and _HAS_LM_HEAD.search(str(config.get("architectures"))):
         roles["lm_head"] = Role.HEAD_OR_ROUTER  # tied to the embeddings, so not in the files
-    return roles
+    return _with_fused_steering(roles)
+
+
+def _with_fused_steering(roles: dict[str, Role]) -> dict[str, Role]:
+    """vLLM runs the inputs of Kimi's delta attention as one matrix with its decay's `f_a_proj`."""
+    attentions = (match[1] for match in map(_DECAY.fullmatch, roles) if match)
+    fused = (f"{attention}.{letter}_proj" for attention in attentions for letter in "qkvg")
+    return roles | {layer: Role.FUSED_WITH_STEERING for layer in fused if layer in roles}
 
 
 def by_reason(reasons: Mapping[str, str]) -> dict[str, list[str]]:

@@ -9,7 +9,7 @@ from nvfp4_linear.checkpoint.experts import NUMBERED, Layout, expert_of, split_s
 from nvfp4_linear.checkpoint.index import Index
 from nvfp4_linear.checkpoint.names import layer_name
 from nvfp4_linear.checkpoint.policy import Role, is_head_or_router, is_tower, linear_role
-from nvfp4_linear.checkpoint.scheme import MXFP4, UNQUANTIZED, W4A4, W4A16, Scheme
+from nvfp4_linear.checkpoint.scheme import MXFP4, UNQUANTIZED, W4A4, W4A16, Scheme, Storage
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_tl.completeness import lacking
 
@@ -125,6 +125,11 @@ class Layers:
             raise NVFP4Error(
                 f"{layer} is MXFP4, which nvfp4_tl does not serve. If it belongs to a draft head, "
                 "drop --speculative-config; otherwise run `weight_tools quantize` on the original."
+            )
+        if scheme.storage == Storage.NVFP4 and linear_role(layer) == Role.READ_DIRECTLY:
+            raise NVFP4Error(
+                f"{layer} is NVFP4, but vLLM's model reads its weight itself. Quantize the model "
+                "again leaving it alone, or use `weight_tools convert --format bf16`."
             )
         self.claimed.update(sources if scheme != UNQUANTIZED else ())
         return scheme

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from nvfp4_linear.checkpoint.policy import Role, role_of, spared_linears
+from nvfp4_linear.checkpoint.headers import Spec
+from nvfp4_linear.checkpoint.policy import Role, find_roles, role_of, spared_linears
 
 transformers = pytest.importorskip("transformers")
 
@@ -69,6 +70,8 @@ SPARED = [
     "model.per_layer_model_projection",
     "model.layers.61.eh_proj",
     "mtp.fc",
+    "layers.0.attn.wo_a",
+    "model.layers.0.self_attn.compressor.kv_proj",
     "model.layers.5.shared_transformer.self_attn.q_proj",
     "encoder.layers.0.ff1.up_proj",
     "visual.blocks.0.attn.qkv",
@@ -82,9 +85,18 @@ def test_a_file_and_a_model_spare_a_layer_for_the_same_reason(layer):
     assert reasons[layer] != Role.UNKNOWN
 
 
-@pytest.mark.parametrize("model_type", f"gemma3n_text jamba qwen3_next {MULTIMODAL}".split())
+def test_the_inputs_of_delta_attention_stay_with_its_decay():
+    layers = [f"layers.{at}.self_attn.{x}_proj" for at in (0, 1) for x in "qkvo"]
+    assert [*spared_linears([*layers, "layers.0.self_attn.f_a_proj"], [])][:-1] == layers[:3]
+
+
+@pytest.mark.parametrize(
+    "model_type", f"gemma3n_text jamba kimi_linear qwen3_next {MULTIMODAL}".split()
+)
 def test_a_file_and_a_model_have_the_same_linears_quantized(model_type):
     model, parameters = build(model_type)
     linears = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-    in_file = {name.removesuffix(".weight") for name, _, role in parameters if role == Role.LINEAR}
+    specs = {name: Spec.of(model.get_parameter(name)) for name, _, _ in parameters}
+    roles = find_roles({"model_type": model_type}, specs)
+    in_file = {layer for layer, role in roles.items() if role == Role.LINEAR}
     assert set(linears) - spared_linears(linears, []).keys() == in_file
