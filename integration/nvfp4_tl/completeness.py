@@ -1,54 +1,76 @@
-"""Find the tensors that a checkpoint lacks outside its quantized layers: norms, embeddings, heads.
+"""Compare a checkpoint's index with its model, as transformers defines it.
 
-vLLM checks this for unquantized models only, and transformers only warns. So the index is compared
-with the model as transformers defines it.
+vLLM finds a missing tensor for unquantized models only and passes over a stray bias, and
+transformers only warns of either.
 """
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from nvfp4_linear.checkpoint.experts import expert_of
+from nvfp4_linear.checkpoint.experts import expert_of, find_holders
 from nvfp4_linear.checkpoint.index import Index
 from nvfp4_linear.checkpoint.layer import REMEDY
+from nvfp4_linear.checkpoint.strays import OLD_BUFFERS, STRAY, find_strays
 from nvfp4_linear.errors import NVFP4Error
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _LISTED = 8  # missing tensors, in a refusal
-_ANY_EXPERT = "*"  # transformers stacks single experts, so they are checked as they load
+_DRAFT_HEAD = r"(^|\.)mtp[._]"
 
 
-def missing_tensors(index: Index, model: "PreTrainedModel") -> list[str] | None:
-    """The model's parameters that the checkpoint lacks, or None if that cannot be told."""
+class Account(NamedTuple):
+    missing: list[str]  # the model's parameters that no tensor gives
+    spare: list[str]  # the tensors that it has no use for
+    strays: list[str]  # those of them that lie in its blocks
+
+    def check(self) -> None:
+        if self.missing:
+            raise lacking(self.missing)
+        if self.strays:
+            raise NVFP4Error(f"{self.strays[0]} {STRAY}. {REMEDY}")
+
+
+def account_for(index: Index, model: "PreTrainedModel") -> Account:
+    """Single experts count as their mixture, since they are checked as they load."""
     from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightRenaming, rename_source_key
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-    known = model.state_dict()
-    renamings = [t for t in get_model_conversion_mapping(model) if isinstance(t, WeightRenaming)]
-    stored, mixtures = set(), []
-    for name in set(map(_without_expert, index.as_floats)):
-        probe = name.replace(_ANY_EXPERT, "down_proj")
-        if probe not in known:
-            probe = rename_source_key(probe, renamings, [], model.base_model_prefix, known)[0]
-        if name.endswith(_ANY_EXPERT):
-            mixtures.append(probe.removesuffix("down_proj"))
-        elif probe not in known and not name.endswith(".inv_freq"):
-            return None  # what looks missing may be there under an older name
-        stored.add(probe)
-    if not all(any(name.startswith(mixture) for name in known) for mixture in mixtures):
-        return None
+    known, transforms = model.state_dict(), get_model_conversion_mapping(model)
+    renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
+    converters = [t for t in transforms if isinstance(t, WeightConverter)]
+    targets = {source: t.target_patterns for t in converters for source in t.source_patterns}
+
+    def renamed(name: str) -> str:
+        return rename_source_key(name, renamings, [], model.base_model_prefix, known)[0]
+
+    def given_by(name: str) -> list[str]:
+        layer, _, kind = name.rpartition(".")
+        if expert := expert_of(layer):
+            holders = find_holders(expert.mixture, known, renamed)
+            if not holders:  # they are modules, or else are not there
+                module = renamed(name).removesuffix(f"{expert.number}.{expert.leaf}.{kind}")
+                return [own for own in known if own.startswith(module) and own.endswith(kind)]
+            stacks = (own for own in known if own.rpartition(".")[0] in holders)
+            return [own for own in stacks if own.endswith("_bias") == (kind == "bias")]
+        own, source = rename_source_key(name, renamings, converters, model.base_model_prefix, known)
+        if own not in known:
+            return [name] if name in known else []
+        return [own.replace(targets[source][0], to) for to in targets[source]] if source else [own]
+
+    alike = {re.sub(r"(?<=\.experts\.)\d+\.\w+", "", name): name for name in index.as_floats}
+    given = {name: given_by(name) for name in alike.values()}
+    stored = {own for owns in given.values() for own in owns}
     tied = model.all_tied_weights_keys  # a tied tensor may be stored under either name
     stored |= {*tied, *(first for second, first in tied.items() if second in stored)}
     optional = model._keys_to_ignore_on_load_missing or ()
-    return [
-        name
-        for name, _ in model.named_parameters()
-        if name not in stored
-        and not name.startswith(tuple(mixtures))
-        and not any(re.search(pattern, name) for pattern in optional)
-    ]
+    missing = [n for n, _ in model.named_parameters() if n not in stored and not _has(optional, n)]
+    unwanted = OLD_BUFFERS, _DRAFT_HEAD, *(model._keys_to_ignore_on_load_unexpected or ())
+    spare = {renamed(name): name for name, owns in given.items() if not owns}
+    spare = {own: n for own, n in spare.items() if not (_has(unwanted, own) or _has(unwanted, n))}
+    return Account(missing, [*spare.values()], [spare[own] for own in find_strays(spare, known)])
 
 
 def lacking(names: Sequence[str]) -> NVFP4Error:
@@ -57,6 +79,5 @@ def lacking(names: Sequence[str]) -> NVFP4Error:
     return NVFP4Error(f"The checkpoint lacks {', '.join(names[:_LISTED])}{more}. {REMEDY}")
 
 
-def _without_expert(tensor: str) -> str:
-    expert = expert_of(tensor.rpartition(".")[0])
-    return f"{expert.mixture}.{_ANY_EXPERT}" if expert else tensor
+def _has(patterns: Sequence[str], name: str) -> bool:
+    return any(re.search(pattern, name) for pattern in patterns)

@@ -88,7 +88,7 @@ def damage(tensors, dice):
     """Gives a pattern for what every refusal must name."""
     name = dice.choice(sorted(n for n in tensors if n.endswith(("weight_scale", "scale_2"))))
     layer = name.rpartition(".")[0]
-    match dice.randrange(5):
+    match dice.randrange(7):
         case 0:
             del tensors[name]
         case 1:
@@ -101,6 +101,12 @@ def damage(tensors, dice):
         case 4:
             tensors["lm_head.weight"] = torch.ones(128, 32, dtype=torch.uint8)
             return "lm_head"
+        case 5:
+            tensors["model.layers.0.input_layernorm.bias"] = torch.ones(64)
+            return r"input_layernorm\.bias has no place"
+        case 6:
+            tensors["model.layers.0.mlp.side.weight"] = torch.ones(4, 64)
+            return r"side\.weight has no place"
     return r"layers\.0\..*_proj"
 
 
@@ -136,7 +142,7 @@ def refusals_before_vllm_builds_a_model(folders):
         hf_config = AutoConfig.from_pretrained(folder)
         config = NVFP4Config(hf_config.quantization_config)
         config.maybe_update_config(str(folder), hf_config)
-        return config.damage
+        return config.damage or refusal_of(config.account.check)
 
     return list(map(refusal, folders))
 
@@ -147,9 +153,9 @@ def vllms_refusals(run, cases):
 
 
 def is_for_our_quantizer(case):
-    """transformers has quantizers of its own for the other methods."""
+    """transformers has a quantizer of its own for the other method."""
     config = json.loads((case.folder / "config.json").read_text())
-    return config["quantization_config"]["quant_method"] in ("nvfp4_tl", "modelopt")
+    return config["quantization_config"]["quant_method"] != "compressed-tensors"
 
 
 @pytest.mark.parametrize("seed", SEEDS[1::2])

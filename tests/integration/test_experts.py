@@ -38,7 +38,7 @@ def test_a_quantized_checkpoint_and_one_quantized_at_load(run, original, quantiz
     (line,) = (line for line in outcome.log.splitlines() if "nvfp4_tl runs experts" in line)
     assert "reference backend" in line
     assert "one at a time" in line
-    assert "cannot tell" not in outcome.log
+    assert "leaves it to vLLM" not in outcome.log
 
     assert_same(run(engine.load, original(family), **FLAG).value, held)
 

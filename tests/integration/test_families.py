@@ -32,6 +32,9 @@ def test_a_vision_language_model_with_an_ignored_layer(run, tmp_path, target):
     original = write_with_tower(tmp_path / "original")
     ours = write_quantized(original, tmp_path / "ours", ["layers.1.mlp.down_proj"])
     convert_checkpoint(str(ours), tmp_path / target, target)
+    with edited(tmp_path / target, tmp_path / target) as (tensors, _):  # as text-only releases do
+        for name in [name for name in tensors if "vision" in name and target == "modelopt"]:
+            del tensors[name]
     answer, _ = run(engine.serve, tmp_path / target, language_model_only=True, **FLAG).value
     assert_matches_model(answer, dequantized_model(ours))
 

@@ -119,7 +119,7 @@ def test_a_linear_is_checked_even_without_safetensors_headers(
     torch.save(kept, tmp_path / "pytorch_model.bin")
     outcome = run(engine.load, tmp_path, **FLAG)
     assert f"The checkpoint lacks {', '.join(missing)}. " in outcome.refusal
-    assert "cannot tell whether this checkpoint lacks other tensors" in outcome.log
+    assert "leaves it to vLLM to find what this checkpoint lacks" in outcome.log
 
 
 @pytest.mark.parametrize(
@@ -278,10 +278,10 @@ def test_a_reload_with_global_scales_that_do_not_fit(run, quantized, tmp_path):
     assert "have unequal global scales, but the engine started with equal ones" in refusal
 
 
-def test_vllms_own_check_for_missing_tensors_can_be_turned_on(run, quantized, tmp_path):
+def test_vllms_own_check_finds_a_missing_norm_without_safetensors_headers(run, quantized, tmp_path):
     with edited(quantized("qwen3"), tmp_path) as (tensors, _):
         del tensors["model.norm.weight"]
     (tmp_path / "model.safetensors").unlink()
     torch.save(tensors, tmp_path / "pytorch_model.bin")
-    outcome = run(engine.load, tmp_path, model_loader_extra_config={"enable_weights_track": True})
+    outcome = run(engine.load, tmp_path)
     assert outcome.refusal.endswith("{'model.norm.weight'}")

@@ -50,6 +50,22 @@ def assert_same_checkpoint(saved, source):
     torch.testing.assert_close(tensors, expected, atol=0, rtol=0)
 
 
+def test_tensors_may_have_the_other_formats_names(quantized, tmp_path):
+    convert_checkpoint(str(quantized("mixtral")), tmp_path / "out", "compressed-tensors")
+    with edited(tmp_path / "out", tmp_path / "out") as (_, config):
+        config["quantization_config"] = {"quant_method": "modelopt_fp4", "quant_algo": "NVFP4"}
+    expected = logprobs(dequantized_model(quantized("mixtral")))
+    torch.testing.assert_close(logprobs(load(tmp_path / "out")), expected, atol=1e-4, rtol=0)
+
+
+def test_experts_under_a_name_that_the_model_lacks_are_refused(quantized, tmp_path):
+    with edited(quantized("qwen3_moe"), tmp_path) as (tensors, _):
+        for name in list(tensors):
+            tensors[name.replace("mlp.experts", "mlp.moe.experts")] = tensors.pop(name)
+    with pytest.raises(NVFP4Error, match=r"lacks model\.layers\.0\.mlp\.experts\.gate_up_proj"):
+        load(tmp_path)
+
+
 @pytest.mark.parametrize("model_type", ["qwen3", "llama", "phi3"])
 def test_a_model_matches_its_dequantized_weights_and_saves_as_it_was(
     quantized, model_type, tmp_path

@@ -7,7 +7,7 @@ import itertools
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +19,7 @@ from nvfp4_linear.checkpoint.experts import released_name
 from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.checkpoint.names import layer_name
 from nvfp4_linear.checkpoint.settings import setting
+from nvfp4_linear.checkpoint.strays import OLD_BUFFERS, STRAY, find_strays
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.messages import first_few
 from weight_tools.model.original import Original
@@ -36,6 +37,9 @@ _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNor
 class Comparison:
     faults: dict[str, str] = field(default_factory=dict)  # what is wrong with each tensor
     warning: str | None = None
+    is_certain: bool = (
+        True  # not if what looks missing may be there under a name for another engine
+    )
 
 
 class OversizedError(NVFP4Error):
@@ -89,9 +93,11 @@ def _bounded(tensors: int) -> Iterator[None]:
 
 def compare(config: Mapping[str, Any], stored: Stored) -> Comparison:
     """A tensor whose shape is None is taken to be present, and is not judged."""
-    blocks = setting(config, "num_hidden_layers", "n_layer")
+    blocks = setting(config, "num_hidden_layers", "n_layer", "n_layers")
     if isinstance(blocks, int) and blocks > len(stored):
         return Comparison({"config.json": f"gives {blocks} blocks to {len(stored)} tensors"})
+    if "architectures" not in config and (expected := _mistrals(config, stored)):
+        return Comparison(_misfits(expected, stored))
     stored = {_spelled(config, name): shape for name, shape in stored.items()}
     try:
         model = empty_model(config, len(stored))
@@ -102,25 +108,67 @@ def compare(config: Mapping[str, Any], stored: Stored) -> Comparison:
     except ImportError:
         return _not_compared("transformers 5 is not installed")
     except Exception:  # any config may come here, and transformers has no one error for a bad one
-        return _not_compared(f"transformers cannot build {config.get('architectures')}")
+        return _not_compared(f"transformers cannot build {config.get('architectures') or 'it'}")
     expected = max(namings, key=lambda shapes: _agreement(shapes, stored))
+    stored = _as_expected(model, stored, expected)
     if 2 * len(expected.keys() & stored) < len(stored):
         return _not_compared("transformers has other names for most of them")
 
     tied = model.all_tied_weights_keys  # a tied tensor may be stored under either name
     optional = [f"^{re.escape(first)}$" for second, first in tied.items() if second in stored]
     optional += model._keys_to_ignore_on_load_missing or ()
+    faults = _misfits(expected, stored, optional)
+    known = {*expected, *tied}
+    ignored = re.compile("|".join([OLD_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())]))
+    spare = [name for name in stored if name not in known and not ignored.search(name)]
+    is_certain = not (spare and faults.keys() - stored)
+    strays = dict.fromkeys(find_strays(spare, expected) if is_certain else (), STRAY)
+    spare = [name for name in spare if name not in strays]
+    warning = f"The model has no use for {first_few(spare)}." if spare else None
+    return Comparison(faults | strays, warning, is_certain)
+
+
+def _misfits(expected: Shapes, stored: Stored, optional: Sequence[str] = ()) -> dict[str, str]:
     faults = {}
     for name, shape in expected.items():
         if name not in stored and not any(re.search(pattern, name) for pattern in optional):
             faults[name] = f"is missing; the model needs it, shaped {list(shape)}"
         elif (found := stored.get(name)) is not None and found != shape:
             faults[name] = f"is shaped {list(found)}, but the config makes it {list(shape)}"
-    known = {*expected, *tied}
-    buffers = [r"\.(inv_freq|position_ids|masked_bias|(attn|attention)\.bias)$"]  # in older files
-    ignored = re.compile("|".join([*buffers, *(model._keys_to_ignore_on_load_unexpected or ())]))
-    spare = [name for name in stored if name not in known and not ignored.search(name)]
-    return Comparison(faults, f"The model has no use for {first_few(spare)}." if spare else None)
+    return faults
+
+
+def _mistrals(params: Mapping[str, Any], stored: Stored) -> Shapes:
+    """A dense model's tensors in Mistral's own layout, which transformers does not read."""
+    keys = "n_layers", "dim", "hidden_dim", "head_dim", "n_heads", "n_kv_heads", "vocab_size"
+    is_plain = "tok_embeddings.weight" in stored and not setting(params, "moe", "kv_lora_rank")
+    if not is_plain or any(type(params.get(key)) is not int for key in keys):
+        return {}
+    blocks, dim, inner, head, heads, kv_heads, tokens = (params[key] for key in keys)
+    block: Shapes = {"attention_norm": (dim,), "ffn_norm": (dim,)}
+    block |= {"attention.wq": (heads * head, dim), "attention.wo": (dim, heads * head)}
+    block |= dict.fromkeys(("attention.wk", "attention.wv"), (kv_heads * head, dim))
+    block |= {f"feed_forward.w{n}": (dim, inner) if n == 2 else (inner, dim) for n in (1, 2, 3)}
+    layers = {f"layers.{at}.{leaf}": shape for at in range(blocks) for leaf, shape in block.items()}
+    layers |= {"norm": (dim,)} | (
+        {} if params.get("tied_embeddings") else {"output": (tokens, dim)}
+    )
+    return {f"{layer}.weight": shape for layer, shape in layers.items()}
+
+
+def _as_expected(model: Any, stored: Stored, expected: Shapes) -> Stored:
+    """transformers loads a tensor from more names than the one that it saves it under."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    renamings = [t for t in get_model_conversion_mapping(model) if isinstance(t, WeightRenaming)]
+
+    def loaded(name: str) -> str:
+        return rename_source_key(name, renamings, [])[0].removeprefix(f"{model.base_model_prefix}.")
+
+    absent = {loaded(name): name for name in expected.keys() - stored}
+    aliases = {name: absent.get(loaded(name), name) for name in stored.keys() - expected if absent}
+    return {aliases.get(name, name): shape for name, shape in stored.items()}
 
 
 def _refuse_spare_experts(model: Any, stored: Stored) -> None:
@@ -156,11 +204,12 @@ def _namings(config: Mapping[str, Any], model: Any, stored: Stored) -> Iterator[
     for tensors in (state, revert_weight_conversion(model, dict(state))):
         for prefix in ("", f"{model.base_model_prefix}."):
             specs = {
-                _spelled(config, name.removeprefix(prefix)): Spec.of(tensor)
+                name.removeprefix(prefix): Spec.of(tensor)
                 for name, tensor in tensors.items()
                 if name.startswith(prefix) or name in stored  # an embedding model has no head
             }
-            yield _as_stored(Original(config, specs), stored)
+            shapes = _as_stored(Original(config, specs), stored)
+            yield {_spelled(config, name): shape for name, shape in shapes.items()}
 
 
 def _as_stored(model: Original, stored: Stored) -> Shapes:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from nvfp4_linear.checkpoint.compressed_tensors import CompressedTensors
 from nvfp4_linear.checkpoint.layer import REMEDY, checked_scales
 from nvfp4_linear.checkpoint.names import layer_name, unit_of
-from nvfp4_linear.checkpoint.policy import Role
+from nvfp4_linear.checkpoint.policy import Role, is_tower
 from nvfp4_linear.checkpoint.scheme import Storage
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.messages import first_few
@@ -46,28 +46,48 @@ def verify_checkpoint(path: str) -> Verdict:
     with verdict.checking(path):
         checkpoint = Checkpoint.open(Source.find(path))
         verdict.format, verdict.tensors = checkpoint.format.name, len(checkpoint.reader.specs)
-        shapes = _check_tensors(checkpoint, verdict)
-        _check_architecture(checkpoint, shapes, verdict)
+        _check_tensors(checkpoint, verdict)
+        _check_architecture(checkpoint, verdict)
         if not verdict.faults:
             checkpoint.check()
             verdict.warnings += _warnings(checkpoint)
     return verdict
 
 
-def _check_tensors(checkpoint: Checkpoint, verdict: Verdict) -> Stored:
-    """Gives the shape of each tensor as the model has it, or None for a layer at fault."""
+def check_headers(checkpoint: Checkpoint) -> list[str]:
+    """Raise the first fault that needs no values to be seen, or give one that an engine may bear.
+
+    vLLM knows more names than transformers does, and serves text without a model's towers.
+    """
+    checkpoint.check()
+    comparison = compare(checkpoint.config, _shapes(checkpoint))
+    for name, fact in comparison.faults.items():
+        if comparison.is_certain and not is_tower(name):
+            raise NVFP4Error(f"{name} {fact}. {REMEDY}")
+    return [f"{name} {fact}." for name, fact in comparison.faults.items()][:1]
+
+
+def _shapes(checkpoint: Checkpoint) -> Stored:
+    """The shape of each tensor as the model has it, or None for a layer at fault."""
+    index = checkpoint.index
+    shapes: dict[str, tuple[int, ...] | None] = {n: x.shape for n, x in index.as_floats.items()}
+    for name, layer in index.layers.items():
+        if index.roles.get(name) == Role.CONV1D:
+            shapes[f"{name}.weight"] = layer.shape[::-1]
+    at_fault = (layer for layer in index.faults if layer not in index.specs)
+    return shapes | {f"{layer}.weight": None for layer in at_fault if "_scale" not in layer}
+
+
+def _check_tensors(checkpoint: Checkpoint, verdict: Verdict) -> None:
     index, reader = checkpoint.index, checkpoint.reader
     verdict.faults += [Fault(key, str(fault)) for key, fault in index.faults.items()]
-    shapes: dict[str, tuple[int, ...] | None] = {}
     with progress("Verifying", len(index.layers) + len(index.plain), "layer") as advance:
         for name in index.plain:
-            shapes[name] = reader.specs[name].shape
             with verdict.checking(layer_name(name)):
                 for _ in checked_pieces(reader, name):
                     pass
             advance(1, layer_name(name))
         for name, layer in index.layers.items():
-            shapes[f"{name}.weight"] = None
             with verdict.checking(name):
                 if layer.scheme.storage == Storage.NVFP4:
                     checkpoint.nvfp4(name)
@@ -75,15 +95,11 @@ def _check_tensors(checkpoint: Checkpoint, verdict: Verdict) -> Stored:
                     for _ in checkpoint.slices(name):
                         pass
                 checkpoint.input_scale(name)
-                step = -1 if index.roles.get(name) == Role.CONV1D else 1
-                shapes[f"{name}.weight"] = layer.shape[::step]
             advance(1, name)
     for name in dict.fromkeys(index.attention_scales.values()):
         if name not in index.faults:
             with verdict.checking(name):
                 checked_scales(reader.read(name), name)
-    at_fault = (layer for layer in index.faults if layer not in reader.specs)
-    return shapes | {f"{layer}.weight": None for layer in at_fault if "_scale" not in layer}
 
 
 def _warnings(checkpoint: Checkpoint) -> Iterator[str]:
@@ -108,9 +124,11 @@ def _warnings(checkpoint: Checkpoint) -> Iterator[str]:
             yield f"{first_few(bare)} have no KV-cache scales, so an FP8 cache will use 1."
 
 
-def _check_architecture(checkpoint: Checkpoint, shapes: Stored, verdict: Verdict) -> None:
-    comparison = compare(checkpoint.config, shapes)
+def _check_architecture(checkpoint: Checkpoint, verdict: Verdict) -> None:
+    comparison = compare(checkpoint.config, _shapes(checkpoint))
+    known = {fault.layer for fault in verdict.faults}
     for name, fact in comparison.faults.items():
-        verdict.faults.append(Fault(layer_name(name), f"{name} {fact}. {REMEDY}"))
+        if layer_name(name) not in known:
+            verdict.faults.append(Fault(layer_name(name), f"{name} {fact}. {REMEDY}"))
     if comparison.warning:
         verdict.warnings.append(comparison.warning)

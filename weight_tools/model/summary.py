@@ -11,6 +11,7 @@ from nvfp4_linear.checkpoint.policy import by_reason
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.quantize import absmax
 from weight_tools.model.checkpoint import Checkpoint
+from weight_tools.model.faults import check_headers
 from weight_tools.model.original import Original, OriginalConfig
 from weight_tools.storage.source import Source
 from weight_tools.terminal import progress
@@ -42,7 +43,7 @@ class Summary:
 
 def summarize(path: str, original: str | None = None) -> Summary:
     checkpoint = Checkpoint.open(Source.find(path), needs_values=original is not None)
-    checkpoint.check()
+    check_headers(checkpoint)
     specs, layers = checkpoint.listing.specs, checkpoint.layers
     quantized = sum(math.prod(layer.shape) for layer in layers.values())
     quantized_bytes = sum(specs[name].nbytes for x in layers.values() for name in x.parts if name)
@@ -90,6 +91,7 @@ def _counterpart(checkpoint: Checkpoint, layer: str, original: Original, source:
     """The original's name for a layer's weight."""
     shape = checkpoint.layers[layer].shape
     layers = *spellings(layer), released_name(checkpoint.config, layer)
+    layers += f"model.{layer}", layer.removeprefix("model.")
     for name in (f"{spelling}.weight" for spelling in layers):
         if original.has(name) and original.shape(name) == shape:
             return name

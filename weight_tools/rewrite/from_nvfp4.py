@@ -27,6 +27,7 @@ from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.messages import first_few
 from nvfp4_linear.precision import precision_of
 from weight_tools.model.checkpoint import Checkpoint
+from weight_tools.model.faults import check_headers
 from weight_tools.model.settings import in_bfloat16, model_dtype, unquantized
 from weight_tools.rewrite.export import (
     ROTARY_ORDER,
@@ -61,7 +62,7 @@ def convert_checkpoint(
     destination = Output(output, source.folder, overwrite)
     destination.check()
     checkpoint = Checkpoint.open(source, needs_values=not dry_run)
-    checkpoint.check()
+    doubts = check_headers(checkpoint)
     target = FORMATS.get(format_name)
     for layer in checkpoint.layers.values():
         is_reordered = layer.is_packed != (target is CompressedTensors)
@@ -75,6 +76,7 @@ def convert_checkpoint(
             )
     job = _format_job(checkpoint, target) if target else _bf16_job(checkpoint)
     outcome, _ = run_job(job, checkpoint.listing, destination, dry_run)
+    outcome.warnings.extend(doubts)
     return Report(
         **vars(outcome),
         source_format=checkpoint.format.name,

@@ -16,7 +16,7 @@ from nvfp4_linear.checkpoint.base import Description
 from nvfp4_linear.checkpoint.experts import DOWN, NUMBERED, expert_of, find_holders
 from nvfp4_linear.checkpoint.headers import read_specs
 from nvfp4_linear.checkpoint.index import Index
-from nvfp4_linear.checkpoint.layer import Read, misfit
+from nvfp4_linear.checkpoint.layer import Read, misfit, multiplier, part_of
 from nvfp4_linear.checkpoint.scheme import Storage
 
 _CONVERT = "Load a copy made by `weight_tools convert --format bf16`."
@@ -75,6 +75,14 @@ class Contents:
                 return tensor if index is None else tensor[index]
 
             yield lambda name, _=None: self.index.read(read_stored, name)
+
+    def as_ours(self, read: Read, name: str) -> Tensor:
+        """The tensor that has this name in our format, whatever the files call it."""
+        layer, part = part_of(name)
+        if layer not in self.index.layers:
+            return read(name)
+        stored = getattr(self.index.layers[layer].parts, part)
+        return multiplier(read(stored), stored) if part == "global_scale" else read(stored)
 
     def holders(self, mixture: str) -> dict[str, range]:
         """Where the model keeps these experts, if it holds them in 3-D tensors."""

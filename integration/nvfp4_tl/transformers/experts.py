@@ -60,7 +60,8 @@ class LoadingExperts(nn.Module):
         del self.room
         experts = self._fused.blank(activations=activations)
         with contents.reading() as read:
-            stored = {prefix + n: read(renumbered(n, self.name, self._first)) for n in self._keys}
+            names = {prefix + key: renumbered(key, self.name, self._first) for key in self._keys}
+            stored = {key: contents.as_ours(read, name) for key, name in names.items()}
         stored |= {
             key: bias.to(self._fused.module.down_proj.dtype)
             for key, bias in stored.items()

@@ -22,7 +22,7 @@ from nvfp4_linear.checkpoint.policy import by_reason, ignore_list
 from nvfp4_linear.checkpoint.scheme import Storage
 from nvfp4_linear.messages import listed
 from nvfp4_linear.precision import settle
-from nvfp4_tl.completeness import lacking, missing_tensors
+from nvfp4_tl.completeness import account_for
 from nvfp4_tl.transformers.contents import Contents
 from nvfp4_tl.transformers.experts import LoadingExperts, renumbered
 from nvfp4_tl.transformers.layers import Loading
@@ -72,7 +72,7 @@ class NVFP4Quantizer(HfQuantizer):
         self.contents = contents = Contents(model, description, checkpoint_files)
         index = contents.index
         is_whole_model = type(model).__name__ in (model.config.architectures or ())
-        missing = missing_tensors(index, model) if is_whole_model else None
+        account = account_for(index, model) if is_whole_model else None
 
         unused = {re.escape(f".{name.rpartition('.')[2]}") + "$" for name in _optional(index)}
         fused = self._hold_experts(model)
@@ -98,8 +98,8 @@ class NVFP4Quantizer(HfQuantizer):
                 reasons |= {layer: reason} if reason else {}
             else:
                 model.set_submodule(name, Loading(layer, module, contents))
-        if missing:
-            raise lacking(missing)
+        if account:
+            account.check()
         for reason, layers in by_reason(reasons).items():
             logger.warning("nvfp4_tl holds %s as floats: %s", listed(layers), reason)
         for layer in (*self._widened.values(), *contents.reshaped):

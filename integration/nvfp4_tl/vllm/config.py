@@ -20,12 +20,12 @@ from nvfp4_linear.checkpoint.config import QUANT_METHOD
 from nvfp4_linear.checkpoint.experts import Layout
 from nvfp4_linear.checkpoint.index import Index
 from nvfp4_linear.checkpoint.layer import REMEDY
-from nvfp4_linear.checkpoint.policy import is_head_or_router
+from nvfp4_linear.checkpoint.policy import is_head_or_router, is_tower
 from nvfp4_linear.checkpoint.scheme import UNQUANTIZED, W4A16, WHOLE, Storage
 from nvfp4_linear.checkpoint.settings import model_type
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.ops import INPUT_DTYPES
-from nvfp4_tl.completeness import lacking, missing_tensors
+from nvfp4_tl.completeness import Account, account_for
 from nvfp4_tl.vllm import logger, stream
 from nvfp4_tl.vllm.claim import claimed_index
 from nvfp4_tl.vllm.headers import read_headers
@@ -48,7 +48,9 @@ if TYPE_CHECKING:
 _DRAFT = "draft_model."  # comes before the names of a speculative draft's layers
 _EAGLE = "eagle", "eagle3"
 _GPT_OSS = "gpt_oss"
-_TAKE_ONLY_STACKS = (_GPT_OSS, "llama4", "step3", "zaya")  # the starts of model types
+# By the starts of model types.
+_COPY_THEIR_STACKS = _GPT_OSS, "inkling"  # past the loaders of their parameters
+_TAKE_ONLY_STACKS = *_COPY_THEIR_STACKS, "llama4", "step3", "zaya"
 
 
 class NVFP4Config(QuantizationConfig):
@@ -60,7 +62,8 @@ class NVFP4Config(QuantizationConfig):
     index: Index
     layers: Layers
     damage: str | None  # a refusal, unless the files go unread, as with dummy weights
-    missing: list[str] | None
+    account: Account | None  # if transformers can tell
+    prefix: str  # that the model needs, and the files leave out
     model_type: str
     ties_head: bool
 
@@ -146,7 +149,11 @@ class NVFP4Config(QuantizationConfig):
         configs = hf_config, hf_config.get_text_config()
         self.ties_head = any(getattr(config, "tie_word_embeddings", False) for config in configs)
         empty = _empty_model(hf_config) if stored else None
-        self.missing = None if empty is None else missing_tensors(self.index, empty)
+        account = None if empty is None else account_for(self.index, empty)
+        # What looks missing may be there, under a name that only vLLM knows.
+        self.account = None if account and account.missing and account.spare else account
+        is_bare = "embed_tokens.weight" in stored and hasattr(empty, "lm_head")
+        self.prefix = "model." if is_bare and hasattr(empty, "model") else ""
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: WeightsMapper) -> None:
         def rename(layer: str) -> str:  # the mapper's patterns are written for tensors
@@ -264,7 +271,7 @@ class NVFP4Config(QuantizationConfig):
         if self.model_type == _GPT_OSS and mixture.scheme.storage != Storage.NVFP4:
             refuse_in_gpt_oss(mixture, self.layers.stored)
         is_float = not self.index.is_nvfp4 or mixture.scheme == UNQUANTIZED
-        if is_float and mixture.layouts and self.model_type != _GPT_OSS:
+        if is_float and mixture.layouts and not self.model_type.startswith(_COPY_THEIR_STACKS):
             refuse_replicas_of_stacks(layer, mixture)
             mixture = mixture._replace(layouts={})  # a model knows best how its own floats lie
         elif not mixture.layouts and self.model_type.startswith(_TAKE_ONLY_STACKS):
@@ -337,15 +344,15 @@ class NVFP4Config(QuantizationConfig):
             return
         if self.damage:
             raise NVFP4Error(self.damage)
-        if self.missing is None:
-            logger.info_once(
-                "nvfp4_tl checks that the layers it runs are complete, but cannot tell whether "
-                "this checkpoint lacks other tensors"
-            )
+        if self.account is None:  # vLLM's own check is turned on instead
             return
-        uses_head = vllm_config.model_config.runner_type == "generate"
-        if missing := [name for name in self.missing if uses_head or not is_head_or_router(name)]:
-            raise lacking(missing)
+        model, missing = vllm_config.model_config, self.account.missing
+        if model.runner_type != "generate":
+            missing = [name for name in missing if not is_head_or_router(name)]
+        if model.multimodal_config and model.multimodal_config.language_model_only:
+            missing = [name for name in missing if not is_tower(name)]
+        strays = self.account.strays if self.index.is_nvfp4 else []
+        self.account._replace(missing=missing, strays=strays).check()
 
 
 def _empty_model(hf_config: PreTrainedConfig) -> transformers.PreTrainedModel | None:

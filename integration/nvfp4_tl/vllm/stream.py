@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from nvfp4_linear.checkpoint.config import QUANT_METHOD
 from nvfp4_linear.checkpoint.layer import part_of
-from nvfp4_tl.vllm import sharded
+from nvfp4_linear.checkpoint.policy import is_head_or_router
+from nvfp4_tl.vllm import logger, sharded
 from nvfp4_tl.vllm.casts import uncastable
 from nvfp4_tl.vllm_internals import VllmConfig
 
@@ -46,6 +47,10 @@ def install() -> None:
                 _load_weights, config, model, model_config.dtype, model.load_weights
             )
             model.nvfp4_config = config
+            is_unset = getattr(loader, "enable_weights_track", False) is None
+            if is_unset and config.account is None and model_config is vllm_config.model_config:
+                logger.info_once("nvfp4_tl leaves it to vLLM to find what this checkpoint lacks")
+                loader.enable_weights_track = True  # not for a draft, which may borrow tensors
             for module in model.modules():
                 if repack := getattr(module, "_repack_qkv", None):
                     vars(module)["_repack_qkv"] = functools.partial(_sparing_scalars, repack)
@@ -76,10 +81,20 @@ def _load_weights(
                 is_claimed = part_of(single[0])[0] in config.layers.claimed
                 for name, tensor in translate(*single):
                     if not experts.load(name, tensor):
-                        yield name, tensor if is_claimed else uncastable(name, tensor)
+                        prefix = "" if is_head_or_router(name.partition(".")[0]) else config.prefix
+                        yield prefix + name, tensor if is_claimed else uncastable(name, tensor)
 
     loaded = load(for_the_model())
-    return None if loaded is None else _with_aliases(model, {*loaded, *experts.loaded})
+    if loaded is None:
+        return None
+    return _with_aliases(model, {*loaded, *experts.loaded, *_checking_themselves(model)})
+
+
+def _checking_themselves(model: nn.Module) -> Iterator[str]:
+    """Our loaders name what they lack, and some models do not report what they gave them."""
+    for path, layer in model.named_modules():
+        if "nvfp4_loader" in vars(layer) or hasattr(vars(layer).get("quant_method"), "loader"):
+            yield from (name for name, _ in layer.named_parameters(path, recurse=False))
 
 
 def _sparing_scalars(repack: Callable[[Weights], Weights], weights: Weights) -> Weights:

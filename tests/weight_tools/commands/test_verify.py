@@ -100,6 +100,12 @@ def test_layers_that_the_config_leaves_out_are_warned_of(run, sample):
     assert "no use for model.layers.1." in run("verify", path.parent).stdout
 
 
+@pytest.mark.parametrize("command", [["inspect"], ["convert", "-o", "out", "--format", "bf16"]])
+def test_the_other_commands_refuse_a_model_that_is_not_whole(refusal, faults, sample, command):
+    folder = edit(sample("ours"), {"model.norm.weight": None})
+    assert faults(folder)["model.norm"] in refusal(folder, *command[1:], command=command[0])
+
+
 def test_names_print_as_plain_text(run, sample):
     folder = edit(sample("ours"), {"[/red]\x1b[2J.weight": torch.full([2], torch.nan)})
     assert r"[/red]\x1b[2J.weight holds nan" in run("verify", folder).stdout
