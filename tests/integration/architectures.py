@@ -34,7 +34,7 @@ _CAPS = {
 _ONE_HEAD = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": HIDDEN}  # for M-RoPE
 _HYBRID = ["linear_attention", "full_attention"] * 2
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
-_SIGMOID = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+SIGMOID = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 _LFM = {"layer_types": ["conv", "full_attention"] * 2}
 _TOWER = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
 _CHANGES = {
@@ -44,12 +44,12 @@ _CHANGES = {
     "cohere_compass_text": _ONE_HEAD
     | {"rope_parameters": {"full_attention": _ROPE}, "tie_word_embeddings": True},
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
-    "deepseek_v3": _SIGMOID,
+    "deepseek_v3": SIGMOID,
     "cohere_compass": {"tie_word_embeddings": True},
     "gemma4": {"vision_config": _TOWER},
     "gemma4_unified": {"vision_config": {"mm_embed_dim": 64, "output_proj_dims": 64}},
     "glm4_moe": {"head_dim": 64},
-    "glm4_moe_lite": _SIGMOID | {"first_k_dense_replace": 1},
+    "glm4_moe_lite": SIGMOID | {"first_k_dense_replace": 1},
     "hy_v3": {"first_k_dense_replace": 1, "expert_hidden_dim": 64, "route_norm": True}
     | {"qk_norm": True},
     "longcat_flash": {"mla_scale_q_lora": True, "mla_scale_kv_lora": True}
@@ -94,6 +94,7 @@ _CHANGES = {
     "molmo2_adapter": {"vision_feature_layer": [3, 2]},
     "muse_spark": {"out_hidden_size": 4 * HIDDEN},
     "muse_spark_audio": {"hidden_sizes": [16] * 4},
+    "olmo_hybrid": {"linear_allow_neg_eigval": False},  # which vLLM has only in Triton
     "phimoe": {"attention_bias": True, "lm_head_bias": True},
     "nemotron": {"num_key_value_heads": 2},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 250},

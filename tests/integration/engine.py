@@ -67,6 +67,48 @@ def load(folder, **options):
     return held_tensors(start(folder, **options))
 
 
+def loaded_floats(folder, **options):
+    """The model's parameters as soon as they are loaded, with NVFP4 ones as the floats they mean.
+
+    Nothing is run, so this needs none of the model's kernels.
+    """
+    from cpu_shim_loading import pretend_to_have_kernels
+    from vllm.model_executor.model_loader import base_loader
+
+    class Loaded(Exception):
+        pass
+
+    def stop(model, *_):
+        raise Loaded(_as_floats(model))
+
+    torch.use_deterministic_algorithms(True, warn_only=True)  # what is never loaded is then NaN
+    pretend_to_have_kernels()
+    base_loader.process_weights_after_loading = stop
+    try:
+        start(folder, **{"dtype": "bfloat16"} | options)
+    except Loaded as loaded:
+        return loaded.args[0]
+    raise AssertionError("the engine did not stop")
+
+
+def _as_floats(model):
+    floats = {name: parameter.data.float() for name, parameter in model.named_parameters()}
+    for path, layer in model.named_modules():
+        made = {}
+        if loader := vars(layer).get("nvfp4_loader"):
+            loader.check_complete(is_bypassed=False)
+            places = range(len(loader.share.experts))
+            for stack in "w13", "w2":
+                matrices = [loader.matrix(layer, stack, place).dequantize() for place in places]
+                made[f"{path}.{stack}_weight"] = torch.stack(matrices)
+        elif loader := getattr(vars(layer).get("quant_method"), "loader", None):
+            made[f"{path}.weight"] = loader.finish(layer, is_bypassed=False).dequantize()
+        for name, values in made.items():
+            floats[name] = values
+            del floats[f"{name}_scale"], floats[f"{name}_scale_2"]
+    return floats
+
+
 def ask(folder, **options):
     return answer(start(folder, **options))
 

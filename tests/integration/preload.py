@@ -11,6 +11,7 @@ load_general_plugins()  # now, because a fork takes pytest's sys.path, which lac
 get_quantization_config("fp8")  # looking up one method imports them all
 registry._run_in_subprocess = lambda inspect: inspect()  # or each family imports vLLM again
 for module in (
+    "cpu_shim_loading",
     "cpu_shim_lora",
     "vllm.entrypoints.llm",
     "vllm.model_executor.models.qwen3",

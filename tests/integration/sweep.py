@@ -24,7 +24,7 @@ from tests.integration import engine
 from tests.integration.architectures import served_architectures, write_tiny
 from tests.integration.checkpoints import PROMPT, TOLERANCE, dequantized_model
 from tests.integration.processes import Runner, shim_environment
-from tests.integration.release_files import as_released
+from tests.integration.release_files import OVERRIDES, as_released
 from tests.weight_tools.tiny import open_model, write_prose, write_tokenizer
 from weight_tools.calibration.kl import TEXT_SEED, evaluate_checkpoint
 from weight_tools.calibration.text import text_windows
@@ -34,7 +34,7 @@ from weight_tools.rewrite.from_floats import Text, quantize_checkpoint
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 STAGES = "quantize", "transformers", "eval", "gptq", "vllm"
 YES, REFUSED, NOT_RUN, FAILS = "yes", "refused", "not run", "**fails**"
-IN_PART, AS_FLOATS = "in part", "as floats"
+IN_PART, AS_FLOATS, LOADS = "in part", "as floats", "loads"
 TOKENS = 32
 ROUNDING = 0.12  # NVFP4 changes a random matrix by about 0.085 of its norm
 
@@ -123,10 +123,24 @@ class Trial:
         write_tokenizer(floats)
         control = self.run(_ask, as_released(floats, self.folder / "control"))
         if control.raised is not None and served.raised is not None:
-            raise NotRun(f"In floats: {control.raised}\nIn NVFP4: {served.raised}\n{served.log}")
+            return self._loads(f"In floats: {control.raised}\nIn NVFP4: {served.raised}")
         _assert_close(served.value, control.value)
         assert control.value[1].std(dim=0).max() > 10 * TOLERANCE, "it ignores its input"
         return AS_FLOATS, "vLLM's own result in floats is not that of transformers."
+
+    def _loads(self, reason):
+        if (control := self.run(_load, self.folder / "control")).raised is not None:
+            raise NotRun(f"{reason}\n{control.log}")
+        served = self.run(_load, self.folder / "served")
+        if "only supports NVFP4 (modelopt_fp4)" in (served.raised or ""):
+            return REFUSED, served.raised
+        found, expected = ({n: x.bfloat16() for n, x in o.value.items()} for o in (served, control))
+        if found.keys() != expected.keys():
+            raise NotRun(f"{reason}\nIn floats, it fuses {found.keys() ^ expected.keys()}")
+        torch.testing.assert_close(found, expected, atol=0, rtol=0, equal_nan=True)
+        if unset := [name for name, values in expected.items() if values.isnan().any()]:
+            raise NotRun(f"{reason}\nIn floats, nothing is loaded into {unset}")
+        return LOADS, reason
 
     def _agrees(self, tokens, logprobs):
         if self.dequantized.can_generate():
@@ -157,19 +171,28 @@ def _assert_close(found, expected):
     torch.testing.assert_close(found, expected, atol=TOLERANCE, rtol=0)
 
 
-def _ask(folder):
+def _options(folder):
+    kind = transformers.AutoConfig.from_pretrained(folder).model_type
     options = {"language_model_only": True}
-    if transformers.AutoConfig.from_pretrained(folder).model_type == "gemma3n":  # it needs a tower
+    if kind == "gemma3n":  # it needs a tower
         options = {
             "skip_mm_profiling": True,
             "limit_mm_per_prompt": {"image": 1, "audio": 0},
             "max_num_batched_tokens": 512,
         }
-    llm = engine.start(folder, skip_tokenizer_init=False, **options)
+    return options | {"skip_tokenizer_init": False, "hf_overrides": OVERRIDES.get(kind, {})}
+
+
+def _ask(folder):
+    llm = engine.start(folder, **_options(folder))
     if llm.model_config.runner_type == "generate":
         return engine.answer(llm)
     [reply] = llm.embed([{"prompt_token_ids": PROMPT}], use_tqdm=False)
     return PROMPT, torch.tensor(reply.outputs.embedding)
+
+
+def _load(folder):
+    return engine.loaded_floats(folder, **_options(folder))
 
 
 def published():

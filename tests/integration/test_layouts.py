@@ -1,18 +1,21 @@
 """Folders whose names or precisions are unusual, from `weight_tools` to a real engine."""
 
 import json
-from unittest import mock
 
 import pytest
 import tokenizers
 import torch
-from safetensors.torch import save_file
-from transformers import PreTrainedTokenizerFast
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
+import nvfp4_tl.transformers  # noqa: F401
 from nvfp4_linear import NVFP4Error
+from nvfp4_linear.checkpoint.modelopt import MIXED
 from tests.integration import engine
 from tests.integration.architectures import write_tiny
 from tests.integration.checkpoints import (
+    PROMPT,
+    TOLERANCE,
     assert_matches_model,
     dequantized_model,
     edited,
@@ -21,9 +24,11 @@ from tests.integration.checkpoints import (
     write_quantized,
 )
 from tests.integration.engine import FLAG
+from tests.integration.release_files import as_released
 from tests.nvfp4_linear.checkpoint.layouts import encode
 from weight_tools.model.checkpoint import Checkpoint
 from weight_tools.model.faults import verify_checkpoint
+from weight_tools.model.summary import summarize
 from weight_tools.rewrite.from_nvfp4 import convert_checkpoint
 from weight_tools.storage.source import Source
 
@@ -65,6 +70,19 @@ def test_mistrals_own_layout(run, tmp_path):
     assert_matches_model(run(engine.ask, ours).value, expected)
     with pytest.raises(NVFP4Error, match=r"attention\.wk cannot be converted: in Mistral's layout"):
         convert_checkpoint(str(ours), tmp_path / "out", "compressed-tensors")
+    tensors = load_file(ours / "consolidated.safetensors")
+    del tensors["layers.1.ffn_norm.weight"]
+    save_file({name: x.clone() for name, x in tensors.items()}, ours / "consolidated.safetensors")
+    assert [fault.layer for fault in verify_checkpoint(str(ours)).faults] == ["layers.1.ffn_norm"]
+
+
+def test_a_language_model_without_the_model_prefix(run, original, quantized, tmp_path):
+    with edited(quantized("qwen3_moe"), tmp_path) as (tensors, config):
+        for named in tensors, config["quantization_config"]["in_features"]:
+            for name in list(named):
+                named[name.removeprefix("model.")] = named.pop(name)
+    assert_matches_model(run(engine.ask, tmp_path).value, dequantized_model(quantized("qwen3_moe")))
+    assert 0 < summarize(str(tmp_path), str(original("qwen3_moe"))).weight_error < 0.1
 
 
 def test_names_without_the_model_prefix(run, original, tmp_path):
@@ -81,29 +99,6 @@ def test_names_without_the_model_prefix(run, original, tmp_path):
     assert down == [torch.uint8, torch.float32]
 
 
-def loaded_but_not_processed(folder):
-    """vLLM has no kernels for these FP8 layers on a CPU."""
-    from vllm.model_executor.kernels.linear.scaled_mm.cpu import CPUFp8BlockScaledMMKernel
-    from vllm.model_executor.layers.quantization import modelopt
-    from vllm.model_executor.model_loader import base_loader
-
-    class Loaded(Exception):
-        pass
-
-    def stop(model, *_):
-        raise Loaded({name: each.data.clone() for name, each in model.named_parameters()})
-
-    CPUFp8BlockScaledMMKernel.is_supported = lambda *_: (True, None)
-    modelopt.init_mxfp8_linear_kernel = mock.MagicMock()
-    base_loader.process_weights_after_loading = stop
-    with pytest.raises(Loaded) as loaded:
-        engine.start(folder, dtype="bfloat16", **FLAG)
-    held = loaded.value.args[0]
-    return {
-        name: each.view(torch.uint8) if each.itemsize == 1 else each for name, each in held.items()
-    }
-
-
 def test_fp8_of_each_kind_reaches_vllms_methods_under_quant_method_fp8(run, tmp_path):
     styles = {"0.self_attn": "fp8 of deepseek-v4", "1.self_attn": "mxfp8", "1.mlp": "fp8 by row"}
     floats = write_original(
@@ -114,14 +109,44 @@ def test_fp8_of_each_kind_reaches_vllms_methods_under_quant_method_fp8(run, tmp_
             style = styles.get(layer.removeprefix("model.layers.").rpartition(".")[0], "modelopt")
             tensors |= encode(layer, tensors[f"{layer}.weight"], style)[0]
         config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    held = run(loaded_but_not_processed, tmp_path / "mixed").value
+    held = run(engine.loaded_floats, tmp_path / "mixed", **FLAG).value
     for layer, stored, loaded in [
         ("model.layers.0.self_attn.o_proj", "scale", "weight_scale_inv"),
         ("model.layers.1.self_attn.o_proj", "weight_scale", "weight_scale"),
         ("model.layers.1.mlp.down_proj", "weight_scale", "weight_scale"),
     ]:
-        assert torch.equal(held[f"{layer}.weight"], tensors[f"{layer}.weight"].view(torch.uint8))
-        assert torch.equal(held[f"{layer}.{loaded}"].float(), tensors[f"{layer}.{stored}"].float())
+        assert torch.equal(held[f"{layer}.weight"], tensors[f"{layer}.weight"].float())
+        assert torch.equal(held[f"{layer}.{loaded}"], tensors[f"{layer}.{stored}"].float())
+
+
+def test_nvidias_deepseek_v4(run, tmp_path):
+    """Under its release's names, with FP8 attention and a draft head that is MXFP4."""
+    tiny = write_tiny(tmp_path / "tiny", "DeepseekV4ForCausalLM")
+    with edited(as_released(tiny, tmp_path / "dense"), tmp_path / "dense") as (dense, _):
+        tensors = dense | encode("mtp.0.ffn.experts.0.w1", torch.ones(64, 128), "mxfp4")[0]
+        for layer in [name.removesuffix(".weight") for name in dense]:
+            if layer.endswith((".wo_a", ".wo_b", ".wq_b")) or ".experts." in layer:
+                style = "modelopt" if ".experts." in layer else "fp8 of deepseek-v4"
+                stored, dense[f"{layer}.weight"] = encode(layer, dense[f"{layer}.weight"], style)
+                tensors |= stored
+    with edited(tmp_path / "dense", folder := tmp_path / "nvidia") as (stored, config):
+        stored |= tensors
+        recipes = {"layers.0.ffn.experts": {"quant_algo": "NVFP4"}}
+        config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+        config["quantization_config"] |= {"quant_algo": MIXED, "quantized_layers": recipes}
+    assert verify_checkpoint(str(folder)).faults == []
+    found, expected = (
+        AutoModelForCausalLM.from_pretrained(each, dtype=torch.float32)(torch.tensor([PROMPT]))
+        for each in (folder, tmp_path / "dense")
+    )
+    torch.testing.assert_close(found.logits, expected.logits, atol=TOLERANCE, rtol=0)
+
+    held, block = run(engine.loaded_floats, folder, **FLAG).value, "layers.2"
+    experts = held[f"model.{block}.ffn.experts.routed_experts.w13_weight"]
+    assert torch.equal(experts[3, 64:], dense[f"{block}.ffn.experts.3.w3.weight"])
+    for own, stored in ("weight", "weight"), ("weight_scale_inv", "scale"):
+        layer = f"{block}.attn.wo_a"
+        assert torch.equal(held[f"model.{layer}.{own}"], tensors[f"{layer}.{stored}"].float())
 
 
 def schemes_of_mixtures(folder, names):
@@ -150,5 +175,6 @@ def schemes_at_load(groups):
 def test_quantizing_at_load_follows_the_policy_and_spares_a_fused_layer_whole(run):
     mixer = "model.layers.0.linear_attn"
     spared = [f"{mixer}.in_proj_ba"], ["mtp.fc"], [f"{mixer}.q_proj", f"{mixer}.b_proj"]
+    spared += (["model.layers.0.attn.wo_a"],)
     found = run(schemes_at_load, [[f"{mixer}.in_proj_qkvz"], *spared]).value
-    assert found == ["NVFP4 W4A16", *["unquantized"] * 3]
+    assert found == ["NVFP4 W4A16", *["unquantized"] * 4]

@@ -11,6 +11,7 @@ SAMPLE = {
     "Gemma3nForCausalLM": ["vllm"],  # side streams that are spared
     "GraniteMoeHybridForCausalLM": STAGES,  # Mamba-2 with experts
     "HrmTextForCausalLM": ["gptq"],  # runs as one block
+    "KimiLinearForCausalLM": ["vllm"],  # attention that vLLM fuses with a recurrence's decay
     "LagunaForCausalLM": ["vllm"],  # a router's bias that is stored among the experts
     "Llama4ForCausalLM": ["eval", "gptq"],
     "MllamaForCausalLM": ["gptq"],  # blocks that a text skips
