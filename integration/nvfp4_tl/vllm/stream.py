@@ -92,8 +92,12 @@ def _load_weights(
 
 def _checking_themselves(model: nn.Module) -> Iterator[str]:
     """Our loaders name what they lack, and some models do not report what they gave them."""
+    from nvfp4_tl.vllm_internals import StackedColumnParallelLinear
+
     for path, layer in model.named_modules():
         if "nvfp4_loader" in vars(layer) or hasattr(vars(layer).get("quant_method"), "loader"):
+            if isinstance(layer, StackedColumnParallelLinear):
+                layer.pop_missing_shards()
             yield from (name for name, _ in layer.named_parameters(path, recurse=False))
 
 
