@@ -158,14 +158,14 @@ def test_any_entry_of_a_remote_header_is_read_or_refused(dtype, shape):
 
 
 class WidestFloats(TorchFunctionMode):
-    """The most elements in any tensor that is wider than 16 bits."""
+    """The most elements in any tensor that is wider than 16 bits, and takes memory."""
 
     elements = 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
         if isinstance(result, torch.Tensor) and result.itemsize > 2 and result.is_floating_point():
-            self.elements = max(self.elements, result.numel())
+            self.elements = max(self.elements, 0 if result.is_meta else result.numel())
         return result
 
 
