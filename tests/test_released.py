@@ -7,11 +7,12 @@ import hashlib
 import inspect
 import operator
 import shlex
+import shutil
 
 import pytest
 import torch
 import typer
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import nvfp4_linear
 from tests.nvfp4_linear.support import DATA, same_bits
@@ -110,6 +111,23 @@ class TestAReleasedCheckpoint:
         )
         expected = load_file(RELEASED / "logits.safetensors")[model]
         torch.testing.assert_close(loaded(torch.arange(24)[None]).logits, expected)
+
+    def test_migrates_if_it_carries_its_sources_stray_tensors(self, model, tmp_path, capsys):
+        """The first release copied them, or quantized those that were named like a linear."""
+        old = shutil.copytree(RELEASED / model, tmp_path / "old")
+        sound = load_file(RELEASED / model / "model.safetensors")
+        strays = {n.replace("o_proj", "fc1"): x.clone() for n, x in sound.items() if "o_proj" in n}
+        strays["model.layers.0.input_layernorm.bias"] = torch.zeros(8)
+        save_file(sound | strays, old / "model.safetensors")
+        command = ["convert", str(old), "--format", "nvfp4_tl", "-o", str(tmp_path / "new")]
+        with pytest.raises(SystemExit, match=r"^1$"):
+            main(command)
+        assert "--drop-strays" in capsys.readouterr().err
+        with pytest.raises(SystemExit, match=r"^0$"):
+            main([*command, "--drop-strays"])
+        new = load_file(tmp_path / "new" / "model.safetensors")
+        assert sound.keys() == new.keys()
+        assert all(same_bits(sound[name], new[name]) for name in sound)
 
     def test_is_sound_and_is_read_whole_by_the_tool(self, model, tmp_path):
         for command in ["verify"], ["convert", "--format", "nvfp4_tl", "-o", str(tmp_path / "new")]:

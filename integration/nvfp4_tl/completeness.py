@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from nvfp4_linear.checkpoint.experts import expert_of, find_holders
 from nvfp4_linear.checkpoint.index import Index
 from nvfp4_linear.checkpoint.layer import REMEDY
-from nvfp4_linear.checkpoint.strays import OLD_BUFFERS, STRAY, find_strays
+from nvfp4_linear.checkpoint.strays import DROP_IT, OLD_BUFFERS, STRAY, find_strays
 from nvfp4_linear.errors import NVFP4Error
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class Account(NamedTuple):
         if self.missing:
             raise lacking(self.missing)
         if self.strays:
-            raise NVFP4Error(f"{self.strays[0]} {STRAY}. {REMEDY}")
+            raise NVFP4Error(f"{self.strays[0]} {STRAY}. {DROP_IT}")
 
 
 def account_for(index: Index, model: "PreTrainedModel") -> Account:

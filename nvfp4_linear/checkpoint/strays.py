@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from nvfp4_linear.checkpoint.policy import is_tower
 
 STRAY = "has no place in the model that config.json describes"
+DROP_IT = "Correct config.json, or leave such tensors out: `weight_tools convert --drop-strays`."
 # Older files hold these, which a model now computes for itself.
 OLD_BUFFERS = r"\.(inv_freq|(cos|sin)_cached|position_ids|masked_bias|\w*mask|att\w*n\.bias)$"
 _BLOCK = re.compile(r"(?:model\.)?(.*?\.\d+\.)")

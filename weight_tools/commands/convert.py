@@ -35,6 +35,9 @@ def convert(
     source: Checkpoint,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="A new folder.")],
     target: Annotated[Target, typer.Option("--format", help="The format to write.")],
+    drop_strays: Annotated[
+        bool, typer.Option("--drop-strays", help="Leave out tensors that no block has a place for.")
+    ] = False,
     overwrite: Overwrite = False,
     dry_run: DryRun = False,
     as_json: AsJson = False,
@@ -42,7 +45,9 @@ def convert(
     """Rewrite an NVFP4 checkpoint in another format, or in bfloat16."""
     from weight_tools.rewrite.from_nvfp4 import convert_checkpoint
 
-    report = convert_checkpoint(source, output, target.value, overwrite=overwrite, dry_run=dry_run)
+    report = convert_checkpoint(
+        source, output, target.value, drop_strays=drop_strays, overwrite=overwrite, dry_run=dry_run
+    )
     commands = serve_commands(report.output, report.format)
     show(as_json, asdict(report) | commands, _summary(report, commands))
 

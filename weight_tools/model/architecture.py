@@ -17,9 +17,11 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from nvfp4_linear.checkpoint.experts import released_name
 from nvfp4_linear.checkpoint.headers import Spec
+from nvfp4_linear.checkpoint.layer import REMEDY
 from nvfp4_linear.checkpoint.names import layer_name
+from nvfp4_linear.checkpoint.policy import is_tower
 from nvfp4_linear.checkpoint.settings import setting
-from nvfp4_linear.checkpoint.strays import OLD_BUFFERS, STRAY, find_strays
+from nvfp4_linear.checkpoint.strays import DROP_IT, OLD_BUFFERS, STRAY, find_strays
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.messages import first_few
 from weight_tools.model.original import Original
@@ -37,9 +39,19 @@ _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNor
 class Comparison:
     faults: dict[str, str] = field(default_factory=dict)  # what is wrong with each tensor
     warning: str | None = None
-    is_certain: bool = (
-        True  # not if what looks missing may be there under a name for another engine
-    )
+    is_certain: bool = True  # that the faults are damage
+
+    @property
+    def fatal(self) -> list[str]:
+        """The faults that no engine bears. vLLM serves text without a model's towers."""
+        return [name for name in self.faults if self.is_certain and not is_tower(name)]
+
+    @property
+    def strays(self) -> list[str]:
+        return [name for name, fact in self.faults.items() if fact == STRAY]
+
+    def message(self, name: str) -> str:
+        return f"{name} {self.faults[name]}. {DROP_IT if self.faults[name] == STRAY else REMEDY}"
 
 
 class OversizedError(NVFP4Error):
@@ -121,7 +133,8 @@ def compare(config: Mapping[str, Any], stored: Stored) -> Comparison:
     known = {*expected, *tied}
     ignored = re.compile("|".join([OLD_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())]))
     spare = [name for name in stored if name not in known and not ignored.search(name)]
-    is_certain = not (spare and faults.keys() - stored)
+    # What looks missing may be there under another engine's name. A fragment is so on purpose.
+    is_certain = not (spare and faults.keys() - stored) and 2 * len(faults) < len(expected)
     strays = dict.fromkeys(find_strays(spare, expected) if is_certain else (), STRAY)
     spare = [name for name in spare if name not in strays]
     warning = f"The model has no use for {first_few(spare)}." if spare else None

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Self
 
 import torch
@@ -59,11 +59,14 @@ class Checkpoint:
         )
 
     @classmethod
-    def open(cls, source: Source, *, needs_values: bool = True) -> Self:
+    def open(
+        cls, source: Source, *, needs_values: bool = True, without: Container[str] = ()
+    ) -> Self:
         config = read_config(source.config_file)
         description = describe_folder(source.folder, config)
         stored = source.reader() if needs_values else source.listing()
-        if not (index := Index(config, description, stored.specs)).is_nvfp4:
+        specs = {name: spec for name, spec in stored.specs.items() if name not in without}
+        if not (index := Index(config, description, specs)).is_nvfp4:
             state = "holds no NVFP4" if index.layers or description.is_given else "is not quantized"
             raise NVFP4Error(
                 f"{source.folder} {state}. Give an NVFP4 checkpoint, or make one with "

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from nvfp4_linear.checkpoint.compressed_tensors import CompressedTensors
-from nvfp4_linear.checkpoint.layer import REMEDY, checked_scales
+from nvfp4_linear.checkpoint.layer import checked_scales
 from nvfp4_linear.checkpoint.names import layer_name, unit_of
-from nvfp4_linear.checkpoint.policy import Role, is_tower
+from nvfp4_linear.checkpoint.policy import Role
 from nvfp4_linear.checkpoint.scheme import Storage
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.messages import first_few
@@ -55,16 +55,19 @@ def verify_checkpoint(path: str) -> Verdict:
 
 
 def check_headers(checkpoint: Checkpoint) -> list[str]:
-    """Raise the first fault that needs no values to be seen, or give one that an engine may bear.
-
-    vLLM knows more names than transformers does, and serves text without a model's towers.
-    """
+    """Raise the first fault that the headers show, or give one that an engine may bear."""
     checkpoint.check()
     comparison = compare(checkpoint.config, _shapes(checkpoint))
-    for name, fact in comparison.faults.items():
-        if comparison.is_certain and not is_tower(name):
-            raise NVFP4Error(f"{name} {fact}. {REMEDY}")
+    if comparison.fatal:
+        raise NVFP4Error(comparison.message(comparison.fatal[0]))
     return [f"{name} {fact}." for name, fact in comparison.faults.items()][:1]
+
+
+def stray_tensors(checkpoint: Checkpoint) -> list[str]:
+    """With the scales of any that are quantized."""
+    strays = compare(checkpoint.config, _shapes(checkpoint)).strays
+    layers = (checkpoint.layers.get(layer_name(name)) for name in strays)
+    return [*strays, *(part for layer in filter(None, layers) for part in layer.parts if part)]
 
 
 def _shapes(checkpoint: Checkpoint) -> Stored:
@@ -127,8 +130,8 @@ def _warnings(checkpoint: Checkpoint) -> Iterator[str]:
 def _check_architecture(checkpoint: Checkpoint, verdict: Verdict) -> None:
     comparison = compare(checkpoint.config, _shapes(checkpoint))
     known = {fault.layer for fault in verdict.faults}
-    for name, fact in comparison.faults.items():
+    for name in comparison.faults:
         if layer_name(name) not in known:
-            verdict.faults.append(Fault(layer_name(name), f"{name} {fact}. {REMEDY}"))
+            verdict.faults.append(Fault(layer_name(name), comparison.message(name)))
     if comparison.warning:
         verdict.warnings.append(comparison.warning)

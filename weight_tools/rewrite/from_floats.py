@@ -24,6 +24,7 @@ from nvfp4_linear.messages import first_few
 from nvfp4_linear.quantize import absmax, global_scale_for, quantize, squared_error
 from nvfp4_linear.weight import NVFP4Weight
 from weight_tools.gpu.device import best_device, explaining_gpu_failures
+from weight_tools.model.architecture import compare
 from weight_tools.model.original import Original, OriginalConfig
 from weight_tools.rewrite.export import (
     ROTARY_ORDER,
@@ -125,6 +126,7 @@ def quantize_checkpoint(
     device = best_device()
     quantizer = Quantizer(original, listing, scales, target, method, device)
     contents = quantizer.contents(plan)  # which may refuse
+    misfits = _announced(_misfits(original, listing), dry_run)
     faults = [] if budget else _announced(known_faults(target, contents), dry_run)
     recipe, tokens = method, 0
     warnings: list[str] = []
@@ -158,7 +160,7 @@ def quantize_checkpoint(
         config=new_config(target, config.json, contents),
         other_json=target.other_files(contents),
         steps=list(quantizer.steps(plan)),
-        warnings=warnings + faults,
+        warnings=warnings + misfits + faults,
         workers=GPU_WORKERS if device == "cuda" and method != GPTQ else 1,
     )
     with explaining_gpu_failures("quantize"):  # outside the job, which then keeps its draft
@@ -181,6 +183,17 @@ def quantize_checkpoint(
         smoothed_layers=len(original.smoothing.columns),
         kv_cache="fp8" if contents.has_kv_scales else None,
     )
+
+
+def _misfits(model: Original, source: Listing) -> list[str]:
+    """What is wrong with a source's list of tensors will be so with the result's."""
+    if not (model.config.get("architectures") or source.is_mistral):
+        return []
+    comparison = compare(model.config, {name: spec.shape for name, spec in model.specs.items()})
+    return [
+        f"The result will not load, since {name} {comparison.faults[name]}."
+        for name in comparison.fatal[:1]
+    ]
 
 
 def _announced(faults: list[str], dry_run: bool) -> list[str]:

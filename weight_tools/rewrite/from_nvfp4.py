@@ -27,7 +27,7 @@ from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.messages import first_few
 from nvfp4_linear.precision import precision_of
 from weight_tools.model.checkpoint import Checkpoint
-from weight_tools.model.faults import check_headers
+from weight_tools.model.faults import check_headers, stray_tensors
 from weight_tools.model.settings import in_bfloat16, model_dtype, unquantized
 from weight_tools.rewrite.export import (
     ROTARY_ORDER,
@@ -55,14 +55,24 @@ class Report(Outcome):
 
 
 def convert_checkpoint(
-    model: str, output: Path, format_name: str, *, overwrite: bool = False, dry_run: bool = False
+    model: str,
+    output: Path,
+    format_name: str,
+    *,
+    drop_strays: bool = False,
+    overwrite: bool = False,
+    dry_run: bool = False,
 ) -> Report:
     """Convert `model`, a folder or a hub name, to one of FORMATS or else to bfloat16."""
     source = Source.find(model)
     destination = Output(output, source.folder, overwrite)
     destination.check()
     checkpoint = Checkpoint.open(source, needs_values=not dry_run)
-    doubts = check_headers(checkpoint)
+    warnings = []
+    if drop_strays and (strays := dict.fromkeys(stray_tensors(checkpoint))):
+        checkpoint = Checkpoint.open(source, needs_values=not dry_run, without=strays)
+        warnings.append(f"Left out {first_few([*strays])}, for which the model has no place.")
+    warnings += check_headers(checkpoint)
     target = FORMATS.get(format_name)
     for layer in checkpoint.layers.values():
         is_reordered = layer.is_packed != (target is CompressedTensors)
@@ -76,7 +86,7 @@ def convert_checkpoint(
             )
     job = _format_job(checkpoint, target) if target else _bf16_job(checkpoint)
     outcome, _ = run_job(job, checkpoint.listing, destination, dry_run)
-    outcome.warnings.extend(doubts)
+    outcome.warnings.extend(warnings)
     return Report(
         **vars(outcome),
         source_format=checkpoint.format.name,

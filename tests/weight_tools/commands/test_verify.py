@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from nvfp4_linear.checkpoint.formats import describe
 from tests.nvfp4_linear.checkpoint.samples import OTHER_TOOLS, SAMPLES, damaged
 from tests.nvfp4_linear.support import DATA
-from tests.weight_tools.support import edit, read_settings, read_tensors
+from tests.weight_tools.support import edit, llama_tensors, read_settings, read_tensors, write_model
 
 pytest.importorskip("transformers")
 
@@ -104,6 +104,29 @@ def test_layers_that_the_config_leaves_out_are_warned_of(run, sample):
 def test_the_other_commands_refuse_a_model_that_is_not_whole(refusal, faults, sample, command):
     folder = edit(sample("ours"), {"model.norm.weight": None})
     assert faults(folder)["model.norm"] in refusal(folder, *command[1:], command=command[0])
+
+
+def test_a_fragment_of_a_model_is_converted_with_a_warning(run, quantize, work):
+    tensors = {n: x for n, x in llama_tensors().items() if ".0.mlp." in n}
+    quantize(write_model(work / "part", tensors), "-o", "q")
+    result = run("convert", "q", "-o", "out", "--format", "bf16")
+    assert "is missing" in result.stdout and read_tensors(work / "out").keys() == tensors.keys()
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        ({"model.norm.weight": None}, "model.norm.weight is missing"),
+        ({"model.layers.0.mlp.up_proj.bias": torch.ones(8)}, "up_proj.bias has no place"),
+    ],
+)
+def test_quantize_first_warns_of_a_result_that_will_not_load(run, convert, sample, change, cause):
+    floats = convert(sample("ours"), "bf16")
+    assert "will not load" not in run("quantize", floats, "--dry-run").stdout
+    tensors = {n: x for n, x in (read_tensors(floats) | change).items() if x is not None}
+    write_model(floats, tensors, json.loads((floats / "config.json").read_text()))
+    first_line = run("quantize", floats).stderr.partition("\n")[0]
+    assert "will not load" in first_line and cause in first_line
 
 
 def test_names_print_as_plain_text(run, sample):
