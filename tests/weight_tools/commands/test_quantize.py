@@ -197,7 +197,7 @@ def peak_memory(work, blocks):
     """The most bytes that the command holds on a model with 4 MB of each kind in each block."""
     tensors = {f"layers.{at}.o_proj.weight": torch.ones(1024, 2048).half() for at in range(blocks)}
     tensors |= {f"layers.{at}.table": torch.ones(1024, 2048).half() for at in range(blocks)}
-    model = write_model(work / f"blocks-{blocks}", tensors)
+    model = write_model(work / f"blocks-{blocks}", tensors, {"model_type": "llama"})
     code = (
         "import atexit, weight_tools.cli;"
         "atexit.register(lambda: print(open('/proc/self/status').read()));"

@@ -31,6 +31,7 @@ def kill_at(number):
 
 
 def main(source, old, folder):
+    quantize_checkpoint(source, Path(folder), dry_run=True)  # so that no run has to import
     for number in itertools.count():
         output = Path(shutil.copytree(old, Path(folder, str(number), "out")))
         if (child := os.fork()) == 0:
