@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nvfp4_linear.checkpoint.experts import DOWN, GATE, NUMBERED
 from nvfp4_linear.model.fused_experts import NORM, FusedExperts, SplitExperts
 
 
@@ -37,4 +38,5 @@ class SingleExperts(SplitExperts):
 
 
 def _turn(leaf: str) -> int:
-    return 0 if leaf in ("gate_proj", "w1") else 2 if leaf in ("down_proj", "w2") else 1
+    """Gate, up, then down."""
+    return {GATE: 0, NUMBERED[GATE]: 0, DOWN: 2, NUMBERED[DOWN]: 2}.get(leaf, 1)
