@@ -39,12 +39,13 @@ _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNor
 class Comparison:
     faults: dict[str, str] = field(default_factory=dict)  # what is wrong with each tensor
     warning: str | None = None
-    is_certain: bool = True  # that the faults are damage
+    is_fragment: bool = False  # half of the model or more is absent, perhaps on purpose
+    may_be_renamed: bool = False  # what looks missing may be there under another engine's name
 
     @property
     def fatal(self) -> list[str]:
         """The faults that no engine bears. vLLM serves text without a model's towers."""
-        return [name for name in self.faults if self.is_certain and not is_tower(name)]
+        return [] if self.may_be_renamed else [name for name in self.faults if not is_tower(name)]
 
     @property
     def strays(self) -> list[str]:
@@ -107,16 +108,16 @@ def compare(config: Mapping[str, Any], stored: Stored) -> Comparison:
     """A tensor whose shape is None is taken to be present, and is not judged."""
     blocks = setting(config, "num_hidden_layers", "n_layer", "n_layers")
     if isinstance(blocks, int) and blocks > len(stored):
-        return Comparison({"config.json": f"gives {blocks} blocks to {len(stored)} tensors"})
+        return _oversized(f"gives {blocks} blocks to {len(stored)} tensors")
     if "architectures" not in config and (expected := _mistrals(config, stored)):
-        return Comparison(_misfits(expected, stored))
+        return Comparison(_misfits(expected, stored), is_fragment=_is_fragment(expected, stored))
     stored = {_spelled(config, name): shape for name, shape in stored.items()}
     try:
         model = empty_model(config, len(stored))
         _refuse_spare_experts(model, stored)
         namings = list(_namings(config, model, stored))
     except OversizedError as reason:
-        return Comparison({"config.json": str(reason)})
+        return _oversized(str(reason))
     except ImportError:
         return _not_compared("transformers 5 is not installed")
     except Exception:  # any config may come here, and transformers has no one error for a bad one
@@ -133,12 +134,15 @@ def compare(config: Mapping[str, Any], stored: Stored) -> Comparison:
     known = {*expected, *tied}
     ignored = re.compile("|".join([OLD_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())]))
     spare = [name for name in stored if name not in known and not ignored.search(name)]
-    # What looks missing may be there under another engine's name. A fragment is so on purpose.
-    is_certain = not (spare and faults.keys() - stored) and 2 * len(faults) < len(expected)
-    strays = dict.fromkeys(find_strays(spare, expected) if is_certain else (), STRAY)
+    may_be_renamed = bool(spare and faults.keys() - stored)
+    strays = dict.fromkeys(() if may_be_renamed else find_strays(spare, expected), STRAY)
     spare = [name for name in spare if name not in strays]
     warning = f"The model has no use for {first_few(spare)}." if spare else None
-    return Comparison(faults | strays, warning, is_certain)
+    return Comparison(faults | strays, warning, _is_fragment(expected, stored), may_be_renamed)
+
+
+def _is_fragment(expected: Shapes, stored: Stored) -> bool:
+    return 2 * sum(stored.get(name) == shape for name, shape in expected.items()) <= len(expected)
 
 
 def _misfits(expected: Shapes, stored: Stored, optional: Sequence[str] = ()) -> dict[str, str]:
@@ -190,6 +194,10 @@ def _refuse_spare_experts(model: Any, stored: Stored) -> None:
     stacks = (x for name, x in model.named_parameters() if x.ndim == 3 and "experts" in name)
     if (count := sum(map(len, stacks))) > SPARE_MODULES + MODULES_PER_TENSOR * held:
         raise OversizedError(f"makes {count:,} experts' matrices, for {held} tensors")
+
+
+def _oversized(fact: str) -> Comparison:
+    return Comparison({"config.json": fact}, is_fragment=True)
 
 
 def _not_compared(reason: str) -> Comparison:

@@ -55,10 +55,10 @@ def verify_checkpoint(path: str) -> Verdict:
 
 
 def check_headers(checkpoint: Checkpoint) -> list[str]:
-    """Raise the first fault that the headers show, or give one that an engine may bear."""
+    """Raise the first fault that the headers show, or give one that may be meant or borne."""
     checkpoint.check()
     comparison = compare(checkpoint.config, _shapes(checkpoint))
-    if comparison.fatal:
+    if comparison.fatal and not comparison.is_fragment:
         raise NVFP4Error(comparison.message(comparison.fatal[0]))
     return [f"{name} {fact}." for name, fact in comparison.faults.items()][:1]
 

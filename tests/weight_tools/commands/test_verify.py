@@ -9,7 +9,14 @@ from hypothesis import strategies as st
 from nvfp4_linear.checkpoint.formats import describe
 from tests.nvfp4_linear.checkpoint.samples import OTHER_TOOLS, SAMPLES, damaged
 from tests.nvfp4_linear.support import DATA
-from tests.weight_tools.support import edit, llama_tensors, read_settings, read_tensors, write_model
+from tests.weight_tools.support import (
+    CONFIG,
+    edit,
+    llama_tensors,
+    read_settings,
+    read_tensors,
+    write_model,
+)
 
 pytest.importorskip("transformers")
 
@@ -106,11 +113,32 @@ def test_the_other_commands_refuse_a_model_that_is_not_whole(refusal, faults, sa
     assert faults(folder)["model.norm"] in refusal(folder, *command[1:], command=command[0])
 
 
-def test_a_fragment_of_a_model_is_converted_with_a_warning(run, quantize, work):
+@pytest.mark.parametrize(
+    "config, cause",
+    [
+        ({}, "is missing"),
+        ({"num_hidden_layers": 32}, "gives 32 blocks to 3 tensors"),
+        ({"architectures": ["MixtralForCausalLM"], "num_local_experts": 1000}, "experts' matrices"),
+    ],
+)
+def test_a_fragment_of_a_model_is_converted_with_a_warning(run, work, config, cause):
     tensors = {n: x for n, x in llama_tensors().items() if ".0.mlp." in n}
-    quantize(write_model(work / "part", tensors), "-o", "q")
-    result = run("convert", "q", "-o", "out", "--format", "bf16")
-    assert "is missing" in result.stdout and read_tensors(work / "out").keys() == tensors.keys()
+    assert cause in run("quantize", write_model(work / "part", tensors, CONFIG | config)).stderr
+    result = run("convert", "part-nvfp4", "-o", "out", "--format", "bf16")
+    assert cause in result.stdout and read_tensors(work / "out").keys() == tensors.keys()
+    assert "3 in NVFP4" in run("inspect", "part-nvfp4").stdout
+
+
+def test_a_fragment_in_mistrals_layout_is_converted_with_a_warning(run, quantize, work):
+    layers = "tok_embeddings", "layers.0.feed_forward.w1"
+    tensors = {f"{layer}.weight": torch.ones(64, 64) for layer in layers}
+    sizes = dict.fromkeys(("dim", "hidden_dim", "head_dim", "vocab_size"), 64)
+    counts = dict.fromkeys(("n_layers", "n_heads", "n_kv_heads"), 1)
+    folder = write_model(work / "part", tensors, sizes | counts)
+    (folder / "config.json").rename(folder / "params.json")
+    (folder / "model.safetensors").rename(folder / "consolidated.safetensors")
+    quantize(folder)
+    assert "is missing" in run("convert", "part-nvfp4", "-o", "out", "--format", "bf16").stdout
 
 
 @pytest.mark.parametrize(
