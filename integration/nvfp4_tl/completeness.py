@@ -8,11 +8,12 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from nvfp4_linear.checkpoint.experts import expert_of, find_holders
+from nvfp4_linear.checkpoint.experts import expert_of
 from nvfp4_linear.checkpoint.index import Index
 from nvfp4_linear.checkpoint.layer import REMEDY
 from nvfp4_linear.checkpoint.strays import DROP_IT, OLD_BUFFERS, STRAY, find_strays
 from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.model.key_mapping import KeyMapping
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -35,30 +36,22 @@ class Account(NamedTuple):
 
 def account_for(index: Index, model: "PreTrainedModel") -> Account:
     """Single experts count as their mixture, since they are checked as they load."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-
-    known, transforms = model.state_dict(), get_model_conversion_mapping(model)
-    renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
-    converters = [t for t in transforms if isinstance(t, WeightConverter)]
-    targets = {source: t.target_patterns for t in converters for source in t.source_patterns}
-
-    def renamed(name: str) -> str:
-        return rename_source_key(name, renamings, [], model.base_model_prefix, known)[0]
+    mapping = KeyMapping(model)
+    known, renamed = mapping.state, mapping.renamed
 
     def given_by(name: str) -> list[str]:
         layer, _, kind = name.rpartition(".")
         if expert := expert_of(layer):
-            holders = find_holders(expert.mixture, known, renamed)
-            if not holders:  # they are modules, or else are not there
+            if not (holders := mapping.holders(expert.mixture)):  # they are modules, or absent
                 module = renamed(name).removesuffix(f"{expert.number}.{expert.leaf}.{kind}")
                 return [own for own in known if own.startswith(module) and own.endswith(kind)]
             stacks = (own for own in known if own.rpartition(".")[0] in holders)
             return [own for own in stacks if own.endswith("_bias") == (kind == "bias")]
-        own, source = rename_source_key(name, renamings, converters, model.base_model_prefix, known)
-        if own not in known:
-            return [name] if name in known else []
-        return [own.replace(targets[source][0], to) for to in targets[source]] if source else [own]
+        own, pattern = mapping.target(name)
+        if own and pattern:
+            targets = mapping.converters[pattern].target_patterns
+            return [own.replace(targets[0], target) for target in targets]
+        return [own] if own else []
 
     alike = {re.sub(r"(?<=\.experts\.)\d+\.\w+", "", name): name for name in index.as_floats}
     given = {name: given_by(name) for name in alike.values()}

@@ -12,7 +12,7 @@ quantized gate_up counts as a stack without the first axis.
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 from torch import Tensor
@@ -124,25 +124,6 @@ def released_name(config: Mapping[str, Any], layer: str) -> str:
     if expert and expert.leaf in NUMBERED and _saved_family(config).numbered:
         return layer.removesuffix(expert.leaf) + NUMBERED[expert.leaf]
     return layer
-
-
-def find_holders(
-    mixture: str, state: Mapping[str, Tensor], rename: Callable[[str], str]
-) -> dict[str, range]:
-    """The modules of a model that stack a mixture's experts, and the numbers that each holds.
-
-    `state` has the model's tensors, and `rename` gives the model's name for a stored one.
-    """
-    usual = rename(f"{mixture}.{DOWN}")
-    # Step's models have names only for the stacks of their release.
-    names = usual, rename(f"{mixture.removesuffix('.experts')}.{DOWN}.weight")
-    stacks = [name for name in names if name in state and name.endswith(f".{DOWN}")][:1]
-    # ERNIE 4.5 VL deals them out to a module for text, and then to one for images.
-    dealt = re.escape(usual.removesuffix(f"experts.{DOWN}")) + rf"\w+\.experts\.{DOWN}"
-    holders, end = {}, 0
-    for stack in stacks or filter(re.compile(dealt).fullmatch, state):
-        holders[stack.removesuffix(f".{DOWN}")] = range(end, end := end + len(state[stack]))
-    return holders
 
 
 def find_layouts(config: Mapping[str, Any], specs: Mapping[str, Spec]) -> dict[str, Layout]:

@@ -3,23 +3,16 @@
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    Chunk,
-    Concatenate,
-    WeightConverter,
-    WeightRenaming,
-    rename_source_key,
-)
+from transformers.core_model_loading import Chunk, Concatenate, WeightConverter
 
-from nvfp4_linear.checkpoint.experts import expert_of, find_holders
+from nvfp4_linear.checkpoint.experts import expert_of
 from nvfp4_linear.checkpoint.names import layer_name
 from nvfp4_linear.checkpoint.policy import is_tower
+from nvfp4_linear.model.key_mapping import KeyMapping
 from weight_tools.model.weights import Weights
 
 _CONVERTED = "converted."  # starts the name of a tensor that is made from stored ones
@@ -77,27 +70,21 @@ def find_sources(model: Any, weights: Weights) -> tuple[dict[str, str], Weights]
 
 
 def _route(model: Any, weights: Weights) -> tuple[dict[str, str], dict[str, _Conversion]]:
-    transforms, state = get_model_conversion_mapping(model), model.state_dict()
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
-    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-
-    def renamed(stored: str, converters: list[WeightConverter]) -> tuple[str, str | None]:
-        return rename_source_key(stored, renamings, converters, model.base_model_prefix, state)
-
-    holders = cache(lambda mixture: find_holders(mixture, state, lambda n: renamed(n, [])[0]))
+    mapping = KeyMapping(model)
     sources: dict[str, str] = {}
     conversions: dict[str, _Conversion] = {}
     for stored in weights.shapes:
         layer, _, kind = stored.rpartition(".")
-        if (expert := expert_of(layer)) and (held := holders(expert.mixture)):
+        if (expert := expert_of(layer)) and (held := mapping.holders(expert.mixture)):
             *_, holder = (name for name in held if held[name].start <= expert.number)
             sources[f"{holder}.{expert.number - held[holder].start}.{expert.leaf}.{kind}"] = stored
             continue
-        name, pattern = renamed(stored, [] if expert else converters)
-        if pattern is None or (stored in state and name not in state):
-            sources[stored if stored in state and name not in state else name] = stored
-        elif name in state and not is_tower(name):
-            conversion = _Conversion(model, by_pattern[pattern], name)
+        name, pattern = mapping.target(stored)
+        if name is None or (expert and pattern):
+            sources[mapping.renamed(stored)] = stored
+        elif pattern is None:
+            sources[name] = stored
+        elif not is_tower(name):
+            conversion = _Conversion(model, mapping.converters[pattern], name)
             conversions.setdefault(name, conversion).parts[stored] = pattern
     return sources, conversions

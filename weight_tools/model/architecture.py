@@ -24,6 +24,7 @@ from nvfp4_linear.checkpoint.settings import setting
 from nvfp4_linear.checkpoint.strays import DROP_IT, OLD_BUFFERS, STRAY, find_strays
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.messages import first_few
+from nvfp4_linear.model.key_mapping import KeyMapping
 from weight_tools.model.original import Original
 from weight_tools.model.settings import unquantized
 from weight_tools.terminal import gist
@@ -175,13 +176,10 @@ def _mistrals(params: Mapping[str, Any], stored: Stored) -> Shapes:
 
 def _as_expected(model: Any, stored: Stored, expected: Shapes) -> Stored:
     """transformers loads a tensor from more names than the one that it saves it under."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightRenaming, rename_source_key
-
-    renamings = [t for t in get_model_conversion_mapping(model) if isinstance(t, WeightRenaming)]
+    mapping = KeyMapping(model)
 
     def loaded(name: str) -> str:
-        return rename_source_key(name, renamings, [])[0].removeprefix(f"{model.base_model_prefix}.")
+        return mapping.renamed(name).removeprefix(f"{model.base_model_prefix}.")
 
     absent = {loaded(name): name for name in expected.keys() - stored}
     aliases = {name: absent.get(loaded(name), name) for name in stored.keys() - expected if absent}

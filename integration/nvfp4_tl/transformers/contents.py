@@ -8,16 +8,15 @@ from pathlib import Path
 from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from nvfp4_linear import NVFP4Error
 from nvfp4_linear.checkpoint.base import Description
-from nvfp4_linear.checkpoint.experts import DOWN, NUMBERED, expert_of, find_holders
+from nvfp4_linear.checkpoint.experts import DOWN, NUMBERED, expert_of
 from nvfp4_linear.checkpoint.headers import read_specs
 from nvfp4_linear.checkpoint.index import Index
 from nvfp4_linear.checkpoint.layer import Read, misfit, multiplier, part_of
 from nvfp4_linear.checkpoint.scheme import Storage
+from nvfp4_linear.model.key_mapping import KeyMapping
 
 _CONVERT = "Load a copy made by `weight_tools convert --format bf16`."
 
@@ -28,18 +27,16 @@ class Contents:
     def __init__(
         self, model: PreTrainedModel, description: Description, files: Iterable[str]
     ) -> None:
-        transforms = get_model_conversion_mapping(model)
-        self._renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
-        self._converters = [t for t in transforms if isinstance(t, WeightConverter)]
-        self._prefix, self._expected = model.base_model_prefix, model.state_dict()
+        self.mapping, self._prefix = KeyMapping(model), model.base_model_prefix
         headers = {path: read_specs(Path(path)) for path in files}
         self._paths = {name: path for path, specs in headers.items() for name in specs}
         stored = {name: headers[path][name] for name, path in self._paths.items()}
         self.index = Index(model.config.to_dict(), description, stored)
         self.index.check()
-        self._routes = {n: self._route(n) for n in self.index.layers if not expert_of(n)}
+        linears = (layer for layer in self.index.layers if not expert_of(layer))
+        targets = {layer: self.mapping.target(f"{layer}.weight") for layer in linears}
         # For each linear that transformers merges or splits: into what, and by which pattern.
-        self.reshaped = {n: route for n, route in self._routes.items() if all(route)}
+        self.reshaped = {layer: target for layer, target in targets.items() if all(target)}
 
     def mixtures(self) -> dict[str, set[str]]:
         """Each mixture that has quantized experts, and what their layers are called."""
@@ -86,7 +83,7 @@ class Contents:
 
     def holders(self, mixture: str) -> dict[str, range]:
         """Where the model keeps these experts, if it holds them in 3-D tensors."""
-        holders = find_holders(mixture, self._expected, self.renamed)
+        holders = self.mapping.holders(mixture)
         count = sum(map(len, holders.values()))
         beyond = (f"{mixture}.{count}.{leaf}" for leaf in (DOWN, NUMBERED[DOWN]))
         if holders and any(layer in self.index.layers for layer in beyond):
@@ -97,28 +94,18 @@ class Contents:
         """Where the model keeps a quantized layer, or None if it has no module for it."""
         if layer in self.reshaped:
             return None
-        known, pattern = self._routes.get(layer) or self._route(layer)
-        if (known and pattern) or (known is None and self._has_block_of(layer)):
+        known, pattern = self.mapping.target(f"{layer}.weight")
+        if pattern or (known is None and self._has_block_of(layer)):
             raise NVFP4Error(
                 f"{layer} is quantized, but transformers merges or reshapes it as it loads. "
                 + _CONVERT
             )
         return known and known.removesuffix(".weight")
 
-    def _route(self, layer: str) -> tuple[str | None, str | None]:
-        """The parameter that a layer's weight goes to, and the pattern of any conversion."""
-        name, pattern = rename_source_key(
-            f"{layer}.weight", self._renamings, self._converters, self._prefix, self._expected
-        )
-        return next((n for n in (name, f"{layer}.weight") if n in self._expected), None), pattern
-
-    def renamed(self, name: str) -> str:
-        return rename_source_key(name, self._renamings, [], self._prefix, self._expected)[0]
-
     def _has_block_of(self, layer: str) -> bool:
         """Whether `layer` is a single expert's, in a mixture that the model has in another form."""
         if not expert_of(layer):
             return False
-        block = self.renamed(layer).partition(".experts.")[0]
+        block = self.mapping.renamed(layer).partition(".experts.")[0]
         starts = block, f"{self._prefix}.{block}", block.removeprefix(f"{self._prefix}.")
-        return any(name.startswith(tuple(f"{s}." for s in starts)) for name in self._expected)
+        return any(name.startswith(tuple(f"{s}." for s in starts)) for name in self.mapping.state)

@@ -128,7 +128,7 @@ class NVFP4Quantizer(HfQuantizer):
                 self._twins |= dict.fromkeys(twins := untie(model, name), name)
                 for each in name, *twins:
                     model.set_submodule(each, held)
-                fused[mixture] = name if len(holders) == 1 else contents.renamed(mixture)
+                fused[mixture] = name if len(holders) == 1 else contents.mapping.renamed(mixture)
                 if len(holders) > 1:
                     self._dealt[name] = fused[mixture], share.start
         return fused
