@@ -16,7 +16,7 @@ from torch import Tensor
 from nvfp4_linear import ops
 from nvfp4_linear.backends import BACKENDS, Prepared
 from nvfp4_linear.errors import NVFP4Error
-from nvfp4_linear.fusion import SQUARES_WIDTH, Fusion, Step, output_width
+from nvfp4_linear.fusion import Fusion, Step, output_width, squares_shape
 from nvfp4_linear.moe import Activation
 from nvfp4_linear.weight import describe
 
@@ -46,13 +46,10 @@ def _checked_fusion(
         width = rows if Step.ADD in steps else columns
         expected += [(residual, (tokens, width), x.dtype), (norm_weight, (width,), x.dtype)]
     if Step.NORMALIZE in steps:
-        expected += [(squares, (tokens, -(-columns // SQUARES_WIDTH)), torch.float32)]
+        expected += [(squares, squares_shape(tokens, columns), torch.float32)]
     for tensor, shape, dtype in expected:
-        if tensor is None or (tensor.shape, tensor.dtype, tensor.device) != (
-            shape,
-            dtype,
-            x.device,
-        ):
+        wanted = shape, dtype, x.device
+        if tensor is None or (tensor.shape, tensor.dtype, tensor.device) != wanted:
             found = "nothing" if tensor is None else f"{describe(tensor)} on {tensor.device}"
             raise NVFP4Error(
                 f"{steps.name} was given {found}; expected {dtype} {list(shape)} on {x.device}."
@@ -75,7 +72,7 @@ def _fused_linear_fake(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     weight, _, _, bias, rows, _, _, _, *rest = arguments
     steps, residual, *_ = _checked_fusion(x, weight, bias, rows, *rest)
     tokens, adds = x.shape[0], residual is not None and steps & (Step.ADD | Step.ADD_NORM)
-    squares = x.new_empty(tokens, -(-rows // SQUARES_WIDTH), dtype=torch.float32)
+    squares = x.new_empty(squares_shape(tokens, rows), dtype=torch.float32)
     return (
         x.new_empty(tokens, output_width(rows, steps)),
         x.new_empty(residual.shape if adds and residual is not None else 0),

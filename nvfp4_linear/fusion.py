@@ -62,6 +62,10 @@ def output_width(rows: int, steps: Step) -> int:
     return rows // 2 if Step.ACTIVATE in steps else rows
 
 
+def squares_shape(tokens: int, columns: int) -> tuple[int, int]:
+    return tokens, -(-columns // SQUARES_WIDTH)
+
+
 def fused_linear(linear: Callable[[Tensor], Tensor], x: Tensor, fusion: Fusion) -> Fused:
     steps, residual, norm_weight, squares, eps, activation = fusion
     new_residual = None

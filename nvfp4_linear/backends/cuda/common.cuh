@@ -16,7 +16,7 @@ __device__ __forceinline__ T kept(T value) {
   return __shfl_sync(~0u, value, threadIdx.x % 32);
 }
 
-// Likewise `kept`, and known to be the same in every lane.
+// A shared-memory address that is `kept`, and known to be the same in every lane.
 __device__ __forceinline__ unsigned warp_address(const void *pointer) {
   return __shfl_sync(~0u, shared_address(pointer), 0);
 }

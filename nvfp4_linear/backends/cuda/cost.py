@@ -51,11 +51,12 @@ class CostModel:
     weight_bytes: float = 9 / 16  # of one element, as the kernel reads it
     token_bytes: float = 2
 
-    def choose_plan(self, problem: Problem, chip: Chip, batch_invariant: bool) -> Plan:
-        """The plan that should be fastest.
+    def usable_tilings(self, batch_invariant: bool) -> list[Tiling]:
+        """A batch-invariant plan never splits K, so every output is summed in column order."""
+        return [tiling for tiling in self.tilings if tiling.k_groups == 1 or not batch_invariant]
 
-        A batch-invariant plan never splits K, so every output is summed in column order.
-        """
+    def choose_plan(self, problem: Problem, chip: Chip, batch_invariant: bool) -> Plan:
+        """The plan that should be fastest."""
         # Batches can share a plan if every tiling that is weighed cuts them into as many tiles.
         wide = (tiling.block_m for tiling in self.tilings if tiling.block_m >= _WIDE)
         unit = math.gcd(*wide) if problem.tokens > 4 * _WIDE else 8
@@ -110,7 +111,7 @@ class CostModel:
 @functools.lru_cache(maxsize=1 << 14)
 def _choose_plan(model: CostModel, problem: Problem, chip: Chip, batch_invariant: bool) -> Plan:
     if batch_invariant:
-        unsplit = [tiling for tiling in model.tilings if tiling.k_groups == 1]
+        unsplit = model.usable_tilings(batch_invariant)
         plans = [Plan(tiling, whole_tiles(problem, tiling, chip.sms)) for tiling in unsplit]
     else:
         plans = model.candidate_plans(problem, chip.sms)

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from nvfp4_linear.backends.cuda.fp8 import QuantizingKernels
 from nvfp4_linear.backends.cuda.launch import Kernels, Routing, empty, norm_arguments
-from nvfp4_linear.backends.cuda.schedule import ceildiv
-from nvfp4_linear.fusion import SQUARES_WIDTH, UNFUSED, Fusion, Step
+from nvfp4_linear.fusion import UNFUSED, Fusion, Step, squares_shape
 from nvfp4_linear.moe.activation import Activation
 from nvfp4_linear.weight import Prepared
 
@@ -46,7 +45,7 @@ class HopperKernels(Kernels):
             if Step.ACTIVATE in fusion.steps:
                 options |= _gate(fusion.activation)
             if Step.ADD in fusion.steps:
-                squares = empty((len(y), ceildiv(y.shape[1], SQUARES_WIDTH)), torch.float32)
+                squares = empty(squares_shape(*y.shape), torch.float32)
                 options |= norm_arguments(fusion) | {"Squares": squares}
             if Step.NORMALIZE in fusion.steps:
                 options |= {"TokenScale": fusion.squares, "eps": fusion.eps}

@@ -19,7 +19,6 @@ from nvfp4_linear.backends.kernel_cache import KernelSpec
 
 STEPS = ("route", "scatter", "activate", "combine")
 MAX_EXPERTS = 1024  # `route` gives each a thread
-KINDS = ("silu", "gelu", "gelu_tanh", "relu2", "situ")  # as `activate` numbers them
 
 
 def step_specs(arch: str, dtype: torch.dtype) -> list[KernelSpec]:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr, PrimFunc
 
-from nvfp4_linear.backends.cuda.experts import KINDS
 from nvfp4_linear.backends.cuda.experts.grid import start_vector, vector_grid
 from nvfp4_linear.backends.cuda.intrinsics import VECTOR, load_vector, store_vector
+from nvfp4_linear.moe.activation import KINDS
 
 
 class Form(NamedTuple):

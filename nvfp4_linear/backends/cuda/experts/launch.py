@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from nvfp4_linear.backends.chips import architecture
-from nvfp4_linear.backends.cuda.experts import KINDS, step_specs
+from nvfp4_linear.backends.cuda.experts import step_specs
 from nvfp4_linear.backends.cuda.experts.plan import Load
 from nvfp4_linear.backends.cuda.launch import empty
 from nvfp4_linear.backends.kernel_cache import load_kernels
 from nvfp4_linear.backends.selfcheck import judge, launching
-from nvfp4_linear.moe.activation import Activation
+from nvfp4_linear.moe.activation import KINDS, Activation
 
 
 class Steps:

@@ -64,8 +64,7 @@ def choose_tiles(
     def nanoseconds(tokens: int, shape: tuple[int, int], tiling: Tiling) -> float:
         return model.nanoseconds(*likely_work(model, chip, load, tokens, shape, tiling))
 
-    usable = [tiling for tiling in model.tilings if tiling.k_groups == 1 or not batch_invariant]
-    options = []
+    usable, options = model.usable_tilings(batch_invariant), []
     for tokens in sorted({tiling.block_m for tiling in model.tilings}):
         roomy = [tiling for tiling in usable if tiling.block_m >= tokens]
         tilings = [min(roomy, key=partial(nanoseconds, tokens, shape)) for shape in shapes]
@@ -78,10 +77,9 @@ def plan_unsorted(
     model: CostModel, chip: Chip, load: Load, shape: tuple[int, int], batch_invariant: bool
 ) -> tuple[Problem, Plan]:
     """Each route is a tile. Their number is known, so they can be split along K."""
-    usable = [tiling for tiling in model.tilings if tiling.k_groups == 1 or not batch_invariant]
     other_matrices = (load.routes - 1) * math.prod(shape) * model.weight_bytes
     options = []
-    for tiling in usable:
+    for tiling in model.usable_tilings(batch_invariant):
         problem = Problem(load.routes * tiling.block_m, *shape)
         for schedule in schedules(problem, tiling, chip.sms):
             if not (batch_invariant and schedule.split_tiles):
