@@ -196,6 +196,9 @@ class Index:
             raise misfit(name, spec, "one matrix, or experts in a known layout, in E4M3 or 4 bits")
         if not self.description.allows(layer):
             raise misfit(name, spec, "NVFP4 under the names of the format that config.json gives")
+        scale = self.specs.get(layer.parts.global_scale or "")
+        if scale and scale.dtype != torch.float32 and isinstance(self.description, Native):
+            raise misfit(str(layer.parts.global_scale), scale, "one float32")
         view, tile_rows = self.views.get(name), layer.scheme.tile[0]
         if view and view.rows and tile_rows > 1 and (view.rows.step or view.rows.start % tile_rows):
             raise NVFP4Error(f"{view.tensor} has scales that its gates and ups share. {REMEDY}")

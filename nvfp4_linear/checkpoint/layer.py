@@ -210,8 +210,8 @@ def _nvfp4(name: str, parts: Parts, specs: Mapping[str, Spec], columns: int | No
         raise misfit(scales_name, scales, expected)
     ending = "weight_global_scale" if parts.weight.endswith("_packed") else "weight_scale_2"
     global_scale = specs.get(global_name := parts.global_scale or f"{name}.{ending}")
-    if not global_scale or (global_scale.dtype, global_scale.numel) != (torch.float32, 1):
-        raise misfit(global_name, global_scale, "one float32")
+    if not global_scale or not global_scale.is_wide_float or global_scale.numel != 1:
+        raise misfit(global_name, global_scale, "one float")
     if columns and not columns <= stored_columns <= padded_columns(columns):
         raise misfit(parts.weight, codes, f"the {columns} columns that in_features gives it")
     return Layer(name, W4A16, (rows, columns or stored_columns), parts)

@@ -58,6 +58,21 @@ def test_tensors_may_have_the_other_formats_names(quantized, tmp_path):
     torch.testing.assert_close(logprobs(load(tmp_path / "out")), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("form", ["modelopt", "compressed-tensors"])
+def test_another_tools_scales_may_be_in_16_bits(quantized, tmp_path, form, dtype):
+    convert_checkpoint(str(quantized("mixtral")), tmp_path / "out", form)
+    for kind, widened in ("narrow", dtype), ("wide", torch.float32):
+        with edited(tmp_path / "out", tmp_path / kind) as (tensors, config):
+            for name in [name for name in tensors if name.endswith(("_scale_2", "_global_scale"))]:
+                tensors[name] = tensors[name].to(dtype).to(widened)
+                tensors[name.replace("weight_", "input_").removesuffix("_2")] = tensors[name] * 1
+            config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+        convert_checkpoint(str(tmp_path / kind), tmp_path / f"{kind}-ours", "nvfp4_tl")
+    assert_same_checkpoint(tmp_path / "narrow-ours", tmp_path / "wide-ours")
+    assert torch.equal(logprobs(load(tmp_path / "narrow")), logprobs(load(tmp_path / "wide")))
+
+
 def test_experts_under_a_name_that_the_model_lacks_are_refused(quantized, tmp_path):
     with edited(quantized("qwen3_moe"), tmp_path) as (tensors, _):
         for name in list(tensors):
