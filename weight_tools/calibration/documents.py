@@ -41,24 +41,22 @@ _NAME_IT = "Name the column to read with --column, or a prompt's and an answer's
 
 def read_documents(source: Path, characters: int, columns: Sequence[str] = ()) -> list[Document]:
     """The documents at the start of `source`: about `characters` of them, if it has so many."""
-    documents, size, unread = [], 0, Counter[str]()
+    documents, size, prose = [], 0, Counter[str]()
     with closing(read_records(source, characters)) as records:
         for place, record in (each for at, x in records for each in _entries(at, x, columns)):
             document = _chosen(record, place, columns) if columns else _document(record, place)
-            if not columns:
-                unread.update(_unread_prose(record))
+            if not columns and _is_in_doubt(record, document):
+                prose.update({column: _prose(value) for column, value in record.items()})
             if document and str(document).strip():
-                documents.append(document[:characters])
+                documents.append(document)
             if (size := size + max(len(str(document)), 1)) >= characters:
                 break
-    for column, length in unread.most_common(1):
+    for column, length in prose.most_common(1):
         if length > sum(map(_length, documents)):
-            raise NVFP4Error(
-                f"{source} has more text in {column!r} than under the usual names. {_NAME_IT}"
-            )
+            raise NVFP4Error(f"{source} has more text in {column!r} than is read. {_NAME_IT}")
     if not documents:
         raise NVFP4Error(f"{source} holds no text. {REMEDY}")
-    return documents
+    return [document[:characters] for document in documents]
 
 
 def _entries(place: str, value: Any, columns: Sequence[str]) -> Iterator[tuple[str, Any]]:
@@ -84,7 +82,7 @@ def _entries(place: str, value: Any, columns: Sequence[str]) -> Iterator[tuple[s
 def _chosen(record: Any, place: str, columns: Sequence[str]) -> Document:
     """One column is the document. Several are the turns of a user and an assistant."""
     if not isinstance(record, dict):
-        raise NVFP4Error(f"{place} has no columns. Drop --column.")
+        raise NVFP4Error(f"{place} has no columns. Drop --column, or name a table .csv.")
     chat: Chat = []
     for turn, column in enumerate(columns):
         if column not in record:
@@ -128,14 +126,26 @@ def _document(record: Any, place: str) -> Document:
     return document
 
 
-def _unread_prose(record: Any) -> dict[str, int]:
-    """Its length under each unknown name, unless the known names leave no doubt what to read."""
-    names = {key.lower() for key in record} if isinstance(record, dict) else {_TEXT_KEY}
-    is_exchange = all(names & {*_TURN_KEYS[role]} for role in ("user", "assistant"))
-    if is_exchange or names & {_TEXT_KEY, *_CHAT_KEYS}:
-        return {}
-    texts = {k: v for k, v in record.items() if isinstance(v, str) and k.lower() not in _KNOWN_KEYS}
-    return {key: len(text) for key, text in texts.items() if " " in text or not text.isascii()}
+def _is_in_doubt(record: Any, document: Document) -> bool:
+    """Whether it may be only a label or a prompt: no `text`, no chat and no whole exchange."""
+    roles = set() if isinstance(document, str) else {message["role"] for message in document}
+    if not isinstance(record, dict) or roles >= {"user", "assistant"}:
+        return False
+    return not any(
+        x == document if key.lower() == _TEXT_KEY else key.lower() in _CHAT_KEYS and _messages(x)
+        for key, x in record.items()
+    )
+
+
+def _prose(value: Any) -> int:
+    """How long its strings are, at any depth, less single words."""
+    length, waiting = 0, [value]
+    while waiting:
+        if isinstance(each := waiting.pop(), dict | list):
+            waiting += each.values() if isinstance(each, dict) else each
+        elif isinstance(each, str) and (" " in each or not each.isascii()):
+            length += len(each)
+    return length
 
 
 def _length(document: Document) -> int:

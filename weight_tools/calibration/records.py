@@ -24,6 +24,7 @@ REMEDY = "Give UTF-8 text, JSON, JSON Lines, CSV or Parquet."
 _JSON, _CSV, _COLUMNAR = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), (".parquet", ".arrow")
 _GZIP_SIGNATURE, _PARQUET_SIGNATURE, _FEATHER_SIGNATURE = b"\x1f\x8b", b"PAR1\x15", b"ARROW1"
 _JSON_START = re.compile(r'\s*(\[\s*)*\{\s*"')  # of records, in a file of any name
+_HEADER = re.compile(r'((?:"\w*"|\w*)[,;\t|])+"?[A-Za-z]\w*"?', re.ASCII)  # of a table, likewise
 _BATCH_ROWS = 256
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[^:/]*){0,2}")
 
@@ -84,12 +85,14 @@ def _file(path: Path, file: TextIO, characters: int) -> Records:
     suffix, head = _suffix(path), file.read(characters)
     if "\0" in head:
         raise NVFP4Error(f"{path} is a binary file. {REMEDY}")
-    if suffix not in (*_JSON, *_CSV) and not _JSON_START.match(head):
+    csv.field_size_limit(2**31 - 1)
+    is_table = suffix in _CSV or (suffix not in _JSON and _starts_as_table(head))
+    if not is_table and suffix not in _JSON and not _JSON_START.match(head):
         yield str(path), head
         return
     start = head + file.readline()
     first, lines = start.lstrip().partition("\n")[0], itertools.chain(io.StringIO(start), file)
-    if suffix in _CSV:
+    if is_table:
         yield from _rows(path, lines, max("\t,;" if suffix == ".tsv" else ",;\t|", key=first.count))
     elif parsed(first) is None and first[:1] in ("[", "{"):  # one value, over many lines
         text = "".join(lines)
@@ -105,8 +108,16 @@ def _file(path: Path, file: TextIO, characters: int) -> Records:
         yield from ((f"{path}, line {n}", parsed(line)) for n, line in filled)
 
 
+def _starts_as_table(text: str) -> bool:
+    """Whether it has a line of bare names, and then rows of as many fields."""
+    if not (header := _HEADER.fullmatch(text.partition("\n")[0])):
+        return False
+    rows = filter(None, csv.reader(io.StringIO(text), delimiter=header[1][-1]))
+    widths = [*map(len, itertools.islice(rows, 3))]
+    return len(widths) > 1 and len(set(widths)) == 1
+
+
 def _rows(path: Path, lines: Iterator[str], delimiter: str) -> Records:
-    csv.field_size_limit(2**31 - 1)
     rows = csv.reader(lines, delimiter=delimiter, strict=delimiter != "\t")
     filled = (row for row in rows if "".join(row).strip())
     try:
@@ -121,7 +132,7 @@ def _rows(path: Path, lines: Iterator[str], delimiter: str) -> Records:
     except csv.Error as error:
         raise NVFP4Error(
             f"{path}, line {rows.line_num} is not valid CSV ({error}). Put the columns' names in "
-            "the first row, and quote the text; or, if it is plain text, name it .txt."
+            "the first row, and quote the text. Plain text has no such row, and is named .txt."
         ) from None
 
 

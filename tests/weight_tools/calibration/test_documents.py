@@ -63,7 +63,8 @@ def test_a_file_of_another_name_is_judged_by_its_first_line(tmp_path):
     for indent in None, 1:
         path.write_text(json.dumps([{"url": "http://x", "text": "a"}], indent=indent))
         assert read_documents(path, 1000) == ["a"]
-    for prose in "[1] {A title}\nProse.", '{"Quoted" words}\nProse.', "PAR1 is a receptor.":
+    like_json = "[1] {A title}\nProse.", '{"Quoted" words}\nProse.', "PAR1 is a receptor."
+    for prose in *like_json, "Yes, text\nNo, code", "id,text\nProse.", "1,000\n2,000", "a,b":
         path.write_text(prose)
         assert read_documents(path, 1000) == [prose]
 
@@ -93,6 +94,11 @@ def test_only_the_start_of_a_large_file_is_read(tmp_path):
         ("a.csv", b'id,text\n1,"Yes\n2,No', "not valid CSV"),
         ("a.json", b'[\n{"text": "a"},\n', "not valid JSON"),
         ("a.jsonl", b'{"problem": "Why?", "proof": "It is so."}', "more text in 'proof'"),
+        ("a.jsonl", b'{"prompt": "Hi", "answers": [{"a": "It is so."}]}', "more text in 'answers'"),
+        ("a.jsonl", b'{"system": "Be kind", "messages": "USER: Hi"}', "more text in 'messages'"),
+        ("a.jsonl", b'{"prompt": "Hi", "completion": ["It is so."]}', "more text in 'completion'"),
+        ("a.jsonl", b'{"text": null, "code": "en", "body": "It is so."}', "more text in 'body'"),
+        ("a.txt", b"id,review\n1,Good", r"fields \['id', 'review'\].*--column"),
         ("a.txt", b"caf\xe9 au lait", "cannot be read as text"),
         ("a.txt.gz", gzip.compress(b"cut short")[:-9], "cannot be read as text"),
         ("a.json.gz", POINTER, "Git LFS pointer"),
@@ -120,6 +126,8 @@ def test_a_table_gives_the_same_texts_however_it_is_saved(tmp_path):
     frame.to_parquet(tmp_path / "e.parquet.gzip", compression="gzip")
     (tmp_path / "f.parquet.gz").write_bytes(gzip.compress(frame.to_parquet()))
     frame.to_csv(tmp_path / "unzipped.csv.gz", compression=None)
+    frame.to_csv(tmp_path / "commas.txt")
+    frame.to_csv(tmp_path / "excel.txt", sep="\t", encoding="utf-16", lineterminator="\r\n")
     frame.to_feather(tmp_path / "feather.arrow")
     frame.to_json(tmp_path / "pandas.json")
     for kind, write in {"csv": table.to_csv, "jsonl": table.to_json}.items():
