@@ -29,6 +29,10 @@ from weight_tools.terminal import gist
 
 MOST_BUFFER_BYTES = 10**9
 _TOWER_TOKENS = re.compile(r"\bembed_(vision|audio)\.")  # Gemma 3n runs these on any text
+_MISTRALS = (
+    "transformers does not read Mistral's own layout. Give a folder with config.json and "
+    "model*.safetensors: fetch those too, or make them with its convert_mistral_weights_to_hf.py"
+)
 
 
 @dataclass(frozen=True)
@@ -43,8 +47,8 @@ class Skeleton:
 
 def cannot_run(weights: Weights, reason: str) -> NVFP4Error:
     return NVFP4Error(
-        f"{weights.folder} cannot be run: {reason}. Only `quantize --method search` and `rtn`, "
-        "without --keep-sensitive, work without running a model."
+        f"{weights.folder} cannot be run: {reason}. Only `quantize --method search` and `rtn` work "
+        "without running a model, and not with --activations fp4, --kv-cache or --keep-sensitive."
     )
 
 
@@ -100,6 +104,8 @@ def build_skeleton(weights: Weights, device: str) -> Skeleton:
 
 def _language_model(weights: Weights) -> Any:
     """A decoder that was saved without its head is built with one."""
+    if "tok_embeddings.weight" in weights.shapes and "architectures" not in weights.config:
+        raise cannot_run(weights, _MISTRALS)
     try:
         model = empty_model(weights.config, len(weights.shapes), sdpa=True)
         whole = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model.config.model_type)

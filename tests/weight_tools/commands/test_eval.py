@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch.nn.functional import cross_entropy, kl_div
 from transformers import AutoModel, AutoModelForCausalLM
 
@@ -106,6 +107,16 @@ def test_without_text_the_original_writes_some(run, quantize, work):
     lines = run("eval", "tiny", "tiny-nvfp4", "--tokens", 64).stdout.splitlines()
     assert "2 x 32 tokens of text that the original wrote" in lines[1]
     assert [line.split()[0] for line in lines[3:]] == ["(original)", "a16", "fp8", "fp4"]
+
+
+def test_mistrals_own_layout_is_refused_with_the_way_round(refusal, quantize, work):
+    (folder := work / "mistral").mkdir()
+    (folder / "params.json").write_text("{}")
+    tensors = {f"{n}.weight": torch.ones(64, 64) for n in ("tok_embeddings", "layers.0.mlp.w2")}
+    save_file(tensors, folder / "consolidated.safetensors")
+    quantize(folder, "-o", "out")
+    for message in refusal(folder, "out", command="eval"), refusal(folder, "--method", "gptq"):
+        assert "Mistral's own layout. Give a folder with config.json and model*" in message
 
 
 def test_the_wrong_models_are_refused(refusal, quantize, work):
