@@ -15,6 +15,8 @@ from nvfp4_linear.errors import NVFP4Error
 from weight_tools.model.original import Original
 from weight_tools.storage.reader import Listing, Reader
 
+_TIED = "tie_word_embeddings"
+
 
 def included_layers(
     model: Original, include: Sequence[IgnoreRule], ignore: Sequence[IgnoreRule]
@@ -63,7 +65,7 @@ def tied_heads(model: Original, quantized: Sequence[str], listing: Listing) -> s
                     "Set tie_word_embeddings to false there."
                 )
         return copies
-    if not model.config.get("tie_word_embeddings", True):
+    if not model.config.get(_TIED, True):
         return set()
     return {name for name in listing.tied if layer_name(name).endswith("lm_head")}
 
@@ -71,13 +73,14 @@ def tied_heads(model: Original, quantized: Sequence[str], listing: Listing) -> s
 def tied_table(model: Original) -> str | None:
     """The embeddings that are also the head."""
     is_absent = any(is_head(n) and f"{n}.weight" not in model.specs for n in model.roles)
-    is_tied = is_absent or setting(model.config, "tie_word_embeddings")
+    is_tied = is_absent or model.config.get(_TIED, setting(model.config, _TIED))  # outermost first
     return next(filter(is_token_table, model.roles), None) if is_tied else None
 
 
 def _objection(model: Original, layer: str) -> str | None:
     role, leaf = model.roles[layer], layer.rpartition(".")[2]
-    if f"{layer}.weight" not in model.specs or role in (Role.FUSED_EXPERTS, Role.ADAPTER):
+    kinds = {name.rpartition(".")[2] for name in model.specs if name.rpartition(".")[0] == layer}
+    if kinds - {"bias"} != {"weight"} or role in (Role.FUSED_EXPERTS, Role.ADAPTER):
         return "it is not the weight of a plain layer"
     if role == Role.HEAD_OR_ROUTER:
         return None if is_head(layer) else "engines keep routers and classifiers in floats"

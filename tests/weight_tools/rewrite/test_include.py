@@ -56,8 +56,17 @@ def test_a_tied_head_is_its_embeddings(quantize, refusal, work, is_repeated):
     assert TABLE not in json.loads(spared)["layers"]
 
 
+def test_the_whole_models_config_says_whether_the_head_is_tied(quantize, work):
+    config = CONFIG | {"tie_word_embeddings": False, "text_config": TIED}
+    write_model(work / "tiny", llama_tensors(), config)
+    layers = json.loads(quantize("tiny", "--include", HEAD, "--json"))["layers"]
+    assert {HEAD, TABLE} & {*layers} == {HEAD}
+
+
 def test_what_cannot_be_included_is_refused(refusal, work):
     router = {"model.layers.0.mlp.gate.weight": torch.ones(4, 64)}
+    write_model(work / "scaled", llama_tensors() | {f"{HEAD}.logit_scale": torch.ones(96)})
+    assert "not the weight of a plain layer" in refusal("scaled", "--include", HEAD)
     write_model(work / "tiny", llama_tensors() | router, TIED)
     assert "matches no layer that would be left alone" in refusal("tiny", "--include", "q_proj")
     assert "keep routers" in refusal("tiny", "--include", "gate")
