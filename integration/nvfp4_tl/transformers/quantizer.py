@@ -24,7 +24,7 @@ from nvfp4_linear.messages import listed
 from nvfp4_linear.precision import settle
 from nvfp4_tl.completeness import account_for
 from nvfp4_tl.transformers.contents import Contents
-from nvfp4_tl.transformers.experts import LoadingExperts, renumbered
+from nvfp4_tl.transformers.experts import LoadingExperts, keep_stored_names, renumbered
 from nvfp4_tl.transformers.layers import Loading
 from nvfp4_tl.transformers.widening import RESHAPED, Dequantizing, hold_codes, needs_floats, untie
 
@@ -75,7 +75,7 @@ class NVFP4Quantizer(HfQuantizer):
         account = account_for(index, model) if is_whole_model else None
 
         unused = {re.escape(f".{name.rpartition('.')[2]}") + "$" for name in _optional(index)}
-        fused = self._hold_experts(model)
+        self._fused = fused = self._hold_experts(model)
         unused |= {re.escape(f"{name}.") for name in (*fused, *fused.values(), *self._dealt)}
 
         def module_name(layer: str) -> str | None:
@@ -160,6 +160,9 @@ class NVFP4Quantizer(HfQuantizer):
                     weight.data = weight.new_empty(table.shape, dtype=table.dtype)
                 for rows, values in index.layers[layer].slices(read):
                     weight[rows] = values[:, : weight.shape[1]]
+        for mixture, leaves in self.contents.mixtures().items():
+            if mixture in self._fused:
+                keep_stored_names(model, self._fused[mixture], mixture, leaves)
         model.config.quantization_config = NVFP4Config(**_as_saved(index))
         del self.contents
         return model
