@@ -2,8 +2,12 @@
 
 import json
 import os
+import re
+from collections import Counter
 from collections.abc import Collection, Mapping
+from functools import cached_property
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import torch
@@ -11,6 +15,7 @@ from torch import Tensor, nn
 
 from nvfp4_linear import floats
 from nvfp4_linear.backends import check_settings
+from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.checkpoint.layer import REMEDY
 from nvfp4_linear.checkpoint.names import attention_scale_names
 from nvfp4_linear.errors import NVFP4Error
@@ -21,7 +26,7 @@ from nvfp4_linear.messages import listed
 from nvfp4_linear.model import pretrained
 from nvfp4_linear.model.folder import read_folder
 from nvfp4_linear.model.fused_experts import FusedExperts
-from nvfp4_linear.model.quantizing import Model
+from nvfp4_linear.model.quantizing import Model, logger
 from nvfp4_linear.model.saving import ACTIVATIONS, EXTRA_STATE, TIED, unlisted_tensors
 from nvfp4_linear.model.structure import (
     names_of_modules,
@@ -30,11 +35,13 @@ from nvfp4_linear.model.structure import (
     unregistered,
     unwrapped,
 )
+from nvfp4_linear.model.weight_reads import takes_weight_type
 from nvfp4_linear.precision import settle
-from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight, describe
+from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight, describe, row_spans
 
 _SAME_MODEL = "Build the model as it was before it was quantized and saved."
-_FROM_PRETRAINED = "transformers stores some of those in another form: use its from_pretrained."
+_SCALE = re.compile(r"\.(weight|input)_scale(_2)?$")
+_CHUNK_WEIGHTS = 1 << 20  # in float32 at a time
 _ANY_EXPERT = "0.layer.weight"  # stands for the tensors of fused experts where names are changed
 
 
@@ -70,7 +77,9 @@ def _fill(root: nn.Module, loader: "_Loader", backend: str, activations: str | N
         layer = loader.quantized(module, names, {"backend": backend, "activations": setting})
         if layer is not None:
             layers[module] = layer
-    state, unlisted = loader.rest(layers), loader.unlisted()
+    state, unlisted = loader.rest({m: modules[m] for m in layers}), loader.unlisted()
+    if loader.widened:
+        logger.warning("load holds %s as floats, as the model needs", listed(loader.widened))
 
     try:
         root.load_state_dict(state, strict=False, assign=loader.assigns)
@@ -99,14 +108,21 @@ class _Loader:
     ) -> None:
         self._model, self._folder, self._device, self._holders = model, folder, device, holders
         self._config, self._tensors, self._unlisted = read_folder(folder)
+        self._remedy = _SAME_MODEL + " Or use from_pretrained." * pretrained.is_pretrained(model)
+        self.widened: list[str] = []
         self._unread = set(self._tensors.specs)
         self._tied = self._note(TIED) or getattr(model, "all_tied_weights_keys", {})
         self._activations = self._note(ACTIVATIONS)
         self._expected = model.state_dict(keep_vars=True)
+        self._uses = Counter(map(id, self._expected.values()))
         self.assigns = any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
         stacks = [name for name in self._expected if name.endswith(".down_proj")]
         probes = [name.removesuffix("down_proj") + _ANY_EXPERT for name in stacks]
         self._renamed = pretrained.stored_names(model, [*self._expected, *probes])
+        for stack, probe in zip(stacks, probes, strict=True):  # Step's has a rule only for stacks
+            mixture, is_renamed, _ = self._renamed.get(stack, "").partition(".down_proj.weight")
+            if is_renamed and f"{mixture}.experts.0.down_proj.weight" in self._tensors.specs:
+                self._renamed[probe] = f"{mixture}.experts.{_ANY_EXPERT}"
 
     def activations(self, layer: str) -> str | None:
         return self._activations.get(layer) or self._config.setting
@@ -117,15 +133,11 @@ class _Loader:
         """A new layer, if the folder has this float module quantized under any of its names."""
         if isinstance(module, QuantizedLayer):
             return None
-        if isinstance(module, nn.Embedding) and self._find(names, "weight", STORED_NAMES[1:]):
-            raise NVFP4Error(
-                f"{self._folder} has the embeddings {names[0]} in NVFP4, which load does not read. "
-                "Use transformers' from_pretrained, or quantize the model without including them."
-            )
-        if floats.is_linear(module):
+        if (is_table := isinstance(module, nn.Embedding)) or floats.is_linear(module):
             starts = self._find(names, "weight", STORED_NAMES[1:])
         elif "down_proj" in module._parameters:
-            starts = self._find(names, _ANY_EXPERT, ("0.down_proj.weight", "0.w2.weight"))
+            signs = [f"0.{down}.{x}" for down in ("down_proj", "w2") for x in STORED_NAMES[1:]]
+            starts = self._find(names, _ANY_EXPERT, signs)
         else:
             return None
         if not starts:
@@ -137,21 +149,30 @@ class _Loader:
         for copy in starts[1:]:  # of a layer that the model holds under several names
             for name in [name for name in self._unread if name.startswith(copy)]:
                 self._check_alike(name, starts[0] + name.removeprefix(copy))
+        if is_table or (isinstance(module, nn.Linear) and self._needs_floats(module, names)):
+            self._tensors.put(f"{starts[0]}weight", self._floats(f"{starts[0]}weight"))
+            return None
         read = self._linear if floats.is_linear(module) else self._experts
         return read(module, starts[0], settings)
 
-    def rest(self, swapped: Collection[nn.Module]) -> dict[str, Any]:
+    def rest(self, swapped: Mapping[nn.Module, list[str]]) -> dict[str, Any]:
         """The model's state, less what the layers that take the place of `swapped` hold."""
-        held = [[m.weight] if floats.is_linear(m) else m.parameters() for m in swapped]
-        replaced = {id(tensor) for tensors in held for tensor in tensors}
-        expected = {key: own for key, own in self._expected.items() if id(own) not in replaced}
+        replaced = {
+            f"{name}.{leaf}"
+            for module, names in swapped.items()
+            for name in names
+            for leaf in (["weight"] if floats.is_linear(module) else module.state_dict())
+        }
+        expected = {key: own for key, own in self._expected.items() if key not in replaced}
         state = {key: x for key, x in self._note(EXTRA_STATE).items() if key in expected}
         expected = {key: own for key, own in expected.items() if key not in state}
+        if absent := {key for key in expected if not self._stored(key)}:
+            parts = [name for name in self._unread if not _SCALE.search(name)]
+            for key, made in pretrained.converted(self._model, parts, absent, self._floats):
+                self._tensors.put(key, made)
         stored = {key: name for key in expected if (name := self._stored(key))}
         if missing := [key for key in expected if key not in stored]:
-            is_reshaped = not self._renamed.keys() >= {*missing}
-            remedy = _FROM_PRETRAINED if is_reshaped else _SAME_MODEL
-            raise NVFP4Error(f"{self._folder} lacks {listed(missing)}. {remedy}")
+            raise NVFP4Error(f"{self._folder} lacks {listed(missing)}. {self._remedy}")
         if extra := sorted(n for n in self._unread - {*stored.values()} if not _is_optional(n)):
             raise NVFP4Error(f"The model has no place for {listed(extra)}. {_SAME_MODEL}")
 
@@ -212,6 +233,12 @@ class _Loader:
         ):
             raise NVFP4Error(f"The model ties {name} to {twin}, but they differ. {_SAME_MODEL}")
 
+    def _needs_floats(self, linear: nn.Linear, names: list[str]) -> bool:
+        """Whether it is tied, has a class with its own forward, or gives the model a type."""
+        is_odd = floats.difference(linear) != floats.attachment(linear)
+        is_tied = self._uses[id(linear.weight)] > len(names)
+        return is_odd or is_tied or takes_weight_type(self._model, names[0])
+
     def _linear(self, linear: Any, start: str, settings: Mapping[str, str]) -> nn.Module:
         if reason := NVFP4Linear.objection(linear) or floats.loss_in_swap(linear):
             raise _cannot_swap(start, reason)
@@ -229,11 +256,34 @@ class _Loader:
         weight = weight.to(self._place(linear.weight))
         return NVFP4Linear.from_weight(weight, None, dtype=linear.weight.dtype, **settings)
 
+    def _floats(self, name: str) -> Tensor:
+        """A stored tensor, dequantized if it is NVFP4."""
+        if f"{name}_scale_2" not in self._tensors.specs:
+            return self._read(name)
+        start = name.removesuffix("weight")
+        codes, scales, global_scale = (self._read(start + kind) for kind in STORED_NAMES)
+        width = (self._config.in_features or {}).get(start.removesuffix("."))
+        weight = NVFP4Weight.from_stored(codes, scales, global_scale, width, start)
+        weight.check_padding(start)
+        self.widened.append(name)
+        shape = weight.out_features, weight.in_features
+        matrix = codes.new_empty(shape, dtype=self._usual_type)
+        for span in row_spans(*shape, _CHUNK_WEIGHTS):
+            matrix[span] = weight.rows(span).dequantize()
+        return matrix
+
+    @cached_property
+    def _usual_type(self) -> torch.dtype:
+        """That of most of the floats that the model will have."""
+        own = map(Spec.of, self._model.parameters())
+        specs = self._tensors.specs.values() if self.assigns else own
+        return mode([x.dtype for x in specs if x.is_wide_float and x.numel > 1] or [torch.float32])
+
     def _experts(self, module: Any, start: str, settings: Mapping[str, str]) -> nn.Module:
         if (fused := FusedExperts.of(module)) is None or floats.attachment(module):
             raise NVFP4Error(
                 f"The experts {start}* are quantized, but this {type(module).__name__} does more "
-                f"than NVFP4Experts. {_SAME_MODEL}"
+                f"than NVFP4Experts. {self._remedy}"
             )
         fused = fused.numbered() if f"{start}0.w2.weight" in self._tensors.specs else fused
         experts = fused.blank(**settings)

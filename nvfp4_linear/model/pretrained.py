@@ -5,7 +5,8 @@ transformers is never imported here. Whoever holds one of its models has importe
 
 import copy
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,8 +16,11 @@ from nvfp4_linear import floats
 from nvfp4_linear.checkpoint.base import Contents
 from nvfp4_linear.checkpoint.config import QUANT_METHOD
 from nvfp4_linear.checkpoint.experts import DOWN, released_name
+from nvfp4_linear.checkpoint.layer import REMEDY
+from nvfp4_linear.checkpoint.names import in_block_order
 from nvfp4_linear.checkpoint.native import Native
 from nvfp4_linear.checkpoint.policy import is_head_or_router
+from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.experts import NVFP4Experts
 from nvfp4_linear.layer import QuantizedLayer
 from nvfp4_linear.linear import NVFP4Linear
@@ -37,16 +41,47 @@ def outermost(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from outermost(child, f"{prefix}{name}.")
 
 
-def stored_names(model: nn.Module, keys: Iterable[str]) -> dict[str, str]:
-    """What `save_pretrained` calls each of these tensors. It lacks those that are reshaped."""
+def stored_names(model: nn.Module, keys: Iterable[str], without: str = "") -> dict[str, str]:
+    """What `save_pretrained` calls each of these tensors. It lacks those that are reshaped.
+
+    The module `without` is taken to have no parameters, as it will once it is quantized.
+    """
     if not is_pretrained(model):
         return {key: key for key in keys}
     named = dict(model.named_parameters(remove_duplicate=False))
+    named = {key: x for key, x in named.items() if not key.startswith(f"{without}.")}
     blanks = {key: torch.empty_like(tensor, device="meta") for key, tensor in named.items()}
     blanks |= {key: torch.empty(0, device="meta") for key in keys if key not in blanks}
     revert = sys.modules["transformers.core_model_loading"].revert_weight_conversion
     stored = {id(tensor): name for name, tensor in revert(model, dict(blanks)).items()}
     return {key: stored[id(blank)] for key, blank in blanks.items() if id(blank) in stored}
+
+
+def converted(
+    model: Any, stored: Iterable[str], wanted: Container[str], read: Callable[[str], Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    """Those of the model's tensors that `from_pretrained` would merge or split from stored ones."""
+    if not is_pretrained(model):
+        return
+    loading, state = sys.modules["transformers.core_model_loading"], model.state_dict()
+    rules = sys.modules["transformers.conversion_mapping"].get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+    jobs = {}
+    for name in in_block_order(stored):
+        route = renamings, converters, model.base_model_prefix, state
+        key, pattern = loading.rename_source_key(name, *route)
+        if pattern and key in wanted:
+            if key not in jobs:
+                jobs[key] = copy.deepcopy(by_pattern[pattern])
+            jobs[key].add_tensor(key, name, pattern, partial(read, name))
+    for key, job in jobs.items():
+        try:
+            made = job.convert(key, model=model, config=model.config)
+        except (RuntimeError, ValueError, KeyError) as error:
+            raise NVFP4Error(f"The stored parts of {key} do not fit ({error}). {REMEDY}") from None
+        yield from ((own, x[0] if isinstance(x, list) else x) for own, x in made.items())
 
 
 def reshaped_on_saving(model: nn.Module) -> set[str]:
@@ -62,14 +97,18 @@ def reshaped_on_saving(model: nn.Module) -> set[str]:
     return reshaped
 
 
-def with_stored_names(model: nn.Module, name: str, fused: FusedExperts) -> FusedExperts:
-    """The experts at `name`, with the names that their family's loaders look for."""
+def with_stored_names(model: nn.Module, name: str, fused: FusedExperts) -> FusedExperts | None:
+    """The experts at `name`, with the names that their family's loaders look for, if any."""
     for start, part in outermost(model):
         if name.startswith(start):
             layer, leaf = f"mixture.experts.0.{DOWN}", f".0.{fused.names[0]}.weight"
-            key = name.removeprefix(start) + leaf
+            key = (own := name.removeprefix(start)) + leaf
+            try:
+                saved = stored_names(part, [key], without=own)
+            except ValueError:  # they are merged with another module's, as in ERNIE 4.5 VL
+                return None
             # A rule for another layer's name may catch theirs, as HY-V4's for gate_proj does.
-            is_caught = not stored_names(part, [key]).get(key, key).endswith(leaf)
+            is_caught = not saved.get(key, key).endswith(leaf)
             if is_caught or released_name(part.config.to_dict(), layer) != layer:
                 return fused.numbered()
     return fused

@@ -85,9 +85,11 @@ def select(
             selection.unsafe[name] = f"{holders[module]} holds it too, and would keep the original"
         elif floats.is_linear(module):
             selection.aliases[name] = names
-        elif fused := FusedExperts.of(module):
+        elif (fused := FusedExperts.of(module)) and (
+            fused := pretrained.with_stored_names(model, name, fused)
+        ):
             selection.aliases[name] = names
-            selection.experts[name] = pretrained.with_stored_names(model, name, fused)
+            selection.experts[name] = fused
         else:
             kind = type(module).__name__
             selection.unsafe[name] = f"{kind} holds experts in a form that NVFP4Experts lacks"

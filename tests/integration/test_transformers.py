@@ -16,6 +16,7 @@ from tests.integration.checkpoints import (
     dequantized_model,
     edited,
     expected_logprobs,
+    randomize,
     read,
     write_quantized,
     write_with_tower,
@@ -279,5 +280,23 @@ def test_an_included_head_and_embeddings(original, model_type, tmp_path):
     torch.testing.assert_close(logprobs(model), expected, atol=1e-4, rtol=0)
     model.save_pretrained(tmp_path / "saved")
     torch.testing.assert_close(logprobs(load(tmp_path / "saved")), expected, atol=1e-4, rtol=0)
-    with pytest.raises(NVFP4Error, match=r"embeddings model\.embed_tokens in NVFP4"):
-        nvfp4_linear.load(load(original(model_type)), folder)
+    assert torch.equal(
+        nvfp4_linear.load(load(original(model_type)), folder).model.embed_tokens.weight,
+        model.model.embed_tokens.weight,
+    )
+    with torch.device("meta"):  # it takes the saved type
+        skeleton = AutoModelForCausalLM.from_config(model.config, dtype=torch.float32)
+    assert torch.equal(
+        logprobs(nvfp4_linear.load(skeleton, folder)), logprobs(load(folder, dtype="auto"))
+    )
+
+
+def test_load_takes_experts_that_were_left_in_floats(original, tmp_path):
+    folder = write_quantized(original("mixtral"), tmp_path / "out", ignore=["layers.1"])
+    model = nvfp4_linear.load(randomize(load(original("mixtral"))).float(), folder)
+    expected = logprobs(dequantized_model(folder))
+    torch.testing.assert_close(logprobs(model), expected, atol=1e-4, rtol=0)
+    with edited(folder, folder) as (tensors, _):
+        del tensors["model.layers.1.block_sparse_moe.experts.1.w3.weight"]
+    with pytest.raises(NVFP4Error, match=r"parts of model\.layers\.1\.mlp\.experts\.gate_up_proj"):
+        nvfp4_linear.load(load(original("mixtral")), folder)

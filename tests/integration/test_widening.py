@@ -7,7 +7,7 @@ from torch import nn
 from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP
 
 import nvfp4_tl.transformers  # noqa: F401
-from nvfp4_linear import NVFP4Error, NVFP4Linear
+from nvfp4_linear import NVFP4Error, NVFP4Linear, load, quantize_model
 from tests.integration.architectures import write_tiny
 from tests.integration.checkpoints import (
     PROMPT,
@@ -33,6 +33,9 @@ def check(tmp_path, caplog):
             torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
             if source == folder:
                 model.save_pretrained(tmp_path / "saved")
+        model = load(type(reference)(reference.config), folder).eval()
+        found = model(torch.tensor([PROMPT]), **inputs).logits
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
         assert not verify_checkpoint(str(tmp_path / "saved")).faults
         assert warning in caplog.text
 
@@ -100,6 +103,33 @@ def test_unusual_experts_are_not_widened(tmp_path, architecture):
     before, after = (read(each)[0] for each in (folder, tmp_path / "saved"))
     for name in filter(lambda name: ".experts." in name, {*before, *after}):
         assert torch.equal(before[name].float(), after[name].float()), name
+
+
+@pytest.mark.parametrize("architecture", ["HYV4ForCausalLM", "Step3p7ForConditionalGeneration"])
+def test_experts_are_saved_under_the_names_that_they_came_with(tmp_path, architecture):
+    folder = write_quantized(write_tiny(tmp_path / "original", architecture), tmp_path / "nvfp4")
+    model = getattr(transformers, architecture).from_pretrained(folder)
+    model.save_pretrained(tmp_path / "saved")
+    before, after = (read(each)[0] for each in (folder, tmp_path / "saved"))
+    torch.testing.assert_close(after, before, atol=0, rtol=0, check_dtype=False)  # HY-V4's head
+    again = load(type(model)(model.config), folder)
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), check_dtype=False)
+
+
+def test_experts_that_are_saved_with_anothers_stay_in_floats(tmp_path):
+    original = write_tiny(tmp_path / "original", "Ernie4_5_VLMoeForConditionalGeneration")
+    model = quantize_model(transformers.AutoModelForImageTextToText.from_pretrained(original))
+    model.save_pretrained(tmp_path / "saved")
+    before, after = (read(each)[0] for each in (original, tmp_path / "saved"))
+    for name in filter(lambda name: ".experts." in name, {*before, *after}):
+        assert torch.equal(before[name], after[name]), name
+
+
+def test_load_leaves_no_tied_experts_unread(tmp_path):
+    original = write_tiny(tmp_path / "original", "DiffusionGemmaForBlockDiffusion")
+    model = transformers.DiffusionGemmaForBlockDiffusion.from_pretrained(original)
+    with pytest.raises(NVFP4Error, match=r"lacks 'model\.encoder.*experts.*use from_pretrained"):
+        load(model, write_quantized(original, tmp_path / "nvfp4"))
 
 
 def test_experts_whose_norm_is_missing_are_refused(tmp_path):
