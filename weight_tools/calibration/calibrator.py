@@ -37,8 +37,7 @@ class Calibrator:
     ) -> None:
         model = Model(Weights.of_original(original, reader), device)
         tokens = tokens or min(TOKENS_PER_CHANNEL * model.hidden_size, MOST_TOKENS)
-        self._streamer = Streamer(model)
-        self._specs, self._smoothing = original.specs, original.smoothing
+        self._streamer, self._original = Streamer(model), original
         self.windows = text_windows(model, path, tokens, seed, "--calibration", columns)
         # Each device samples its own text from a seed, and any of those may finish another's work.
         content = self.windows.tolist() if path else [seed, *self.windows.shape]
@@ -59,12 +58,16 @@ class Calibrator:
         """Smooth the original for `layers`; give their input scales and `attentions`' KV scales."""
         streamer, model, ranges = self._streamer, self._streamer.model, Ranges()
         sensitivities = measure_channels(streamer, self.windows) if layers else {}
-        batches, specs, smoothing = streamer.start(self.windows), self._specs, self._smoothing
+        batches, original = streamer.start(self.windows), self._original
         with progress("Calibrating scales", len(model.blocks), "block") as advance:
             for block in range(len(model.blocks)):
                 with model.loaded(block):
-                    if linears := _among(model.linears(block), layers):
-                        smoother = BlockSmoother(streamer, block, linears, specs, smoothing)
+                    linears = _among(model.linears(block), layers)
+                    # MXFP4 keeps every value only as long as its columns are not rescaled.
+                    if free := [layer for layer in linears if not original.is_mxfp4(layer)]:
+                        smoother = BlockSmoother(
+                            streamer, block, free, original.specs, original.smoothing
+                        )
                         smoother.run(batches, sensitivities)
                     caches = _among(model.parents(block), attentions)
                     with ranges.of_inputs(linears), ranges.of_caches(caches):

@@ -8,6 +8,7 @@ import transformers
 
 from nvfp4_linear.calibration.block import BlockQuantizer
 from nvfp4_linear.quantize import quantize as quantize_matrix
+from tests.nvfp4_linear.checkpoint.layouts import encode
 from tests.weight_tools.support import contents, read_settings, read_tensors, write_model
 from tests.weight_tools.tiny import reference_logits, write_prose, write_tiny
 from weight_tools.calibration.calibrator import Calibrator
@@ -185,3 +186,17 @@ def test_refusals(quantize, refusal, work):
     quantize("tiny", "-o", "out")
     static = "tiny", "out", "--activations", "fp4-static"
     assert "has no input scales" in refusal(*static, command="eval")
+
+
+def test_mxfp4_stays_exact(quantize, work):
+    folder = write_tiny(work / "tiny", intermediate_size=96)
+    tensors, exact = read_tensors(folder), {}
+    for layer in [name.removesuffix(".weight") for name in tensors if "_proj." in name]:
+        stored, exact[layer] = encode(layer, tensors.pop(f"{layer}.weight"), "mxfp4")
+        tensors |= stored
+    write_model(folder, tensors, json.loads((folder / "config.json").read_text()))
+    quantize(folder, *FP4, *TEXT)
+    checkpoint = Checkpoint.open(Source.find("tiny-nvfp4"))
+    for layer, values in exact.items():
+        assert torch.equal(checkpoint.dequantize(layer), values)
+        assert checkpoint.input_scale(layer) > 0
