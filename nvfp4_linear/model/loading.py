@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 from statistics import mode
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from nvfp4_linear.backends import check_settings
 from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.checkpoint.layer import REMEDY
 from nvfp4_linear.checkpoint.names import attention_scale_names
+from nvfp4_linear.checkpoint.strays import OLD_BUFFERS
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.format import padded_columns
 from nvfp4_linear.layer import QuantizedLayer
@@ -119,6 +120,9 @@ class _Loader:
         stacks = [name for name in self._expected if name.endswith(".down_proj")]
         probes = [name.removesuffix("down_proj") + _ANY_EXPERT for name in stacks]
         self._renamed = pretrained.stored_names(model, [*self._expected, *probes])
+        base = f"{getattr(model, 'base_model_prefix', '')}."
+        if not any(name.startswith(base) for name in self._unread):  # as in GPT-2's files
+            self._renamed = {key: name.removeprefix(base) for key, name in self._renamed.items()}
         for stack, probe in zip(stacks, probes, strict=True):  # Step's has a rule only for stacks
             mixture, is_renamed, _ = self._renamed.get(stack, "").partition(".down_proj.weight")
             if is_renamed and f"{mixture}.experts.0.down_proj.weight" in self._tensors.specs:
@@ -173,7 +177,8 @@ class _Loader:
         stored = {key: name for key in expected if (name := self._stored(key))}
         if missing := [key for key in expected if key not in stored]:
             raise NVFP4Error(f"{self._folder} lacks {listed(missing)}. {self._remedy}")
-        if extra := sorted(n for n in self._unread - {*stored.values()} if not _is_optional(n)):
+        spare = self._unread - {*stored.values()}
+        if extra := sorted(name for name in spare if not self._is_optional(name)):
             raise NVFP4Error(f"The model has no place for {listed(extra)}. {_SAME_MODEL}")
 
         first: dict[int, str] = {}  # the stored name for each of the model's tensors
@@ -218,6 +223,13 @@ class _Loader:
             if isinstance(held, Tensor) and held.is_meta and id(held) not in known:
                 raise self._no_values(name)
         return found
+
+    def _is_optional(self, name: str) -> bool:
+        """Whether only an engine uses it, or transformers passes it over, like a draft head."""
+        patterns = [r"\.input_scale$"]
+        if pretrained.is_pretrained(model := cast(Any, self._model)):
+            patterns += OLD_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())
+        return any(re.search(each, name) for each in patterns) or bool(attention_scale_names(name))
 
     def _no_values(self, name: str) -> NVFP4Error:
         return NVFP4Error(
@@ -328,8 +340,3 @@ def _cannot_swap(start: str, reason: str) -> NVFP4Error:
         f"{start}weight is quantized, but that layer cannot be swapped: {reason}. Load first, and "
         "change the layer afterwards."
     )
-
-
-def _is_optional(name: str) -> bool:
-    """Whether it is a scale that only an engine uses."""
-    return name.endswith(".input_scale") or bool(attention_scale_names(name))

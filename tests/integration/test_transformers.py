@@ -123,6 +123,17 @@ def test_conv1d_and_layers_that_transformers_renames(write, auto, layers, tmp_pa
     assert_same_checkpoint(tmp_path / "saved", folder)
 
 
+def test_load_takes_names_without_the_prefix_and_what_transformers_passes_over(tmp_path):
+    folder = write_quantized(write_gpt2(tmp_path / "original"), tmp_path / "nvfp4")
+    with edited(folder, tmp_path / "bare") as (tensors, _):
+        for name in list(tensors):
+            tensors[name.removeprefix("transformer.")] = tensors.pop(name)
+        tensors["h.0.attn.bias"] = torch.ones(1, 1, 8, 8)
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path / "original"))
+    found = nvfp4_linear.load(model, tmp_path / "bare").state_dict()
+    torch.testing.assert_close(found, load(folder, dtype="auto").state_dict(), atol=0, rtol=0)
+
+
 def test_saving_keeps_input_and_kv_cache_scales(tmp_path):
     convert_checkpoint(str(OTHER_TOOLS / "modelopt_w4a4_kv"), tmp_path / "ours", "nvfp4_tl")
     assert any(name.endswith(".k_scale") for name in read(tmp_path / "ours")[0])
