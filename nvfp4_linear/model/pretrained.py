@@ -167,7 +167,10 @@ def declare_quantized(model: nn.Module) -> None:
         earlier = earlier if isinstance(earlier, Mapping) else earlier.to_dict()
         is_ours = earlier.get("quant_method", QUANT_METHOD) == QUANT_METHOD
         if is_ours and any(isinstance(module, QuantizedLayer) for module in part.modules()):
-            kept = {k: v for k, v in earlier.items() if k not in ("activations", "fp4_scales")}
+            stale = ["activations", "fp4_scales"]
+            if getattr(part, "hf_quantizer", None) is None:  # only that saves a KV cache's scales
+                stale.append("kv_cache_scheme")
+            kept = {key: value for key, value in earlier.items() if key not in stale}
             shared, own = part.config, copy.copy(part.config)  # a float model may have it too
             own.quantization_config = kept | quantization_config(part, as_pretrained=True)
             for module in part.modules():

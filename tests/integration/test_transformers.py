@@ -134,6 +134,13 @@ def test_load_takes_names_without_the_prefix_and_what_transformers_passes_over(t
     torch.testing.assert_close(found, load(folder, dtype="auto").state_dict(), atol=0, rtol=0)
 
 
+def test_a_model_that_load_filled_asks_for_no_cache_whose_scales_it_dropped(tmp_path):
+    convert_checkpoint(str(OTHER_TOOLS / "modelopt_w4a4_kv"), ours := tmp_path / "ours", "nvfp4_tl")
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(ours))
+    assert "kv_cache_scheme" in model.config.quantization_config
+    assert "kv_cache_scheme" not in nvfp4_linear.load(model, ours).config.quantization_config
+
+
 def test_saving_keeps_input_and_kv_cache_scales(tmp_path):
     convert_checkpoint(str(OTHER_TOOLS / "modelopt_w4a4_kv"), tmp_path / "ours", "nvfp4_tl")
     assert any(name.endswith(".k_scale") for name in read(tmp_path / "ours")[0])
