@@ -16,6 +16,7 @@ from tests.integration.checkpoints import (
     dequantized_model,
     edited,
     expected_logprobs,
+    randomize,
     read,
     write_quantized,
     write_with_tower,
@@ -56,6 +57,21 @@ def test_tensors_may_have_the_other_formats_names(quantized, tmp_path):
         config["quantization_config"] = {"quant_method": "modelopt_fp4", "quant_algo": "NVFP4"}
     expected = logprobs(dequantized_model(quantized("mixtral")))
     torch.testing.assert_close(logprobs(load(tmp_path / "out")), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("form", ["modelopt", "compressed-tensors"])
+def test_another_tools_scales_may_be_in_16_bits(quantized, tmp_path, form, dtype):
+    convert_checkpoint(str(quantized("mixtral")), tmp_path / "out", form)
+    for kind, widened in ("narrow", dtype), ("wide", torch.float32):
+        with edited(tmp_path / "out", tmp_path / kind) as (tensors, config):
+            for name in [name for name in tensors if name.endswith(("_scale_2", "_global_scale"))]:
+                tensors[name] = tensors[name].to(dtype).to(widened)
+                tensors[name.replace("weight_", "input_").removesuffix("_2")] = tensors[name] * 1
+            config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+        convert_checkpoint(str(tmp_path / kind), tmp_path / f"{kind}-ours", "nvfp4_tl")
+    assert_same_checkpoint(tmp_path / "narrow-ours", tmp_path / "wide-ours")
+    assert torch.equal(logprobs(load(tmp_path / "narrow")), logprobs(load(tmp_path / "wide")))
 
 
 def test_experts_under_a_name_that_the_model_lacks_are_refused(quantized, tmp_path):
@@ -105,6 +121,24 @@ def test_conv1d_and_layers_that_transformers_renames(write, auto, layers, tmp_pa
     torch.testing.assert_close(logprobs(model), logprobs(rounded), atol=5e-3, rtol=0)
     load(folder, auto, dtype="auto").save_pretrained(tmp_path / "saved")
     assert_same_checkpoint(tmp_path / "saved", folder)
+
+
+def test_load_takes_names_without_the_prefix_and_what_transformers_passes_over(tmp_path):
+    folder = write_quantized(write_gpt2(tmp_path / "original"), tmp_path / "nvfp4")
+    with edited(folder, tmp_path / "bare") as (tensors, _):
+        for name in list(tensors):
+            tensors[name.removeprefix("transformer.")] = tensors.pop(name)
+        tensors["h.0.attn.bias"] = torch.ones(1, 1, 8, 8)
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path / "original"))
+    found = nvfp4_linear.load(model, tmp_path / "bare").state_dict()
+    torch.testing.assert_close(found, load(folder, dtype="auto").state_dict(), atol=0, rtol=0)
+
+
+def test_a_model_that_load_filled_asks_for_no_cache_whose_scales_it_dropped(tmp_path):
+    convert_checkpoint(str(OTHER_TOOLS / "modelopt_w4a4_kv"), ours := tmp_path / "ours", "nvfp4_tl")
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(ours))
+    assert "kv_cache_scheme" in model.config.quantization_config
+    assert "kv_cache_scheme" not in nvfp4_linear.load(model, ours).config.quantization_config
 
 
 def test_saving_keeps_input_and_kv_cache_scales(tmp_path):
@@ -264,5 +298,23 @@ def test_an_included_head_and_embeddings(original, model_type, tmp_path):
     torch.testing.assert_close(logprobs(model), expected, atol=1e-4, rtol=0)
     model.save_pretrained(tmp_path / "saved")
     torch.testing.assert_close(logprobs(load(tmp_path / "saved")), expected, atol=1e-4, rtol=0)
-    with pytest.raises(NVFP4Error, match=r"embeddings model\.embed_tokens in NVFP4"):
-        nvfp4_linear.load(load(original(model_type)), folder)
+    assert torch.equal(
+        nvfp4_linear.load(load(original(model_type)), folder).model.embed_tokens.weight,
+        model.model.embed_tokens.weight,
+    )
+    with torch.device("meta"):  # it takes the saved type
+        skeleton = AutoModelForCausalLM.from_config(model.config, dtype=torch.float32)
+    assert torch.equal(
+        logprobs(nvfp4_linear.load(skeleton, folder)), logprobs(load(folder, dtype="auto"))
+    )
+
+
+def test_load_takes_experts_that_were_left_in_floats(original, tmp_path):
+    folder = write_quantized(original("mixtral"), tmp_path / "out", ignore=["layers.1"])
+    model = nvfp4_linear.load(randomize(load(original("mixtral"))).float(), folder)
+    expected = logprobs(dequantized_model(folder))
+    torch.testing.assert_close(logprobs(model), expected, atol=1e-4, rtol=0)
+    with edited(folder, folder) as (tensors, _):
+        del tensors["model.layers.1.block_sparse_moe.experts.1.w3.weight"]
+    with pytest.raises(NVFP4Error, match=r"parts of model\.layers\.1\.mlp\.experts\.gate_up_proj"):
+        nvfp4_linear.load(load(original("mixtral")), folder)
