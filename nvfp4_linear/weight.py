@@ -122,6 +122,13 @@ class NVFP4Weight:
         blocks *= decode_e4m3(self.scales).unsqueeze(2)  # exact, so only the next step rounds
         return blocks.flatten(1)[:, : self.in_features] * self.global_scale.reshape(-1, 1)
 
+    def to_floats(self, dtype: torch.dtype) -> Tensor:
+        """The same in `dtype`, with only a few rows in float32 at a time."""
+        matrix = self.codes.new_empty((self.out_features, self.in_features), dtype=dtype)
+        for span in row_spans(self.out_features, self.in_features, 1 << 22):
+            matrix[span] = self.rows(span).dequantize()
+        return matrix
+
 
 class Prepared(NamedTuple):
     """A matrix as one backend holds it. Only that backend knows the layout of the first two."""

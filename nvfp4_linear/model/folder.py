@@ -40,15 +40,8 @@ class Tensors:
                 self.notes |= file.metadata() or {}
         self._open: dict[Path, safe_open] = {}
         self._mapped = 0
-        self._made: dict[str, Tensor] = {}
-
-    def put(self, name: str, tensor: Tensor) -> None:
-        """Hold a tensor that was made from stored ones, as if it were stored."""
-        self.specs[name], self._made[name] = Spec.of(tensor), tensor.contiguous()
 
     def read(self, name: str) -> Tensor:
-        if name in self._made:
-            return self._made[name]
         if (path := self._paths[name]) not in self._open:
             self._open[path] = safe_open(path, framework="pt")
         tensor = self._open[path].get_tensor(name).clone()

@@ -6,9 +6,35 @@ transformers is never imported here. Whoever holds one of its models has importe
 import functools
 import re
 import sys
+from collections.abc import Callable, Iterable
+from copy import deepcopy
+from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 from nvfp4_linear.checkpoint.experts import DOWN
+from nvfp4_linear.checkpoint.names import in_block_order
+
+
+@dataclass
+class Conversion:
+    """A converter, and the stored tensors that it splits, joins or reshapes."""
+
+    model: Any
+    converter: Any
+    target: str  # the first of the tensors that it makes
+    parts: dict[str, str] = field(default_factory=dict)  # the pattern that each stored one matches
+
+    def in_order(self) -> list[str]:
+        return sorted(self.parts, key=lambda n: self.converter.source_patterns.index(self.parts[n]))
+
+    def run(self, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        converter = deepcopy(self.converter)
+        for stored in self.in_order():
+            converter.add_tensor(self.target, stored, self.parts[stored], read(stored))
+        made = converter.convert(self.target, model=self.model, config=self.model.config)
+        return {name: x[0] if isinstance(x, list) else x for name, x in made.items()}
 
 
 class KeyMapping:
@@ -17,8 +43,7 @@ class KeyMapping:
         rules = sys.modules["transformers.conversion_mapping"].get_model_conversion_mapping(model)
         renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-        self.state = model.state_dict()
-        # Each splits, joins or reshapes the stored tensors that match these patterns.
+        self._model, self.state = model, model.state_dict()
         self.converters = {p: rule for rule in self._converters for p in rule.source_patterns}
         self._rename = functools.partial(
             loading.rename_source_key,
@@ -38,6 +63,16 @@ class KeyMapping:
         if name in self.state:
             return name, pattern
         return stored if stored in self.state else None, None
+
+    def conversions(self, stored: Iterable[str]) -> dict[str, Conversion]:
+        """By target, for those of these tensors that are converted."""
+        found: dict[str, Conversion] = {}
+        for name in in_block_order(stored):
+            target, pattern = self.target(name)
+            if target and pattern:
+                conversion = Conversion(self._model, self.converters[pattern], target)
+                found.setdefault(target, conversion).parts[name] = pattern
+        return found
 
     def _find_holders(self, mixture: str) -> dict[str, range]:
         """The modules that stack a mixture's experts, and the numbers that each holds."""

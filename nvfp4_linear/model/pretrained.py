@@ -4,9 +4,10 @@ transformers is never imported here. Whoever holds one of its models has importe
 """
 
 import copy
+import re
 import sys
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,15 +17,14 @@ from nvfp4_linear import floats
 from nvfp4_linear.checkpoint.base import Contents
 from nvfp4_linear.checkpoint.config import QUANT_METHOD
 from nvfp4_linear.checkpoint.experts import DOWN, released_name
-from nvfp4_linear.checkpoint.layer import REMEDY
-from nvfp4_linear.checkpoint.names import in_block_order
 from nvfp4_linear.checkpoint.native import Native
 from nvfp4_linear.checkpoint.policy import is_head_or_router
-from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.experts import NVFP4Experts
 from nvfp4_linear.layer import QuantizedLayer
 from nvfp4_linear.linear import NVFP4Linear
 from nvfp4_linear.model.fused_experts import FusedExperts
+
+_ANY_EXPERT = ".0.layer.weight"
 
 
 def is_pretrained(module: nn.Module) -> bool:
@@ -57,31 +57,17 @@ def stored_names(model: nn.Module, keys: Iterable[str], without: str = "") -> di
     return {key: stored[id(blank)] for key, blank in blanks.items() if id(blank) in stored}
 
 
-def converted(
-    model: Any, stored: Iterable[str], wanted: Container[str], read: Callable[[str], Tensor]
-) -> Iterator[tuple[str, Tensor]]:
-    """Those of the model's tensors that `from_pretrained` would merge or split from stored ones."""
-    if not is_pretrained(model):
-        return
-    loading, state = sys.modules["transformers.core_model_loading"], model.state_dict()
-    rules = sys.modules["transformers.conversion_mapping"].get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-    jobs = {}
-    for name in in_block_order(stored):
-        route = renamings, converters, model.base_model_prefix, state
-        key, pattern = loading.rename_source_key(name, *route)
-        if pattern and key in wanted:
-            if key not in jobs:
-                jobs[key] = copy.deepcopy(by_pattern[pattern])
-            jobs[key].add_tensor(key, name, pattern, partial(read, name))
-    for key, job in jobs.items():
-        try:
-            made = job.convert(key, model=model, config=model.config)
-        except (RuntimeError, ValueError, KeyError) as error:
-            raise NVFP4Error(f"The stored parts of {key} do not fit ({error}). {REMEDY}") from None
-        yield from ((own, x[0] if isinstance(x, list) else x) for own, x in made.items())
+def stored_mixtures(model: nn.Module) -> dict[str, str]:
+    """What the files call each module of stacked experts, if they hold its experts singly."""
+    modules = model.named_modules(remove_duplicate=False)
+    mixtures = {name: name for name, module in modules if DOWN in module._parameters}
+    names = stored_names(model, [own + _ANY_EXPERT for own in mixtures]) if mixtures else {}
+    for own in mixtures:
+        # Step's models have names only for the stacks of their release.
+        block, is_module, _ = names.get(f"{own}.{DOWN}", "").partition(f".{DOWN}.weight")
+        usual = names.get(own + _ANY_EXPERT, own).removesuffix(_ANY_EXPERT)
+        mixtures[own] = f"{block}.experts" if is_module else usual
+    return mixtures
 
 
 def reshaped_on_saving(model: nn.Module) -> set[str]:
@@ -101,15 +87,11 @@ def with_stored_names(model: nn.Module, name: str, fused: FusedExperts) -> Fused
     """The experts at `name`, with the names that their family's loaders look for, if any."""
     for start, part in outermost(model):
         if name.startswith(start):
-            layer, leaf = f"mixture.experts.0.{DOWN}", f".0.{fused.names[0]}.weight"
-            key = (own := name.removeprefix(start)) + leaf
             try:
-                saved = stored_names(part, [key], without=own)
+                stored_names(part, (), without=name.removeprefix(start))
             except ValueError:  # they are merged with another module's, as in ERNIE 4.5 VL
                 return None
-            # A rule for another layer's name may catch theirs, as HY-V4's for gate_proj does.
-            is_caught = not saved.get(key, key).endswith(leaf)
-            if is_caught or released_name(part.config.to_dict(), layer) != layer:
+            if released_name(part.config.to_dict(), layer := f"mixture.experts.0.{DOWN}") != layer:
                 return fused.numbered()
     return fused
 
@@ -160,19 +142,56 @@ def _is_router(name: str, module: nn.Module) -> bool:
     return "weight" in module._parameters and is_head_or_router(name)
 
 
-def declare_quantized(model: nn.Module) -> None:
-    """Make `save_pretrained` write a config that says so, for each transformers model within."""
-    for _, part in outermost(model):
-        earlier = getattr(part.config, "quantization_config", None) or {}
-        earlier = earlier if isinstance(earlier, Mapping) else earlier.to_dict()
-        is_ours = earlier.get("quant_method", QUANT_METHOD) == QUANT_METHOD
-        if is_ours and any(isinstance(module, QuantizedLayer) for module in part.modules()):
-            stale = ["activations", "fp4_scales"]
-            if getattr(part, "hf_quantizer", None) is None:  # only that saves a KV cache's scales
-                stale.append("kv_cache_scheme")
-            kept = {key: value for key, value in earlier.items() if key not in stale}
-            shared, own = part.config, copy.copy(part.config)  # a float model may have it too
-            own.quantization_config = kept | quantization_config(part, as_pretrained=True)
-            for module in part.modules():
-                if vars(module).get("config") is shared:
-                    module.config = own
+@contextmanager
+def swapping(model: nn.Module) -> Iterator[None]:
+    """Afterwards, `save_pretrained` writes each transformers model within as a quantized one."""
+    parts = [(part, stored_mixtures(part)) for _, part in outermost(model)]
+    yield
+    for part, mixtures in parts:
+        keep_expert_names(part, mixtures)
+        _declare_quantized(part)
+
+
+def keep_expert_names(model: Any, mixtures: Mapping[str, str]) -> None:
+    """Have `save_pretrained` call quantized experts as `mixtures` does.
+
+    Its rules are for stacks. They miss Step's single experts, and take HY-V4's for other layers.
+    """
+    wanted = {
+        f"{own}.{layer}.weight": f"{mixtures[own]}.{layer}.weight"
+        for own, module in model.named_modules()
+        if own in mixtures and isinstance(module, NVFP4Experts)
+        for layer in module.widths()
+        if layer.startswith("0.")
+    }
+    saved = stored_names(model, wanted) if wanted else {}
+    ends = {(_ending(name), _ending(saved.get(key, name))) for key, name in wanted.items()}
+    for right, wrong in sorted(pair for pair in ends if pair[0] != pair[1]):
+        loading = sys.modules["transformers.core_model_loading"]
+        if (rules := getattr(model, "_weight_conversions", None)) is None:  # as it would choose
+            mapping = sys.modules["transformers.conversion_mapping"]
+            rules = mapping.get_model_conversion_mapping(model, add_legacy=False)
+            rules = [rule for rule in rules if not isinstance(rule, loading.PrefixChange)]
+        patterns = re.escape(right).replace(r"\.0", r"\.(\d+)"), wrong.replace(".0", r".\1")
+        model._weight_conversions = [loading.WeightRenaming(*patterns), *rules]  # undone last
+
+
+def _ending(weight: str) -> str:
+    """What is the same in every block, such as mlp.experts.0.up_proj."""
+    return ".".join(weight.split(".")[-5:-1])
+
+
+def _declare_quantized(model: Any) -> None:
+    earlier = getattr(model.config, "quantization_config", None) or {}
+    earlier = earlier if isinstance(earlier, Mapping) else earlier.to_dict()
+    is_ours = earlier.get("quant_method", QUANT_METHOD) == QUANT_METHOD
+    if is_ours and any(isinstance(module, QuantizedLayer) for module in model.modules()):
+        stale = ["activations", "fp4_scales"]
+        if getattr(model, "hf_quantizer", None) is None:  # only that saves a KV cache's scales
+            stale.append("kv_cache_scheme")
+        kept = {key: value for key, value in earlier.items() if key not in stale}
+        shared, own = model.config, copy.copy(model.config)  # a float model may have it too
+        own.quantization_config = kept | quantization_config(model, as_pretrained=True)
+        for module in model.modules():
+            if vars(module).get("config") is shared:
+                module.config = own

@@ -67,15 +67,15 @@ def quantize_model(
         return quantize(matrix, "search" if method == _GPTQ else method, scales[layer])
 
     settings = {"backend": backend, "activations": activations}
-    for name, aliases in chosen.aliases.items():  # by name, so that each original is freed in turn
-        if name in chosen.experts:
-            layer = _experts(name, chosen.experts.pop(name), rounded, settings)
-        else:
-            matrix = floats.matrix_of(root.get_submodule(name))
-            weight = rounded(name, matrix)
-            layer = NVFP4Linear.from_weight(weight, None, dtype=matrix.dtype, **settings)
-        swap(root, aliases, layer)
-    pretrained.declare_quantized(root)
+    with pretrained.swapping(root):
+        for name, aliases in chosen.aliases.items():  # by name, so each original is freed in turn
+            if name in chosen.experts:
+                layer = _experts(name, chosen.experts.pop(name), rounded, settings)
+            else:
+                matrix = floats.matrix_of(root.get_submodule(name))
+                weight = rounded(name, matrix)
+                layer = NVFP4Linear.from_weight(weight, None, dtype=matrix.dtype, **settings)
+            swap(root, aliases, layer)
     _report(root, chosen)
     return model
 

@@ -107,13 +107,17 @@ def test_unusual_experts_are_not_widened(tmp_path, architecture):
 
 @pytest.mark.parametrize("architecture", ["HYV4ForCausalLM", "Step3p7ForConditionalGeneration"])
 def test_experts_are_saved_under_the_names_that_they_came_with(tmp_path, architecture):
-    folder = write_quantized(write_tiny(tmp_path / "original", architecture), tmp_path / "nvfp4")
-    model = getattr(transformers, architecture).from_pretrained(folder)
-    model.save_pretrained(tmp_path / "saved")
-    before, after = (read(each)[0] for each in (folder, tmp_path / "saved"))
-    torch.testing.assert_close(after, before, atol=0, rtol=0, check_dtype=False)  # HY-V4's head
-    again = load(type(model)(model.config), folder)
-    torch.testing.assert_close(again.state_dict(), model.state_dict(), check_dtype=False)
+    original = write_tiny(tmp_path / "original", architecture)
+    kind = getattr(transformers, architecture)
+    folder = write_quantized(original, tmp_path / "nvfp4")
+    model, before = kind.from_pretrained(folder), read(folder)[0]
+    for each in model, load(kind(model.config), folder):
+        each.save_pretrained(tmp_path / "saved")
+        after = read(tmp_path / "saved")[0]
+        torch.testing.assert_close(after, before, atol=0, rtol=0, check_dtype=False)  # HY-V4's head
+    quantize_model(kind.from_pretrained(original)).save_pretrained(tmp_path / "saved")
+    stored = {name for name in read(tmp_path / "saved")[0] if ".experts." in name}
+    assert stored == {name for name in before if ".experts." in name}
 
 
 def test_experts_that_are_saved_with_anothers_stay_in_floats(tmp_path):

@@ -4,17 +4,14 @@ transformers would merge single experts into 3-D floats, so their tensors are re
 """
 
 import itertools
-import re
 from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.core_model_loading import WeightRenaming
 
 from nvfp4_linear import NVFP4Error
 from nvfp4_linear.model.fused_experts import NORM, Experts, FusedExperts
-from nvfp4_linear.model.pretrained import stored_names
 from nvfp4_tl.completeness import lacking
 from nvfp4_tl.transformers.contents import Contents
 
@@ -23,17 +20,6 @@ def renumbered(key: str, mixture: str, first: int) -> str:
     """The mixture's name for a tensor of a module whose experts start at its number `first`."""
     number, _, rest = key.partition(".")
     return f"{mixture}.{int(number) + first}.{rest}"
-
-
-def keep_stored_names(model: Any, own: str, mixture: str, leaves: Collection[str]) -> None:
-    """As it saves, transformers may miss the name of single experts, or take it for another's."""
-    keys = {f"{own}.0.{leaf}.weight": f"{mixture}.0.{leaf}.weight" for leaf in leaves}
-    saved = stored_names(model, keys)
-    for key, name in keys.items():
-        wanted, found = (".".join(each.split(".")[-5:-1]) for each in (name, saved.get(key, name)))
-        if wanted != found:  # saving undoes the first rule last
-            rule = re.escape(wanted).replace(r"\.0", r"\.(\d+)"), found.replace(".0", r".\1")
-            model._weight_conversions.insert(0, WeightRenaming(*rule))
 
 
 class LoadingExperts(nn.Module):

@@ -21,10 +21,11 @@ from nvfp4_linear.checkpoint.native import Native
 from nvfp4_linear.checkpoint.policy import by_reason, ignore_list
 from nvfp4_linear.checkpoint.scheme import Storage
 from nvfp4_linear.messages import listed
+from nvfp4_linear.model.pretrained import keep_expert_names
 from nvfp4_linear.precision import settle
 from nvfp4_tl.completeness import account_for
 from nvfp4_tl.transformers.contents import Contents
-from nvfp4_tl.transformers.experts import LoadingExperts, keep_stored_names, renumbered
+from nvfp4_tl.transformers.experts import LoadingExperts, renumbered
 from nvfp4_tl.transformers.layers import Loading
 from nvfp4_tl.transformers.widening import RESHAPED, Dequantizing, hold_codes, needs_floats, untie
 
@@ -160,9 +161,7 @@ class NVFP4Quantizer(HfQuantizer):
                     weight.data = weight.new_empty(table.shape, dtype=table.dtype)
                 for rows, values in index.layers[layer].slices(read):
                     weight[rows] = values[:, : weight.shape[1]]
-        for mixture, leaves in self.contents.mixtures().items():
-            if mixture in self._fused:
-                keep_stored_names(model, self._fused[mixture], mixture, leaves)
+        keep_expert_names(model, {own: mixture for mixture, own in self._fused.items()})
         model.config.quantization_config = NVFP4Config(**_as_saved(index))
         del self.contents
         return model

@@ -12,7 +12,7 @@ from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.checkpoint.layer import part_of
 from nvfp4_linear.checkpoint.names import is_head, is_token_table
 from nvfp4_linear.checkpoint.scheme import Storage
-from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight, row_spans
+from nvfp4_linear.weight import STORED_NAMES
 from nvfp4_tl.vllm.layers import Layers
 from nvfp4_tl.vllm.loader import Loader
 from nvfp4_tl.vllm.shard import Shard
@@ -25,8 +25,6 @@ from nvfp4_tl.vllm_internals import (
     is_weights_pre_processed,
     replace_parameter,
 )
-
-_CHUNK_WEIGHTS = 1 << 24  # in float32 at a time
 
 
 class DequantizedEmbeddingMethod(QuantizeMethodBase):
@@ -53,7 +51,7 @@ class DequantizedEmbeddingMethod(QuantizeMethodBase):
         if getattr(layer, PROCESSED, False) or is_weights_pre_processed():
             return
         weight = self.loader.finish(layer, self.is_dummy)
-        replace_parameter(layer, "weight", _as_floats(weight, layer.params_dtype))
+        replace_parameter(layer, "weight", weight.to_floats(layer.params_dtype))
         replace_parameter(layer, "weight_scale", weight.scales.new_empty(0))
         setattr(layer, PROCESSED, True)
 
@@ -93,16 +91,8 @@ def with_float_tables(
             held[table.name][name] = tensor.clone()  # a loader may reuse its buffer
             if len(held[table.name]) == len(STORED_NAMES):
                 weight = table.nvfp4(partial(_take, held.pop(table.name)))
-                yield f"{table.name}.weight", _as_floats(weight, dtype)
+                yield f"{table.name}.weight", weight.to_floats(dtype)
 
 
 def _take(tensors: dict[str, Tensor], name: str, _: int | None = None) -> Tensor:
     return tensors[name]
-
-
-def _as_floats(weight: NVFP4Weight, dtype: torch.dtype) -> Tensor:
-    shape = weight.out_features, weight.in_features
-    table = weight.codes.new_empty(shape, dtype=dtype)
-    for span in row_spans(*shape, _CHUNK_WEIGHTS):
-        table[span] = weight.rows(span).dequantize()
-    return table
