@@ -67,7 +67,7 @@ def load(folder, **options):
     return held_tensors(start(folder, **options))
 
 
-def loaded_floats(folder, **options):
+def loaded_floats(folder, draft_of=None, **options):
     """The model's parameters as soon as they are loaded, with NVFP4 ones as the floats they mean.
 
     Nothing is run, so this needs none of the model's kernels.
@@ -81,14 +81,33 @@ def loaded_floats(folder, **options):
     def stop(model, *_):
         raise Loaded(_as_floats(model))
 
+    target = draft_of and start(draft_of)
     torch.use_deterministic_algorithms(True, warn_only=True)  # what is never loaded is then NaN
     pretend_to_have_kernels()
     base_loader.process_weights_after_loading = stop
     try:
-        start(folder, **{"dtype": "bfloat16"} | options)
+        load_draft(target, folder) if target else start(folder, **{"dtype": "bfloat16"} | options)
     except Loaded as loaded:
         return loaded.args[0]
     raise AssertionError("the engine did not stop")
+
+
+def load_draft(llm, folder, **options):
+    """As vLLM's speculator loads it. The runner for CPUs without Triton cannot speculate."""
+    from vllm.config import SpeculativeConfig, set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model
+
+    config = llm.llm_engine.vllm_config
+    config.speculative_config = SpeculativeConfig(
+        model=str(folder),
+        num_speculative_tokens=1,
+        target_model_config=config.model_config,
+        target_parallel_config=config.parallel_config,
+        **options,
+    )
+    with set_current_vllm_config(config):
+        draft_config = config.speculative_config.draft_model_config
+        return get_model(vllm_config=config, model_config=draft_config)
 
 
 def _as_floats(model):

@@ -108,21 +108,7 @@ def test_a_draft_loads_beside_its_target_as_it_does_alone(run, original, quantiz
 
 def eagle3_layers(target, draft):
     """What each quantized linear of an EAGLE3 draft multiplies by."""
-    from vllm.config import SpeculativeConfig, set_current_vllm_config
-    from vllm.model_executor.model_loader import get_model
-
-    llm = engine.start(target)
-    config = llm.llm_engine.vllm_config
-    config.speculative_config = SpeculativeConfig(
-        model=str(draft),
-        method="eagle3",
-        num_speculative_tokens=1,
-        target_model_config=config.model_config,
-        target_parallel_config=config.parallel_config,
-    )
-    with set_current_vllm_config(config):
-        draft_config = config.speculative_config.draft_model_config
-        model = get_model(vllm_config=config, model_config=draft_config)
+    model = engine.load_draft(engine.start(target), draft, method="eagle3")
     return {
         name.rpartition(".")[2]: layer(torch.eye(layer.input_size))[0].T
         for name, layer in model.named_modules()
@@ -130,8 +116,8 @@ def eagle3_layers(target, draft):
     }
 
 
-@pytest.mark.parametrize("block", ["layers.0", "midlayer"])
-def test_an_eagle3_draft(run, quantized, tmp_path, block):
+@pytest.mark.parametrize(("block", "target"), [("layers.0", "quantized"), ("midlayer", "original")])
+def test_an_eagle3_draft(run, request, tmp_path, block, target):
     """vLLM numbers its block after the target's. Its attention also reads the embeddings."""
     shapes = {f"self_attn.{letter}_proj": (128, 256) for letter in "qkv"}
     shapes |= {f"mlp.{leaf}_proj": (128, 128) for leaf in ("gate", "up", "down")}
@@ -155,4 +141,5 @@ def test_an_eagle3_draft(run, quantized, tmp_path, block):
             tensors[name.replace("layers.0", block)] = tensors.pop(name)
         settings = config["quantization_config"]
         settings["ignore"] = [name.replace("layers.0", block) for name in settings["ignore"]]
-    torch.testing.assert_close(run(eagle3_layers, quantized("qwen3"), draft).value, expected)
+    found = run(eagle3_layers, request.getfixturevalue(target)("qwen3"), draft).value
+    torch.testing.assert_close(found, expected)

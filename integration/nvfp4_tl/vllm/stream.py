@@ -40,25 +40,41 @@ def install() -> None:
         if hasattr(vllm_config.quant_config, "follow_loader"):
             vllm_config.quant_config.follow_loader(vllm_config, model_config)
         model = create(loader, vllm_config, model_config, *args, **kwargs)
-        layers = (module for module in model.modules() if hasattr(module, "quant_method"))
-        configs = filter(None, (getattr(layer, "quant_config", None) for layer in layers))
-        if config := next((each for each in configs if each.get_name() == QUANT_METHOD), None):
-            model.load_weights = functools.partial(
-                _load_weights, config, model, model_config.dtype, model.load_weights
-            )
-            model.nvfp4_config = config
+        if config := _adopt(model, model_config.dtype):
             is_unset = getattr(loader, "enable_weights_track", False) is None
             if is_unset and config.account is None and model_config is vllm_config.model_config:
                 logger.info_once("nvfp4_tl leaves it to vLLM to find what this checkpoint lacks")
                 loader.enable_weights_track = True  # not for a draft, which may borrow tensors
-            for module in model.modules():
-                if repack := getattr(module, "_repack_qkv", None):
-                    vars(module)["_repack_qkv"] = functools.partial(_sparing_scalars, repack)
             if sharded.is_sharded(vllm_config):
                 sharded.expect_mark(model)
         return model
 
+    def adopting(load: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(load)
+        def load_weights(loader: Any, model: nn.Module, model_config: Any) -> None:
+            _adopt(model, model_config.dtype)
+            load(loader, model, model_config)
+
+        return load_weights
+
     BaseModelLoader.create_model = create_model
+    # A draft makes its config as it is created. If its target is not ours, we are then too late.
+    for loader in BaseModelLoader.__subclasses__():
+        loader.load_weights = adopting(loader.load_weights)
+
+
+def _adopt(model: Any, dtype: torch.dtype) -> "NVFP4Config | None":
+    """Wrap the loading code of a model that uses our method, once. Gives its config."""
+    layers = (module for module in model.modules() if hasattr(module, "quant_method"))
+    configs = filter(None, (getattr(layer, "quant_config", None) for layer in layers))
+    config = next((each for each in configs if each.get_name() == QUANT_METHOD), None)
+    if config and "nvfp4_config" not in vars(model):
+        model.nvfp4_config, load = config, model.load_weights
+        model.load_weights = functools.partial(_load_weights, config, model, dtype, load)
+        for module in model.modules():
+            if repack := getattr(module, "_repack_qkv", None):
+                vars(module)["_repack_qkv"] = functools.partial(_sparing_scalars, repack)
+    return config
 
 
 def _load_weights(
