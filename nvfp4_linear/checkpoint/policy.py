@@ -44,7 +44,8 @@ _ROUTERS = frozenset({"router", "shared_expert_gate", "text_experts_gate", "inde
 _ROUTER_PARENTS = frozenset({"mlp", "moe", "block_sparse_moe", "feed_forward", "ffn", "mixer"})
 _TOWER = re.compile(
     r"vision|visual|image|video|audio|speech|vqmodel|projector|connector|merger|resampler|qformer"
-    r"|perceiver|perception|timestamp|(^|\.)(vpm|vit|apm|mlp1)\."
+    r"|perceiver|perception|timestamp|whisper_encoder|sound_|2wav\."
+    r"|(^|\.)(vpm|vit|apm|mlp1|(vit|sam|qwen2)_model)\."
     r"|(^|\.)encoder\.layers\.\d+\.ff[12]\."  # a conformer's
 )
 # Each is a sliver of the weights, and its errors compound over the tokens or over the blocks.

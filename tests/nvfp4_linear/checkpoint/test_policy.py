@@ -75,6 +75,10 @@ SPARED = [
     "model.layers.5.shared_transformer.self_attn.q_proj",
     "encoder.layers.0.ff1.up_proj",
     "visual.blocks.0.attn.qkv",
+    "mm_whisper_embeddings.whisper_encoder.transformer.layers.0.attention.wq",  # Voxtral
+    "sound_encoder.encoder.layers.0.self_attn.q_proj",  # Nemotron-H Omni
+    "model.sam_model.blocks.0.mlp.lin1",  # DeepSeek-OCR
+    "code2wav.pre_transformer.layers.0.mlp.up_proj",  # Qwen3 Omni
 ]
 
 
