@@ -127,7 +127,7 @@ def quantize_checkpoint(
     quantizer = Quantizer(original, listing, scales, target, method, device)
     contents = quantizer.contents(plan)  # which may refuse
     misfits = _announced(_misfits(original, listing), dry_run)
-    faults = [] if budget else _announced(known_faults(target, contents), dry_run)
+    faults = [] if budget else _announced(known_faults(target, config.json, contents), dry_run)
     recipe, tokens = method, 0
     warnings: list[str] = []
     if budget or (needs_text and not dry_run):
@@ -141,7 +141,8 @@ def quantize_checkpoint(
                 extra = budget.extra_bytes(quantizer.size(plan))
                 kept = most_sensitive(calibrator.harm(), quantizer.savings(plan), extra)
                 plan = make_plan(original, rules, kept)
-                faults = _announced(known_faults(target, quantizer.contents(plan)), dry_run)
+                contents = quantizer.contents(plan)
+                faults = _announced(known_faults(target, config.json, contents), dry_run)
                 warnings += [] if kept else [NOTHING_KEPT_WARNING]
             if (fp4_activations or attentions) and not dry_run:
                 scaled = dict.fromkeys(plan.layers if fp4_activations else [])

@@ -109,7 +109,7 @@ def _format_job(source: Checkpoint, target: type[Format]) -> Job:
     steps = [copy_step(name, source.listing.specs[name]) for name in source.index.plain]
     steps += scales.steps()
     steps += [_layer_step(source, target, layer) for layer in source.layers.values()]
-    warnings = known_faults(target, contents)
+    warnings = known_faults(target, source.config, contents)
     if target is not Native and not isinstance(source.listing, Reader):
         warnings.append(f"Headers do not show unequal global scales, which {target.name} refuses.")
     if source.index.description.kv_cache and not scales.has_kv:

@@ -69,6 +69,21 @@ def test_the_config_gains_only_our_settings(quantize, source, work):
     }
 
 
+@pytest.mark.parametrize(
+    ("config", "warning"),
+    [
+        ({"model_type": "muse_spark"}, "does not accept nvfp4_tl"),
+        ({"model_type": "unlimited-ocr", "sparse_attention_config": {"a": 1}}, "does not accept"),
+        ({"model_type": "unlimited-ocr"}, None),
+        ({"model_type": "cosmos3_edge"}, "subfolder named transformer"),
+    ],
+)
+def test_it_first_warns_of_what_vllm_will_refuse(run, work, config, warning):
+    result = run("quantize", write_model(work / "tiny", llama_tensors(), config))
+    first_line = result.stderr.partition("\n")[0]
+    assert result.status == 0 and (warning in first_line if warning else "vLLM" not in first_line)
+
+
 def test_fused_layers_share_the_global_scale_of_their_largest_weight(quantize, work):
     tensors = llama_tensors(torch.float32)
     for name, scale in (("self_attn.k", 2), ("self_attn.o", 4), ("mlp.up", 8), ("mlp.down", 1)):
