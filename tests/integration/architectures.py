@@ -1,5 +1,6 @@
 """A tiny random model of any architecture in transformers, made by shrinking its default config."""
 
+import copy
 import itertools
 import re
 
@@ -99,10 +100,19 @@ _CHANGES = {
     "nemotron": {"num_key_value_heads": 2},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 250},
     "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 64}
-    | {"indexer_budget": 64, "indexer_compress_ratio": 4, "output_gate_type": "sigmoid"},
+    | {"indexer_budget": 64, "indexer_compress_ratio": 4, "output_gate_type": "sigmoid"}
+    | {"ple_layer_ids": [2], "split_ngram_parts": 2, "eos_token_id": _SPECIAL}
+    | {"number_of_conv_states": 3},
     "step3p5": {"sliding_window": 512},
     "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
     "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2, "hybrid_layer_ids": [1, 3]},
+}
+_DRAFT = {  # Gemma 4's, which have no valid default
+    "text_config": {"vocab_size": VOCABULARY, "hidden_size": HIDDEN, "intermediate_size": 192}
+    | {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    | {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64, "global_head_dim": 64}
+    | {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0},
+    "backbone_hidden_size": HIDDEN,
 }
 # A config works these out from its other settings.
 _DERIVED = "attention_hidden_size", "attention_head_dim", "mamba_headdim", "kv_channels"
@@ -134,7 +144,10 @@ def served_architectures():
 def write_tiny(folder, architecture):
     """In bfloat16, with a tokenizer. Every tensor has values that matter."""
     model_class = getattr(transformers, architecture)
-    settings = _shrunk(model_class.config_class().to_dict(), itertools.count(_SPECIAL))
+    if "Assistant" in architecture:
+        settings = copy.deepcopy(_DRAFT)
+    else:
+        settings = _shrunk(model_class.config_class().to_dict(), itertools.count(_SPECIAL))
     config = model_class.config_class.from_dict(settings)
     with torch.device("meta"):
         sizes = {n: x.numel() for n, x in model_class(config).named_parameters()}

@@ -185,7 +185,8 @@ def dequantized_model(quantized, changes=None):
     import transformers
 
     checkpoint = Checkpoint.open(Source.find(str(quantized)))
-    tensors = {name: checkpoint.reader.read(name).float() for name in checkpoint.index.plain}
+    tensors = {name: checkpoint.reader.read(name) for name in checkpoint.index.plain}
+    tensors |= {name: x.float() for name, x in tensors.items() if x.is_floating_point()}
     for layer in checkpoint.layers:
         weight = checkpoint.dequantize(layer)
         tensors[f"{layer}.weight"] = (

@@ -7,6 +7,7 @@ import shutil
 import transformers
 from transformers.models.auto.feature_extraction_auto import FEATURE_EXTRACTOR_MAPPING
 from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING
+from transformers.models.auto.video_processing_auto import VIDEO_PROCESSOR_MAPPING
 
 from tests.integration.architectures import HIDDEN, SIGMOID
 from tests.integration.checkpoints import edited
@@ -48,6 +49,26 @@ def _sparse_attention(config):
 _SETTINGS = {
     "ernie4_5_vl_moe": _ernie_vl,
     "mimo_v2_flash": _mimo,
+    "inkling_mm_model": {
+        "text_config": {"local_layer_ids": [0, 1, 2], "final_logit_softcapping": None}
+        | dict.fromkeys(("use_embed_norm", "use_gate_bias", "use_global_scale"), True)
+        | {"q_bias": False, "o_bias": False, "gate_activation": "sigmoid", "norm_after_topk": True},
+        "audio_config": {"decoder_dmodel": HIDDEN, "audio_mode": "dmel", "use_audio_norm": True},
+        "vision_config": {"decoder_dmodel": HIDDEN, "vision_encoder_type": "hmlp"}
+        | {"n_channels": 3, "use_vision_norm": True},
+    },
+    "minicpm5_moe": {"architectures": ["MiniCPM5MoEForCausalLM"]},
+    "nemotron_h_omni": {"force_image_size": 224, "patch_size": 16, "ps_version": "v2"}
+    | {"template": None, "image_tag_type": "internvl"}
+    | dict.fromkeys(("norm_mean", "norm_std"), (0.5,) * 3)
+    | {"vision_config": {"args": {"model": "vit_small_patch16_224"}}}
+    | {"text_config": {"architectures": ["NemotronHForCausalLM"], "dtype": "bfloat16"}},
+    "qianfan_ocr": {"force_image_size": 448, "ps_version": "v2", "select_layer": -1},
+    "qwen3_omni_moe_thinker": {
+        "vision_config": {"image_size": 768, "apply_vit_abs_pos_embed": True}
+    },
+    "qwen3_asr": {"audio_config": {"conv_chunksize": 500}},
+    "dots3_note_text": {"rope_parameters": {"rope_type": "default", "rope_theta": 8e7}} | SIGMOID,
     "phimoe": {"architectures": ["PhiMoEForCausalLM"]},
     **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), _sparse_attention),
     "deepseek_v4": {"topk_method": "noaux_tc"},
@@ -71,53 +92,115 @@ _SETTINGS = {
     "muse_spark": {"text_config": {"num_shared_experts": 0}},
     "moss_transcribe_diarize": {"audio_config": {"scale_embedding": False}},
 }
-# Settings that transformers drops as it reads them.
-OVERRIDES = {
+
+
+def _as_molmos_own(config):
+    """Its own code has older names for these settings."""
+    if hasattr(config, "vision_config"):  # vLLM first tries this on an empty config
+        config.vit_config = config.vision_config
+        config.vit_config.update({"image_default_input_size": (378, 378), "image_num_pos": 729})
+        config.vit_config.image_patch_size = config.vit_config.patch_size
+        config.adapter_config.update({"vit_layers": [3, 2], "pooling_attention_mask": True})
+        config.text_config.update({"qkv_bias": False, "use_qk_norm": True})
+        config.text_config.update({"layer_norm_eps": 1e-6, "rope_theta": 1e4})
+    return config
+
+
+def _with_tower(**limits):
+    """For a model that vLLM cannot build without one."""
+    options = {"language_model_only": False, "skip_mm_profiling": True}
+    return options | {"limit_mm_per_prompt": limits, "max_num_batched_tokens": 512}
+
+
+# LoRA keeps the float model from fusing its indexer with its QKV, which the NVFP4 one cannot.
+_QWEN4 = {"enable_lora": True, "engram_config": {"cpu_offload": False}}
+# By architecture or model type: the engine's options. Overrides are what transformers would drop.
+OPTIONS = {
+    "dots3_note_text": {
+        "hf_overrides": {"swa_kv_lora_rank": 512, "swa_qk_nope_head_dim": 128}
+        | {"swa_qk_rope_head_dim": 64, "first_k_dense_replace": 1}
+        | {"attention_gate_type": "headwise", "apply_mla_qkv_lora_rescale": True}
+    },
+    "Gemma2Model": {"runner": "pooling"},
+    "gemma3n": _with_tower(image=1, audio=0),
+    "inkling_mm_model": {"tokenizer_mode": "hf"},
+    "molmo2": {"hf_overrides": _as_molmos_own},
+    "qwen3_asr": _with_tower(audio=1),
+    "qwen3_omni_moe_thinker": _with_tower(image=0, video=0, audio=1),
+    **dict.fromkeys(("qwen4_exp", "qwen4_exp_text"), _QWEN4),
     "step3p7": {
-        "vision_config": {"output_dim": None, "width": HIDDEN, "heads": 2, "layers": 1}
-        | {"use_abs_posemb": True, "use_cls_token": False, "use_rope2d": True}
-        | {"use_ln_pre": True, "use_ln_post": False, "ls_init_value": 0.1}
-    }
+        "hf_overrides": {
+            "vision_config": {"output_dim": None, "width": HIDDEN, "heads": 2, "layers": 1}
+            | {"use_abs_posemb": True, "use_cls_token": False, "use_rope2d": True}
+            | {"use_ln_pre": True, "use_ln_post": False, "ls_init_value": 0.1}
+        }
+    },
+    "voxtral": {"model_impl": "transformers"},  # vLLM's own model takes only Mistral's layout
 }
+_HY_NAMES = {r"hc_pre\.(hc_\w+_layer)": r"\1.hc_pre", r"hc_pre\.hc_head": "hc_head"}
+_HY_NAMES |= {r"(mlp|experts)\.linear_gate": r"\1.gate_proj"}
 # By model type: the release's names for tensors, where transformers saves them under others.
 _NAMES = {
     "deepseek_v4": {r"^model\.embed_tokens": "embed", r"^model\.hc_head\.hc_": "hc_head_"}
     | {r"^model\.": "", r"attn\.norm": "attn.kv_norm"},
     "olmo_hybrid": {"attention_layer_norm": "input_layernorm"}
     | {"feedforward_layer_norm": "post_attention_layernorm"},
+    "dory": {
+        r"(\d+)\.self_attn": lambda match: f"{2 * int(match[1])}.mixer",
+        r"(\d+)\.lambda_1": lambda match: f"{2 * int(match[1])}.attn_alpha",
+        r"(\d+)\.mlp\.": lambda match: f"{2 * int(match[1]) + 1}.mixer.",
+        r"(\d+)\.lambda_2": lambda match: f"{2 * int(match[1]) + 1}.mlp_alpha",
+    },
+    **dict.fromkeys(("hy_v4", "hy_v4_vl"), _HY_NAMES),
+    "qianfan_ocr": {r"(?<=language_model\.model\.)encoder\.": ""},
+    "qwen2_5_omni_thinker": {r"^(?!thinker)": "thinker."},
+    "qwen3_omni_moe_thinker": {r"^(?!thinker)": "thinker."},
     "kimi_linear": {r"block_sparse_moe(?=\.\w+_proj)": "mlp"},
 }
+_PROCESSORS = {
+    "feature_extractor": FEATURE_EXTRACTOR_MAPPING,
+    "image_processor": IMAGE_PROCESSOR_MAPPING,
+    "video_processor": VIDEO_PROCESSOR_MAPPING,
+}
 _MARKED = "image image_start image_end image_wrapper boi eoi eof audio boa eoa pad"
+_MARKED += " video audio_bos audio_eos vision_bos vision_eos"
 _MARKERS = {f"{name}_token": f"<{name}>" for name in _MARKED.split()}
 
 
 def as_released(source, folder):
     """A copy of a tiny model, with those settings, and a default processor for its towers."""
     shutil.copytree(source, folder, dirs_exist_ok=True)
-    kind = type(transformers.AutoConfig.from_pretrained(source))
-    parts = {}
-    if kind in IMAGE_PROCESSOR_MAPPING:
-        parts["image_processor"] = next(filter(None, IMAGE_PROCESSOR_MAPPING[kind].values()))
-    if kind in FEATURE_EXTRACTOR_MAPPING:
-        parts["feature_extractor"] = FEATURE_EXTRACTOR_MAPPING[kind]
+    config = json.loads((path := folder / "config.json").read_text())
+    kind = transformers.CONFIG_MAPPING[config["model_type"].removesuffix("_thinker")]
+    parts = {name: known[kind] for name, known in _PROCESSORS.items() if kind in known}
     if parts:
-        defaults = {name: json.loads(part().to_json_string()) for name, part in parts.items()}
+        defaults = {name: _default(part) for name, part in parts.items()}
         (folder / "processor_config.json").write_text(json.dumps(defaults))
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=_MARKERS)
     tokenizer.add_tokens(["\n" * count for count in (2, 3, 4)])  # Gemma 3n looks these up
     tokenizer.save_pretrained(folder)
-    config = json.loads((path := folder / "config.json").read_text())
     settings = _SETTINGS.get(config["model_type"], {})
     for key, value in (settings(config) if callable(settings) else settings).items():
         config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
     path.write_text(json.dumps(config))
-    with edited(folder, folder) as (tensors, _):
-        for name in list(tensors):
-            tensors[released(config["model_type"], name)] = tensors.pop(name)
+    if config["model_type"] == "dots3_note_text":
+        (folder / "added_tokens.json").write_text(json.dumps({"<|imgpad|>": 250}))
+    if config["model_type"] == "cosmos3_edge":  # a part of a Diffusers pipeline
+        (folder / "transformer").mkdir()
+        (folder / "transformer" / "model.safetensors").symlink_to("../model.safetensors")
+    return with_released_names(folder)
+
+
+def _default(processor):
+    if isinstance(processor, dict):  # one for each backend
+        processor = next(filter(None, processor.values()))
+    no_font = {"draw_on_frames": False} if hasattr(processor, "draw_on_frames") else {}
+    return json.loads(processor(**no_font).to_json_string())
+
+
+def with_released_names(folder):
+    with edited(folder, folder) as (tensors, config):
+        for saved, its_own in _NAMES.get(config["model_type"], {}).items():
+            for name in list(tensors):
+                tensors[re.sub(saved, its_own, name)] = tensors.pop(name)
     return folder
-
-
-def released(model_type, name):
-    for saved, its_own in _NAMES.get(model_type, {}).items():
-        name = re.sub(saved, its_own, name)
-    return name

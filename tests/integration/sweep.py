@@ -21,10 +21,10 @@ from torch.nn.functional import normalize
 import nvfp4_tl.transformers  # noqa: F401
 from nvfp4_linear import NVFP4Error
 from tests.integration import engine
-from tests.integration.architectures import served_architectures, write_tiny
+from tests.integration.architectures import HIDDEN, served_architectures, write_tiny
 from tests.integration.checkpoints import PROMPT, TOLERANCE, dequantized_model
 from tests.integration.processes import Runner, shim_environment
-from tests.integration.release_files import OVERRIDES, as_released
+from tests.integration.release_files import OPTIONS, as_released, with_released_names
 from tests.weight_tools.tiny import open_model, write_prose, write_tokenizer
 from weight_tools.calibration.kl import TEXT_SEED, evaluate_checkpoint
 from weight_tools.calibration.text import text_windows
@@ -70,13 +70,13 @@ class Trial:
     @functools.cached_property
     def original(self):
         try:
-            return write_tiny(self.folder / "original", self.architecture)
+            return with_released_names(write_tiny(self.folder / "original", self.architecture))
         except Exception as error:
             raise NotRun(f"No tiny model can be made: {error}") from error
 
     @functools.cached_property
     def quantized(self):
-        quantize_checkpoint(str(self.original), self.folder / "search")
+        self.warnings = quantize_checkpoint(str(self.original), self.folder / "search").warnings
         return self.folder / "search"
 
     @functools.cached_property
@@ -133,10 +133,9 @@ class Trial:
             raise NotRun(f"{reason}\n{control.log}")
         served = self.run(_load, self.folder / "served")
         if "only supports NVFP4 (modelopt_fp4)" in (served.raised or ""):
+            assert "vLLM will refuse" in str(self.warnings), "quantize gave no warning"
             return REFUSED, served.raised
         found, expected = ({n: x.bfloat16() for n, x in o.value.items()} for o in (served, control))
-        if found.keys() != expected.keys():
-            raise NotRun(f"{reason}\nIn floats, it fuses {found.keys() ^ expected.keys()}")
         torch.testing.assert_close(found, expected, atol=0, rtol=0, equal_nan=True)
         if unset := [name for name, values in expected.items() if values.isnan().any()]:
             raise NotRun(f"{reason}\nIn floats, nothing is loaded into {unset}")
@@ -162,9 +161,17 @@ def _logprobs(model, tokens):
     if model.config.model_type == "blip-2":  # which insists on an image
         model = model.language_model
     torch.manual_seed(0)  # a diffusion model starts from a random canvas
-    output = model(input_ids=torch.as_tensor(tokens), use_cache=False)
+    inputs = {"input_ids": torch.as_tensor(tokens)}
+    if _is_draft(model.config):  # which reads its target's states and cache, and no tokens
+        cache = {kind: torch.randn(2, 1, 2, 8, 64) for kind in model.model.config.layer_types}
+        inputs = {"inputs_embeds": torch.randn(1, 8, 2 * HIDDEN), "shared_kv_states": cache}
+    output = model(**inputs, use_cache=False)
     logits = output.logits if "logits" in output else output[0] @ model.embed_tokens.weight.T
     return logits.log_softmax(dim=-1)
+
+
+def _is_draft(config):
+    return config.model_type.endswith("_assistant")
 
 
 def _assert_close(found, expected):
@@ -172,15 +179,9 @@ def _assert_close(found, expected):
 
 
 def _options(folder):
-    kind = transformers.AutoConfig.from_pretrained(folder).model_type
-    options = {"language_model_only": True}
-    if kind == "gemma3n":  # it needs a tower
-        options = {
-            "skip_mm_profiling": True,
-            "limit_mm_per_prompt": {"image": 1, "audio": 0},
-            "max_num_batched_tokens": 512,
-        }
-    return options | {"skip_tokenizer_init": False, "hf_overrides": OVERRIDES.get(kind, {})}
+    config = transformers.AutoConfig.from_pretrained(folder)
+    options = OPTIONS.get(config.architectures[0]) or OPTIONS.get(config.model_type, {})
+    return {"language_model_only": True, "skip_tokenizer_init": False} | options
 
 
 def _ask(folder):
@@ -192,6 +193,9 @@ def _ask(folder):
 
 
 def _load(folder):
+    if _is_draft(transformers.AutoConfig.from_pretrained(folder)):
+        target = write_tiny(folder.with_name("target"), "Gemma4ForCausalLM")
+        return engine.loaded_floats(folder, draft_of=target)
     return engine.loaded_floats(folder, **_options(folder))
 
 

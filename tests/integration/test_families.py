@@ -13,6 +13,8 @@ from tests.integration.checkpoints import (
     write_with_tower,
 )
 from tests.integration.engine import FLAG
+from tests.integration.release_files import OPTIONS, as_released
+from weight_tools.rewrite.from_floats import quantize_checkpoint
 from weight_tools.rewrite.from_nvfp4 import convert_checkpoint
 
 
@@ -25,6 +27,18 @@ def test_conv1d_layers_and_included_embeddings_that_are_also_the_head(run, origi
 def test_bloom_which_reorders_every_tensor_of_its_qkv(run, tmp_path):
     folder = write_quantized(write_tiny(tmp_path / "bloom", "BloomForCausalLM"), tmp_path / "out")
     assert_matches_model(run(engine.ask, folder).value, dequantized_model(folder))
+
+
+def test_molmo_whose_layers_and_head_vllm_does_not_name(run, tmp_path):
+    original = as_released(
+        write_tiny(tmp_path / "tiny", "Molmo2ForConditionalGeneration"), tmp_path / "original"
+    )
+    options = OPTIONS["molmo2"] | {"language_model_only": True, "skip_tokenizer_init": False}
+    folder = write_quantized(original, tmp_path / "head", include=["lm_head"])
+    assert_matches_model(run(engine.ask, folder, **options).value, dequantized_model(folder))
+    report = quantize_checkpoint(str(original), tmp_path / "spared", ignore=["blocks.1.mlp"])
+    assert "cannot leave model.transformer.blocks.1.mlp.ff_out in floats" in report.warnings[0]
+    assert "does not tell its name" in run(engine.load, tmp_path / "spared", **options).refusal
 
 
 @pytest.mark.parametrize("target", ["nvfp4_tl", "compressed-tensors"])

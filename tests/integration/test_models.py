@@ -8,6 +8,7 @@ from tests.integration.sweep import FAILS, STAGES, Trial, published
 
 SAMPLE = {
     "Blip2ForConditionalGeneration": ["eval"],  # insists on an image
+    "Cosmos3EdgeForConditionalGeneration": ["vllm"],  # only its text model's names lack `model.`
     "Gemma3nForCausalLM": ["vllm"],  # side streams that are spared
     "GraniteMoeHybridForCausalLM": STAGES,  # Mamba-2 with experts
     "HrmTextForCausalLM": ["gptq"],  # runs as one block

@@ -153,6 +153,7 @@ class NVFP4Config(QuantizationConfig):
         # What looks missing may be there, under a name that only vLLM knows.
         self.account = None if account and account.missing and account.spare else account
         is_bare = "embed_tokens.weight" in stored and hasattr(empty, "lm_head")
+        is_bare = is_bare and not any(name.startswith("model.") for name in stored)
         self.prefix = "model." if is_bare and hasattr(empty, "model") else ""
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: WeightsMapper) -> None:
@@ -203,7 +204,7 @@ class NVFP4Config(QuantizationConfig):
         if isinstance(layer, RoutedExperts):
             return self._experts_method(layer, prefix)
         if isinstance(layer, ParallelLMHead):
-            return self._head_method(layer, prefix)
+            return self._head_method(layer, prefix or "lm_head")  # some models give no name
         if isinstance(layer, VocabParallelEmbedding):
             return self._embedding_method(prefix)
         return NVFP4KVCacheMethod(self) if uses_kv_scales(layer) else None

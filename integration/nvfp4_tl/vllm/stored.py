@@ -5,9 +5,11 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from nvfp4_linear.checkpoint.policy import CONV1D_NAMES
+from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.format import BLOCK
 from nvfp4_linear.weight import STORED_NAMES, NVFP4Weight
 from nvfp4_tl.vllm.checks import (
+    FLOATS,
     blocks_in,
     checked_block_scales,
     checked_codes,
@@ -41,6 +43,11 @@ class StoredLoader(Loader):
     def load(self, param: Parameter, kind: str, tensor: Tensor, part_id: PartId) -> None:
         shape = self.shard.stored_rows(part_id), self.shard.stored_columns
         name = self.tensor_name(part_id, kind)
+        if not self.shard.name and tensor.dtype in FLOATS and kind == "weight":
+            raise NVFP4Error(
+                f"A layer of {list(shape)} is stored in floats, but vLLM's model does not tell its "
+                "name, so it must be NVFP4. Quantize again without --ignore or --keep-sensitive."
+            )
         if kind == "weight":
             self.load_share(param, checked_codes(self._as_stored(tensor), name, *shape), part_id)
         elif kind == "weight_scale":
