@@ -53,6 +53,12 @@ def test_the_expected_weights_are_the_tools_own(sample):
         torch.testing.assert_close(ours.to(rows.dtype), rows)
 
 
+def test_global_scales_in_16_bits(run, tmp_path):
+    with edited(OTHER_TOOLS / "modelopt_w4a16", tmp_path) as (tensors, _):
+        tensors |= {name: x.bfloat16() for name, x in tensors.items() if name.endswith("_scale_2")}
+    assert_matches_its_tool(run(serve, tmp_path).value[0], tmp_path, False)
+
+
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_a_sample(run, sample):
     folder, fp8_cache = OTHER_TOOLS / sample, sample.endswith("_kv")

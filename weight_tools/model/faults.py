@@ -123,7 +123,8 @@ def _warnings(checkpoint: Checkpoint) -> Iterator[str]:
         keys = (
             n for n, role in index.roles.items() if n.endswith(".k_proj") and role == Role.LINEAR
         )
-        if bare := [name for name in keys if f"{name}.k_scale" not in index.attention_scales]:
+        cached = (name for name in keys if ".linear_attn." not in name)
+        if bare := [name for name in cached if f"{name}.k_scale" not in index.attention_scales]:
             yield f"{first_few(bare)} have no KV-cache scales, so an FP8 cache will use 1."
 
 

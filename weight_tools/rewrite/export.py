@@ -7,8 +7,6 @@ from typing import Any
 import torch
 
 from nvfp4_linear.checkpoint.base import Contents, Format
-from nvfp4_linear.checkpoint.compressed_tensors import CompressedTensors
-from nvfp4_linear.checkpoint.experts import expert_of
 from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.checkpoint.layer import checked_scales
 from nvfp4_linear.checkpoint.modelopt import ModelOpt
@@ -22,10 +20,6 @@ from weight_tools.storage.job import Step, Write
 from weight_tools.storage.reader import Listing, Reader, checked_pieces
 
 ROTARY_ORDER = "in Mistral's layout, engines take its rows in another order in compressed-tensors"
-# The starts of the model types that vLLM quantizes only by its own methods.
-_CLOSED_TO_PLUGINS = "inkling2", "muse_spark", "nemotron4"
-# By model type: the layers whose names vLLM keeps from its methods, so that none can be spared.
-_NAMELESS = {"minicpm3": ".q_a_proj", "molmo2": ".transformer.blocks."}
 
 
 def obstacle(target: type[Format], scheme: Scheme, columns: int, role: Role | None) -> str | None:
@@ -42,28 +36,6 @@ def obstacle(target: type[Format], scheme: Scheme, columns: int, role: Role | No
     if scheme.storage == Storage.NVFP4 and columns % BLOCK:
         return f"its {columns} columns are not a multiple of {BLOCK}"
     return None
-
-
-def known_faults(target: type[Format], config: Mapping[str, Any], contents: Contents) -> list[str]:
-    """Warnings of what an engine that reads this format is known to get wrong or refuse."""
-    kind, faults = str(config.get("model_type")), []
-    experts = (scheme for layer, scheme in contents.schemes.items() if expert_of(layer))
-    if target is CompressedTensors and any(scheme.storage == Storage.NVFP4 for scheme in experts):
-        faults.append(
-            "transformers gives wrong output for NVFP4 experts in compressed-tensors; vLLM does "
-            "not. For transformers, use the nvfp4_tl format."
-        )
-    is_unlimited_ocr_2 = kind.startswith("unlimited") and config.get("sparse_attention_config")
-    if kind.startswith(_CLOSED_TO_PLUGINS) or is_unlimited_ocr_2:
-        faults.append(f"vLLM will refuse the result: its {kind} model does not accept nvfp4_tl.")
-    if kind in _NAMELESS and (spared := [n for n in contents.ignore if _NAMELESS[kind] in n]):
-        faults.append(f"vLLM will refuse the result: it cannot leave {spared[0]} in floats.")
-    if kind.startswith("cosmos3"):
-        faults.append(
-            f"vLLM looks for a {kind} model's weights only in a subfolder named transformer. Link "
-            "the result's safetensors files there."
-        )
-    return faults
 
 
 def has_rotary_pairs(source: Listing, layer: str) -> bool:

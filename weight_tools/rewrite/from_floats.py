@@ -26,6 +26,7 @@ from nvfp4_linear.weight import NVFP4Weight
 from weight_tools.gpu.device import best_device, explaining_gpu_failures
 from weight_tools.model.architecture import compare
 from weight_tools.model.original import Original, OriginalConfig
+from weight_tools.rewrite.engines import known_faults
 from weight_tools.rewrite.export import (
     ROTARY_ORDER,
     AttentionScales,
@@ -33,7 +34,6 @@ from weight_tools.rewrite.export import (
     constant_step,
     copy_step,
     has_rotary_pairs,
-    known_faults,
     new_config,
     obstacle,
 )

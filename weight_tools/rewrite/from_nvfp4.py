@@ -29,13 +29,13 @@ from nvfp4_linear.precision import precision_of
 from weight_tools.model.checkpoint import Checkpoint
 from weight_tools.model.faults import check_headers, stray_tensors
 from weight_tools.model.settings import in_bfloat16, model_dtype, unquantized
+from weight_tools.rewrite.engines import known_faults
 from weight_tools.rewrite.export import (
     ROTARY_ORDER,
     AttentionScales,
     cannot_hold,
     copy_step,
     has_rotary_pairs,
-    known_faults,
     new_config,
     obstacle,
 )

@@ -43,8 +43,8 @@ def checked_block_scales(scales: Tensor, name: str, rows: int, columns: int) -> 
 
 
 def checked_global_scale(stored: Tensor, name: str) -> Tensor:
-    expect(stored.squeeze(), name, [torch.float32], [])
-    return stored.squeeze()
+    expect(stored.squeeze(), name, FLOATS, [])
+    return stored.squeeze().float()
 
 
 def blocks_in(columns: int) -> int:

@@ -84,6 +84,14 @@ def test_it_first_warns_of_what_vllm_will_refuse(run, work, config, warning):
     assert result.status == 0 and (warning in first_line if warning else "vLLM" not in first_line)
 
 
+@pytest.mark.parametrize("kind", ["falcon", "llama"])
+@pytest.mark.parametrize("form", ["compressed-tensors", "modelopt"])
+def test_it_warns_of_a_family_that_transformers_misreads(run, work, kind, form):
+    folder = write_model(work / "tiny", llama_tensors(), {"model_type": kind})
+    printed = run("quantize", folder, "--format", form, "--dry-run").stdout
+    assert ("misreads" in printed) == (kind == "falcon" and form == "compressed-tensors")
+
+
 def test_fused_layers_share_the_global_scale_of_their_largest_weight(quantize, work):
     tensors = llama_tensors(torch.float32)
     for name, scale in (("self_attn.k", 2), ("self_attn.o", 4), ("mlp.up", 8), ("mlp.down", 1)):

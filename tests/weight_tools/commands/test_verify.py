@@ -157,6 +157,13 @@ def test_quantize_first_warns_of_a_result_that_will_not_load(run, convert, sampl
     assert "will not load" in first_line and cause in first_line
 
 
+@pytest.mark.parametrize("attention", ["self_attn", "linear_attn"])
+def test_only_an_attention_with_a_cache_needs_its_scales(run, sample, attention):
+    keys = {f"model.layers.2.{attention}.k_proj.weight": torch.ones(32, 64)}
+    printed = run("verify", edit(sample("ct_w4a4_kv"), keys)).stdout
+    assert ("no KV-cache scales" in " ".join(printed.split())) == (attention == "self_attn")
+
+
 def test_names_print_as_plain_text(run, sample):
     folder = edit(sample("ours"), {"[/red]\x1b[2J.weight": torch.full([2], torch.nan)})
     assert r"[/red]\x1b[2J.weight holds nan" in run("verify", folder).stdout
