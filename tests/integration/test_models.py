@@ -16,6 +16,7 @@ SAMPLE = {
     "LagunaForCausalLM": ["vllm"],  # a router's bias that is stored among the experts
     "Llama4ForCausalLM": ["eval", "gptq"],
     "MllamaForCausalLM": ["gptq"],  # blocks that a text skips
+    "Molmo2ForConditionalGeneration": ["gptq"],  # a QKV that transformers splits unequally
     "Qwen3OmniMoeThinkerForConditionalGeneration": ["transformers"],  # initialises its experts
     "Zamba2ForCausalLM": ["vllm"],  # blocks that vLLM misnumbers
     "ZayaForCausalLM": ["vllm"],  # a loader that takes only stacks of experts

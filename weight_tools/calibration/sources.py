@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import Chunk, Concatenate
+from transformers.core_model_loading import Chunk, Concatenate, Split
 
 from nvfp4_linear.checkpoint.experts import expert_of
 from nvfp4_linear.checkpoint.names import layer_name
@@ -31,9 +31,10 @@ def find_sources(model: Any, weights: Weights) -> tuple[dict[str, str], Weights]
             parts = enumerate(conversion.in_order())
             sources |= {f"{layer_name(target)}.{at}.weight": stored for at, stored in parts}
             continue
+        is_split = are_linears and _only(conversion, Chunk, Split)
         for own, blank in conversion.run(lambda n: torch.empty(shapes[n], device="meta")).items():
             name = _CONVERTED + own
-            if are_linears and _only(conversion, Chunk) and f"{layers[0]}.bias" not in shapes:
+            if is_split and f"{layers[0]}.bias" not in shapes:
                 sources[f"{layer_name(own)}.0.weight"] = f"{layers[0]}.weight"
             else:
                 sources[own], shapes[name], makers[name] = name, tuple(blank.shape), conversion
@@ -46,10 +47,10 @@ def find_sources(model: Any, weights: Weights) -> tuple[dict[str, str], Weights]
     return sources, replace(weights, shapes=shapes, read=read)
 
 
-def _only(conversion: Conversion, kind: type[Chunk | Concatenate]) -> bool:
+def _only(conversion: Conversion, *kinds: type) -> bool:
     """Whether all that it does is to split, or to join, rows."""
     first, *rest = conversion.converter.operations
-    return type(first) is kind and vars(first)["dim"] == 0 and not rest
+    return type(first) in kinds and vars(first)["dim"] == 0 and not rest
 
 
 def _route(model: Any, weights: Weights) -> tuple[dict[str, str], dict[str, Conversion]]:
