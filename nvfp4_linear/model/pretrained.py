@@ -155,7 +155,7 @@ def swapping(model: nn.Module) -> Iterator[None]:
 def keep_expert_names(model: Any, mixtures: Mapping[str, str]) -> None:
     """Have `save_pretrained` call quantized experts as `mixtures` does.
 
-    Its rules are for stacks. They miss Step's single experts, and take HY-V4's for other layers.
+    Its rules are for stacks. They miss Step's single experts, and mistake HY-V4's and Inkling's.
     """
     wanted = {
         f"{own}.{layer}.weight": f"{mixtures[own]}.{layer}.weight"
@@ -164,16 +164,28 @@ def keep_expert_names(model: Any, mixtures: Mapping[str, str]) -> None:
         for layer in module.widths()
         if layer.startswith("0.")
     }
-    saved = stored_names(model, wanted) if wanted else {}
-    ends = {(_ending(name), _ending(saved.get(key, name))) for key, name in wanted.items()}
-    for right, wrong in sorted(pair for pair in ends if pair[0] != pair[1]):
-        loading = sys.modules["transformers.core_model_loading"]
-        if (rules := getattr(model, "_weight_conversions", None)) is None:  # as it would choose
-            mapping = sys.modules["transformers.conversion_mapping"]
-            rules = mapping.get_model_conversion_mapping(model, add_legacy=False)
-            rules = [rule for rule in rules if not isinstance(rule, loading.PrefixChange)]
-        patterns = re.escape(right).replace(r"\.0", r"\.(\d+)"), wrong.replace(".0", r".\1")
-        model._weight_conversions = [loading.WeightRenaming(*patterns), *rules]  # undone last
+    if not wanted:
+        return
+    loading = sys.modules["transformers.core_model_loading"]
+    rules = model._weight_conversions = _saving_rules(model)
+    for converter in [rule for rule in rules if isinstance(rule, loading.WeightConverter)]:
+        undo = converter.reverse_transform()
+        if any(undo.rename_source_key(key)[1] for key in wanted):
+            rules.remove(converter)  # so its own tensors are saved as the model holds them
+    saved = stored_names(model, wanted)
+    for right, wrong in {(_ending(name), _ending(saved[key])) for key, name in wanted.items()}:
+        if right != wrong:
+            patterns = re.escape(right).replace(r"\.0", r"\.(\d+)"), wrong.replace(".0", r".\1")
+            rules.insert(0, loading.WeightRenaming(*patterns))  # the first is undone last
+
+
+def _saving_rules(model: Any) -> list[Any]:
+    """The conversions that `save_pretrained` would undo."""
+    if (used := getattr(model, "_weight_conversions", None)) is not None:
+        return list(used)
+    mapping = sys.modules["transformers.conversion_mapping"]
+    rules = mapping.get_model_conversion_mapping(model, add_legacy=False)
+    return [rule for rule in rules if not isinstance(rule, mapping.PrefixChange)]
 
 
 def _ending(weight: str) -> str:

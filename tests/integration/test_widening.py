@@ -120,6 +120,15 @@ def test_experts_are_saved_under_the_names_that_they_came_with(tmp_path, archite
     assert stored == {name for name in before if ".experts." in name}
 
 
+def test_experts_that_a_rule_for_other_layers_would_reshape_are_saved(tmp_path):
+    original = write_tiny(tmp_path / "original", "InklingForConditionalGeneration")
+    kind = transformers.InklingForConditionalGeneration
+    model = kind.from_pretrained(write_quantized(original, tmp_path / "nvfp4"))
+    model.save_pretrained(tmp_path / "saved")
+    again = kind.from_pretrained(tmp_path / "saved")
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), atol=0, rtol=0)
+
+
 def test_experts_that_are_saved_with_anothers_stay_in_floats(tmp_path):
     original = write_tiny(tmp_path / "original", "Ernie4_5_VLMoeForConditionalGeneration")
     model = quantize_model(transformers.AutoModelForImageTextToText.from_pretrained(original))
