@@ -6,17 +6,14 @@ transformers only warns of either.
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from nvfp4_linear.checkpoint.experts import expert_of
 from nvfp4_linear.checkpoint.index import Index
 from nvfp4_linear.checkpoint.layer import REMEDY
-from nvfp4_linear.checkpoint.strays import DROP_IT, OLD_BUFFERS, STRAY, find_strays
+from nvfp4_linear.checkpoint.strays import DROP_IT, STRAY, find_strays, passed_over
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.model.key_mapping import KeyMapping
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
 
 _LISTED = 8  # missing tensors, in a refusal
 _DRAFT_HEAD = r"(^|\.)mtp[._]"
@@ -34,10 +31,9 @@ class Account(NamedTuple):
             raise NVFP4Error(f"{self.strays[0]} {STRAY}. {DROP_IT}")
 
 
-def account_for(index: Index, model: "PreTrainedModel") -> Account:
+def account_for(index: Index, mapping: KeyMapping) -> Account:
     """Single experts count as their mixture, since they are checked as they load."""
-    mapping = KeyMapping(model)
-    known, renamed = mapping.state, mapping.renamed
+    model, known, renamed = mapping.model, mapping.state, mapping.renamed
 
     def given_by(name: str) -> list[str]:
         layer, _, kind = name.rpartition(".")
@@ -60,7 +56,7 @@ def account_for(index: Index, model: "PreTrainedModel") -> Account:
     stored |= {*tied, *(first for second, first in tied.items() if second in stored)}
     optional = model._keys_to_ignore_on_load_missing or ()
     missing = [n for n, _ in model.named_parameters() if n not in stored and not _has(optional, n)]
-    unwanted = OLD_BUFFERS, _DRAFT_HEAD, *(model._keys_to_ignore_on_load_unexpected or ())
+    unwanted = _DRAFT_HEAD, *passed_over(model)
     spare = {renamed(name): name for name, owns in given.items() if not owns}
     spare = {own: n for own, n in spare.items() if not (_has(unwanted, own) or _has(unwanted, n))}
     return Account(missing, [*spare.values()], [spare[own] for own in find_strays(spare, known)])

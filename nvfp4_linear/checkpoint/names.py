@@ -71,6 +71,11 @@ def in_block_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(9), name), name))
 
 
+def has_kv_cache(attention: str) -> bool:
+    """Linear attention has a Q, a K and a V too, but keeps a state instead."""
+    return not attention.endswith(".linear_attn")
+
+
 def attention_scale_names(tensor: str) -> list[str]:
     """Our names for a scale of an attention's Q, K, V or probabilities. K and V may share one."""
     match = _ATTENTION_SCALE.fullmatch(tensor) if tensor.endswith(("_scale", "_act")) else None

@@ -6,14 +6,20 @@ outside them may be a draft head's or another task's, and is left to whoever wan
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from nvfp4_linear.checkpoint.policy import is_tower
 
 STRAY = "has no place in the model that config.json describes"
 DROP_IT = "Correct config.json, or leave such tensors out: `weight_tools convert --drop-strays`."
 # Older files hold these, which a model now computes for itself.
-OLD_BUFFERS = r"\.(inv_freq|(cos|sin)_cached|position_ids|masked_bias|\w*mask|att\w*n\.bias)$"
+_OLD_BUFFERS = r"\.(inv_freq|(cos|sin)_cached|position_ids|masked_bias|\w*mask|att\w*n\.bias)$"
 _BLOCK = re.compile(r"(?:model\.)?(.*?\.\d+\.)")
+
+
+def passed_over(model: Any) -> list[str]:
+    """Patterns of the stored tensors that a transformers model knowingly leaves unread."""
+    return [_OLD_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())]
 
 
 def find_strays(spare: Iterable[str], wanted: Iterable[str]) -> list[str]:

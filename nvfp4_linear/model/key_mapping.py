@@ -43,7 +43,7 @@ class KeyMapping:
         rules = sys.modules["transformers.conversion_mapping"].get_model_conversion_mapping(model)
         renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-        self._model, self.state = model, model.state_dict()
+        self.model, self.state = model, model.state_dict()
         self.converters = {p: rule for rule in self._converters for p in rule.source_patterns}
         self._rename = functools.partial(
             loading.rename_source_key,
@@ -51,18 +51,12 @@ class KeyMapping:
             base_model_prefix=model.base_model_prefix,
             meta_state_dict=self.state,
         )
+        self.target = functools.cache(self._find_target)
         self.holders = functools.cache(self._find_holders)
 
     def renamed(self, stored: str) -> str:
         """The model's name for a tensor or a module, before any converter."""
         return self._rename(stored, weight_converters=[])[0]
-
-    def target(self, stored: str) -> tuple[str | None, str | None]:
-        """The model's tensor that this one goes to, if any, and its converter's pattern."""
-        name, pattern = self._rename(stored, weight_converters=self._converters)
-        if name in self.state:
-            return name, pattern
-        return stored if stored in self.state else None, None
 
     def conversions(self, stored: Iterable[str]) -> dict[str, Conversion]:
         """By target, for those of these tensors that are converted."""
@@ -70,9 +64,16 @@ class KeyMapping:
         for name in in_block_order(stored):
             target, pattern = self.target(name)
             if target and pattern:
-                conversion = Conversion(self._model, self.converters[pattern], target)
+                conversion = Conversion(self.model, self.converters[pattern], target)
                 found.setdefault(target, conversion).parts[name] = pattern
         return found
+
+    def _find_target(self, stored: str) -> tuple[str | None, str | None]:
+        """The model's tensor that this one goes to, if any, and its converter's pattern."""
+        name, pattern = self._rename(stored, weight_converters=self._converters)
+        if name in self.state:
+            return name, pattern
+        return stored if stored in self.state else None, None
 
     def _find_holders(self, mixture: str) -> dict[str, range]:
         """The modules that stack a mixture's experts, and the numbers that each holds."""

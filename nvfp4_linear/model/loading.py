@@ -100,9 +100,9 @@ class _Loader:
         self._model, self._device, self._holders = model, device, holders
         self._expected = model.state_dict(keep_vars=True)
         self._uses = Counter(map(id, self._expected.values()))
-        self.saved = Saved(folder, model, self._expected)
-        self._activations = self.saved.note(ACTIVATIONS)
         self.assigns = any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
+        self.saved = Saved(folder, model, self._expected, self.assigns)
+        self._activations = self.saved.note(ACTIVATIONS)
         is_pretrained = pretrained.is_pretrained(model)
         self._remedy = f"{SAME_MODEL} Or use from_pretrained." if is_pretrained else SAME_MODEL
 

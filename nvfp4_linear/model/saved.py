@@ -14,7 +14,7 @@ from torch import Tensor
 from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.checkpoint.layer import REMEDY
 from nvfp4_linear.checkpoint.names import attention_scale_names
-from nvfp4_linear.checkpoint.strays import OLD_BUFFERS
+from nvfp4_linear.checkpoint.strays import passed_over
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.model import pretrained
 from nvfp4_linear.model.folder import read_folder
@@ -29,8 +29,9 @@ _SCALE = re.compile(r"\.(weight|input)_scale(_2)?$")
 class Saved:
     """A key is a name in the model's state dict. The folder may have another for it."""
 
-    def __init__(self, folder: Path, model: Any, keys: Collection[str]) -> None:
-        self.folder, self._model = folder, model
+    def __init__(self, folder: Path, model: Any, keys: Collection[str], assigns: bool) -> None:
+        """With `assigns`, the model takes the stored tensors themselves, and so their types."""
+        self.folder, self._model, self._assigns = folder, model, assigns
         self.config, self._tensors, self.unlisted = read_folder(folder)
         self.specs = self._tensors.specs  # with those of the tensors that were made from them
         self.widened: list[str] = []  # the weights that were dequantized
@@ -107,7 +108,7 @@ class Saved:
         """Less those that only an engine uses, or that transformers passes over."""
         patterns = [r"\.input_scale$"]
         if pretrained.is_pretrained(self._model):
-            patterns += OLD_BUFFERS, *(self._model._keys_to_ignore_on_load_unexpected or ())
+            patterns += passed_over(self._model)
         optional = re.compile("|".join(patterns))
         return {n for n in self._unread if not (optional.search(n) or attention_scale_names(n))}
 
@@ -132,5 +133,5 @@ class Saved:
     def _usual_type(self) -> torch.dtype:
         """That of most of the floats that the model will have."""
         own = [*self._model.parameters(), *self._model.buffers()]
-        specs = self.specs.values() if any(x.is_meta for x in own) else map(Spec.of, own)
+        specs = self.specs.values() if self._assigns else map(Spec.of, own)
         return mode([x.dtype for x in specs if x.is_wide_float and x.numel > 1] or [torch.float32])

@@ -21,7 +21,7 @@ from nvfp4_linear.checkpoint.layer import REMEDY
 from nvfp4_linear.checkpoint.names import layer_name
 from nvfp4_linear.checkpoint.policy import is_tower
 from nvfp4_linear.checkpoint.settings import setting
-from nvfp4_linear.checkpoint.strays import DROP_IT, OLD_BUFFERS, STRAY, find_strays
+from nvfp4_linear.checkpoint.strays import DROP_IT, STRAY, find_strays, passed_over
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.messages import first_few
 from nvfp4_linear.model.key_mapping import KeyMapping
@@ -133,7 +133,7 @@ def compare(config: Mapping[str, Any], stored: Stored) -> Comparison:
     optional += model._keys_to_ignore_on_load_missing or ()
     faults = _misfits(expected, stored, optional)
     known = {*expected, *tied}
-    ignored = re.compile("|".join([OLD_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())]))
+    ignored = re.compile("|".join(passed_over(model)))
     spare = [name for name in stored if name not in known and not ignored.search(name)]
     may_be_renamed = bool(spare and faults.keys() - stored)
     strays = dict.fromkeys(() if may_be_renamed else find_strays(spare, expected), STRAY)

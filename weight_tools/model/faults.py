@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from nvfp4_linear.checkpoint.compressed_tensors import CompressedTensors
 from nvfp4_linear.checkpoint.layer import checked_scales
-from nvfp4_linear.checkpoint.names import layer_name, unit_of
+from nvfp4_linear.checkpoint.names import has_kv_cache, layer_name, unit_of
 from nvfp4_linear.checkpoint.policy import Role
 from nvfp4_linear.checkpoint.scheme import Storage
 from nvfp4_linear.errors import NVFP4Error
@@ -123,7 +123,7 @@ def _warnings(checkpoint: Checkpoint) -> Iterator[str]:
         keys = (
             n for n, role in index.roles.items() if n.endswith(".k_proj") and role == Role.LINEAR
         )
-        cached = (name for name in keys if ".linear_attn." not in name)
+        cached = (name for name in keys if has_kv_cache(name.removesuffix(".k_proj")))
         if bare := [name for name in cached if f"{name}.k_scale" not in index.attention_scales]:
             yield f"{first_few(bare)} have no KV-cache scales, so an FP8 cache will use 1."
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from nvfp4_linear.checkpoint.names import attention_scale_names, is_token_table
+from nvfp4_linear.checkpoint.names import attention_scale_names, has_kv_cache, is_token_table
 from nvfp4_linear.checkpoint.policy import is_tower
 from nvfp4_linear.checkpoint.scheme import W4A4, W4A16, Scheme
 from nvfp4_linear.errors import NVFP4Error
@@ -33,7 +33,7 @@ def cached_attentions(model: Original) -> list[str]:
     """The language model's attentions. Refuses those for which engines cache something else."""
     split = (layer.rpartition(".") for layer in model.roles if not is_tower(layer))
     found = [*dict.fromkeys(parent for parent, _, leaf in split if leaf in _QUERIES)]
-    found = [name for name in found if not name.endswith(".linear_attn")]
+    found = [name for name in found if has_kv_cache(name)]
     keyless = [n for n in found if not any(f"{n}.{leaf}" in model.roles for leaf in _KEYS)]
     if keyless or not found:
         raise NVFP4Error(

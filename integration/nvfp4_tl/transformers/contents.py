@@ -27,7 +27,7 @@ class Contents:
     def __init__(
         self, model: PreTrainedModel, description: Description, files: Iterable[str]
     ) -> None:
-        self.mapping, self._prefix = KeyMapping(model), model.base_model_prefix
+        self.mapping = KeyMapping(model)
         headers = {path: read_specs(Path(path)) for path in files}
         self._paths = {name: path for path, specs in headers.items() for name in specs}
         stored = {name: headers[path][name] for name, path in self._paths.items()}
@@ -107,5 +107,6 @@ class Contents:
         if not expert_of(layer):
             return False
         block = self.mapping.renamed(layer).partition(".experts.")[0]
-        starts = block, f"{self._prefix}.{block}", block.removeprefix(f"{self._prefix}.")
+        base = f"{self.mapping.model.base_model_prefix}."
+        starts = block, base + block, block.removeprefix(base)
         return any(name.startswith(tuple(f"{s}." for s in starts)) for name in self.mapping.state)

@@ -73,7 +73,7 @@ class NVFP4Quantizer(HfQuantizer):
         self.contents = contents = Contents(model, description, checkpoint_files)
         index = contents.index
         is_whole_model = type(model).__name__ in (model.config.architectures or ())
-        account = account_for(index, model) if is_whole_model else None
+        account = account_for(index, contents.mapping) if is_whole_model else None
 
         unused = {re.escape(f".{name.rpartition('.')[2]}") + "$" for name in _optional(index)}
         self._fused = fused = self._hold_experts(model)

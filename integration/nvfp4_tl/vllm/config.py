@@ -24,6 +24,7 @@ from nvfp4_linear.checkpoint.policy import is_head_or_router, is_tower
 from nvfp4_linear.checkpoint.scheme import UNQUANTIZED, W4A16, WHOLE, Storage
 from nvfp4_linear.checkpoint.settings import model_type
 from nvfp4_linear.errors import NVFP4Error
+from nvfp4_linear.model.key_mapping import KeyMapping
 from nvfp4_linear.ops import INPUT_DTYPES
 from nvfp4_tl.completeness import Account, account_for
 from nvfp4_tl.vllm import logger, stream
@@ -149,7 +150,7 @@ class NVFP4Config(QuantizationConfig):
         configs = hf_config, hf_config.get_text_config()
         self.ties_head = any(getattr(config, "tie_word_embeddings", False) for config in configs)
         empty = _empty_model(hf_config) if stored else None
-        account = None if empty is None else account_for(self.index, empty)
+        account = None if empty is None else account_for(self.index, KeyMapping(empty))
         # What looks missing may be there, under a name that only vLLM knows.
         self.account = None if account and account.missing and account.spare else account
         is_bare = "embed_tokens.weight" in stored and hasattr(empty, "lm_head")
