@@ -1,7 +1,7 @@
 """The host side of a family that multiplies in FP8: the quantizer runs first."""
 
 import functools
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,15 @@ from nvfp4_linear.weight import Prepared
 THREADS = 256  # few enough to share an SM with a multiply, and so to start early
 VECTORS = {False: 8, True: 4}  # that a thread holds, without and with a norm
 SPREAD_BLOCKS = 2  # of a spread quantizer, that an SM has room for
+
+_FEWEST_TOKENS = 64  # that a tile of a tiling that rounds tokens has, if there are two
+
+
+class Late(NamedTuple):
+    """The last tokens, which the quantizer leaves to the multiply. See hopper/rounding.py."""
+
+    tokens: int
+    progress: Tensor
 
 
 class QuantizingKernels(Kernels):
@@ -48,13 +57,22 @@ class QuantizingKernels(Kernels):
         fusion: Fusion = UNFUSED,
         routing: Routing | None = None,
     ) -> Fused:
-        x8, scales, residual = self.quantize(x, fusion, routing, len(y))
         options = self.call_options(y, fusion, routing and routing._replace(is_ready=True))
-        launch(x8, prepared, bias, y, options | {"TokenScale": scales})
+        late = None
+        if launch.late_tokens and routing is None and Step.ADD_NORM not in fusion.steps:
+            late = Late(launch.late_tokens, empty((2 + len(x) // _FEWEST_TOKENS,), torch.int32))
+            options |= {"LateX": x[-late.tokens :], "Progress": late.progress}
+        x8, scales, residual = self.quantize(x, fusion, routing, len(y), late)
+        launch.run(x8, prepared, bias, y, options | {"TokenScale": scales})
         return Fused(y, residual)
 
     def quantize(
-        self, x: Tensor, fusion: Fusion = UNFUSED, routing: Routing | None = None, height: int = 0
+        self,
+        x: Tensor,
+        fusion: Fusion = UNFUSED,
+        routing: Routing | None = None,
+        height: int = 0,
+        late: Late | None = None,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """FP8 values, their scales and any new residual. Sorted routes fill `height` rows."""
         (items, columns), has_norm = x.shape, Step.ADD_NORM in fusion.steps
@@ -66,6 +84,8 @@ class QuantizingKernels(Kernels):
             rows = routing.rows.view(-1, 1) if routing.x_is_sorted else routing.rows
             options |= {"Rows": rows, "has_rows": 1, "x_is_sorted": int(routing.x_is_sorted)}
             items = len(rows)
+        if late:
+            items, options["Zeroed"] = items - late.tokens, late.progress
         x8 = empty((height, padded_columns(columns)), torch.uint8)
         scales = empty((height, 1), torch.float32)
         lanes_log2 = _lanes_log2(items, columns, has_norm)
@@ -76,7 +96,7 @@ class QuantizingKernels(Kernels):
     @functools.cached_property
     def _quantizer_options(self) -> dict[str, Any]:
         rows = {"Rows": self.absent(torch.int32, 0), "has_rows": 0, "x_is_sorted": 0}
-        return rows | {"is_for_experts": 0} | self.no_norm()
+        return rows | {"is_for_experts": 0, "Zeroed": self.absent(torch.int32)} | self.no_norm()
 
     @functools.cached_property
     def _spread_threads(self) -> int:

@@ -8,15 +8,18 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from nvfp4_linear.backends.cuda.schedule import MAX_TILES, Plan, Problem
+from nvfp4_linear.backends.cuda.schedule import MAX_TILES, Plan, Problem, late_tokens
 from nvfp4_linear.backends.cuda.tiling import Tiling
 from nvfp4_linear.backends.kernel_cache import KernelSpec, load_kernels
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.fusion import UNFUSED, Fused, Fusion, Step
 from nvfp4_linear.weight import Prepared
 
-# Runs a kernel on the current device and stream: (x, prepared, bias, y, options).
-Launch = Callable[[Tensor, Prepared, Tensor | None, Tensor, Mapping[str, Any]], None]
+
+class Launch(NamedTuple):
+    # On the current device and stream: (x, prepared, bias, y, options).
+    run: Callable[[Tensor, Prepared, Tensor | None, Tensor, Mapping[str, Any]], None]
+    late_tokens: int  # that the quantizer may leave to the kernel
 
 
 class Routing(NamedTuple):
@@ -81,7 +84,7 @@ class Kernels:
         """Fill `y`. Matrices are contiguous, and their rows start on 16-byte boundaries."""
         x, options = self.operand(x)
         options |= self.call_options(y, fusion, routing)
-        launch(x, prepared, bias, y, options)
+        launch.run(x, prepared, bias, y, options)
         return Fused(y, options.get("NewResidual"), options.get("Squares"))
 
     def call_options(self, y: Tensor, fusion: Fusion, routing: Routing | None) -> dict[str, Any]:
@@ -120,7 +123,7 @@ class Kernels:
             last = {**defaults, **options} if options else defaults
             kernel(x, *w, no_bias if bias is None else bias, y, partials, *fixed, *last.values())
 
-        return run
+        return Launch(run, late_tokens(problem, plan))
 
     def absent(self, dtype: torch.dtype, *shape: int) -> Any:
         """A tensor with no rows, already in the form that a kernel's arguments are converted to."""

@@ -9,6 +9,7 @@ For experts, `Rows` [items, copies] says where in the sorted buffer each item go
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import tilelang.language as T
@@ -48,7 +49,7 @@ class Share(NamedTuple):
 
 def program(has_norm: bool, is_spread: bool, for_wgmma: bool, dtype: str, arch: str) -> PrimFunc:
     x_rows, columns, rows, padded = T.dynamic("x_rows, columns, rows, padded")
-    mapped, copies, added, width = T.dynamic("mapped, copies, added, width")
+    mapped, copies, counters, added, width = T.dynamic("mapped, copies, counters, added, width")
     vectors = VECTORS[has_norm]
     # Blocks that start while the kernel before ends would crowd onto the first SMs to come free.
     # Asking for shared memory spreads them.
@@ -65,6 +66,7 @@ def program(has_norm: bool, is_spread: bool, for_wgmma: bool, dtype: str, arch: 
         has_rows: T.int32,
         x_is_sorted: T.int32,
         is_for_experts: T.int32,
+        Zeroed: T.Tensor((counters,), T.int32),  # for the multiply to count in
         Residual: T.Tensor((added, width), dtype),
         NormWeight: T.Tensor((width,), dtype),
         NewResidual: T.Tensor((added, width), dtype),
@@ -77,7 +79,7 @@ def program(has_norm: bool, is_spread: bool, for_wgmma: bool, dtype: str, arch: 
             # Backwards: L2 still has the last tokens, and the multiply starts with the first.
             item = once((blocks - 1 - block) * (THREADS >> lanes_log2) + (thread >> lanes_log2))
             row, first = once(T.Select(item < items, item, -1)), once((thread & lanes - 1) * VECTOR)
-            share, span = Share(row, first, lanes * VECTOR), lanes * VECTOR * vectors
+            share = Share(row, first, lanes * VECTOR)
             values = T.alloc_local((vectors, 4), T.uint32)
             maxima = T.alloc_shared((scratch_words,), T.int32)
             if is_for_experts == 0:  # their multiply reads the routing as soon as it starts
@@ -90,30 +92,47 @@ def program(has_norm: bool, is_spread: bool, for_wgmma: bool, dtype: str, arch: 
             load(X, share, values)
             if has_norm:
                 add_norm(Norm(Residual, NormWeight, NewResidual, eps), share, lanes, values)
-            largest = once(find_amax(values, dtype))  # as an integer, NaN is the largest
-            if not has_norm:
-                while (first & -span) + span < padded:  # too long for the registers
-                    first += span
-                    load(X, share, values)
-                    largest = T.max(largest, find_amax(values, dtype))
-            least = T.reinterpret(T.float32(MIN_AMAX), T.int32)
-            amax = T.reinterpret(
-                T.max(token_reduce(largest, lanes, lanes_max, maxima), least), T.float32
-            )
-
-            factor = T.alloc_var(T.float32, init=E4M3_MAX / amax)
-            while first >= 0:
-                round_values(values, factor, first & -span, share.stride, padded, dtype, for_wgmma)
-                for copy in T.unroll(T.Select(has_rows != 0, copies, 1), unroll_factor=1):
-                    target = once(T.if_then_else(has_rows != 0 and row >= 0, Rows[item, copy], row))
-                    store_bytes(values, X8, share._replace(row=target), for_wgmma)
-                    if target >= 0 and first == 0:
-                        TokenScale[target, 0] = amax / E4M3_MAX
-                first -= span
-                if not has_norm and first >= 0:
-                    load(X, share, values)
+            reduce = partial(token_reduce, lanes=lanes, reduce=lanes_max, of_warps=maxima)
+            store = partial(store_token, X8, TokenScale, for_wgmma)
+            scatter = partial(store_copies, store, Rows, has_rows, item)
+            round_token(X, share, values, X8, reduce, scatter, for_wgmma, not has_norm)
+            if block == 0:
+                for i in T.unroll(thread, counters, THREADS, unroll_factor=1):
+                    Zeroed[i] = 0
 
     return nvfp4_to_fp8
+
+
+@T.macro
+def round_token(
+    X: Buffer,
+    share: Share,
+    values: Buffer,  # the token's first span of columns
+    X8: Buffer,
+    reduce: Callable[[PrimExpr], PrimExpr],  # to the largest of the token's lanes
+    store: Callable[[Share, Buffer, PrimExpr], None],  # a span's bytes, and the scale
+    for_wgmma: bool = True,
+    may_go_on: bool = True,  # beyond that span. All spans but the last are then read twice
+) -> None:
+    start, span = once(0), share.stride * values.shape[0]
+    moving, padded, dtype = share._replace(first=start + share.first), X8.shape[1], X.dtype
+    largest = once(find_amax(values, dtype))  # as an integer, NaN is the largest
+    if may_go_on:
+        while start + span < padded:
+            start += span
+            load(X, moving, values)
+            largest = T.max(largest, find_amax(values, dtype))
+    least = T.reinterpret(T.float32(MIN_AMAX), T.int32)
+    amax = T.reinterpret(T.max(reduce(largest), least), T.float32)
+
+    factor = T.alloc_var(T.float32, init=E4M3_MAX / amax)
+    scale = T.alloc_var(T.float32, init=amax / E4M3_MAX)
+    while start >= 0:
+        round_values(values, factor, start, share.stride, padded, dtype, for_wgmma)
+        store(moving, values, scale)
+        start -= span
+        if may_go_on and start >= 0:
+            load(X, moving, values)
 
 
 @T.macro
@@ -208,10 +227,35 @@ def round_values(
 
 
 @T.macro
-def store_bytes(values: Buffer, X8: Buffer, share: Share, for_wgmma: bool) -> None:
-    lane, end = T.get_thread_binding() % 8, once(T.Select(share.row >= 0, X8.shape[1], 0))
+def store_copies(
+    store: Callable[..., None],
+    Rows: Buffer,
+    has_rows: PrimExpr,
+    item: PrimExpr,
+    share: Share,
+    values: Buffer,
+    scale: PrimExpr,
+) -> None:
+    for copy in T.unroll(T.Select(has_rows != 0, Rows.shape[1], 1), unroll_factor=1):
+        row = once(T.if_then_else(has_rows != 0 and share.row >= 0, Rows[item, copy], share.row))
+        store(row, share, values, scale)
+
+
+@T.macro
+def store_token(
+    X8: Buffer,
+    TokenScale: Buffer,
+    for_wgmma: bool,
+    row: PrimExpr,
+    share: Share,
+    values: Buffer,
+    scale: PrimExpr,
+) -> None:
+    lane, end = T.get_thread_binding() % 8, once(T.Select(row >= 0, X8.shape[1], 0))
     moved = lane % 2 * 32 + lane // 2 % 2 * 16 + lane // 4 * 8 - lane * VECTOR if for_wgmma else 0
     first = once(share.first + moved)
     for v in T.unroll(values.shape[0]):
         byte = once(first + v * share.stride)
-        T.stg64(X8[share.row, byte], values[v, T.Ramp(0, 1, 2)], byte < end)
+        T.stg64(X8[row, byte], values[v, T.Ramp(0, 1, 2)], byte < end)
+    if row >= 0 and share.first == 0:
+        TokenScale[row, 0] = scale

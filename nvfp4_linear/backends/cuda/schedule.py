@@ -19,6 +19,9 @@ from nvfp4_linear.backends.cuda.tiling import WARP, Tiling
 MAX_TILES = 1 << 20  # of one product: the kernels divide tile numbers as floats
 MAX_SPLITS = WARP  # of one tile: each lane of an owner's warp watches one other worker
 
+_ROUNDING_WARPS = 2  # of a worker
+_ROUNDING_COST = 128  # one of them rounds a token while the tile's rows meet this many, on an H100
+
 
 class Problem(NamedTuple):
     tokens: int
@@ -75,6 +78,21 @@ def schedules(problem: Problem, tiling: Tiling, sms: int) -> Iterator[Schedule]:
         if share % k_tiles and k_tiles % share:
             workers = sms if tiles > sms else ceildiv(cut * k_tiles, share)
             yield Schedule(workers, cut, k_tiles, share)
+
+
+def late_tokens(problem: Problem, plan: Plan) -> int:
+    """The last tokens, as many as the multiply can round before its busiest workers need them."""
+    tiling, (workers, split_tiles, _, _) = plan
+    if not tiling.rounds_tokens:
+        return 0
+    idle = (split_tiles - problem.tiles(tiling)) % workers  # in the last wave, so they can wait
+    band, tile_tokens, early = tiling.band_tiles, problem.tile_tokens(tiling), 0
+    for first in range(0, problem.token_tiles(tiling), band):
+        whole = first * ceildiv(problem.rows, tiling.block_n) - split_tiles
+        waves = split_tiles / workers + (whole + idle) // workers if whole >= 0 else 0
+        rounded = int(waves * tiling.block_m / _ROUNDING_COST) * _ROUNDING_WARPS * workers
+        early = max(early, min((first + band) * tile_tokens, problem.tokens) - rounded)
+    return problem.tokens - early
 
 
 def ceildiv(a: int, b: int) -> int:

@@ -9,7 +9,7 @@ from tvm.tirx import Buffer, PrimExpr
 from nvfp4_linear.backends.cuda.compiler import await_inputs, is_given
 from nvfp4_linear.backends.cuda.experts import MAX_EXPERTS
 from nvfp4_linear.backends.cuda.intrinsics import once
-from nvfp4_linear.backends.cuda.schedule import Problem, Schedule, ceildiv
+from nvfp4_linear.backends.cuda.schedule import Problem, Schedule
 from nvfp4_linear.backends.cuda.tiling import Tiling
 
 
@@ -78,6 +78,9 @@ class TileScheduler:
         top = self.experts.top
         return T.if_then_else(top > 1, _divide(work.token, top), work.token)
 
+    def token_tile(self, token: PrimExpr) -> PrimExpr:
+        return _divide(token, self.tile_tokens)
+
     def token_count(self, work: WorkTile) -> PrimExpr:
         return T.min(self.tile_tokens, self.tokens - work.token)
 
@@ -145,7 +148,7 @@ def get_work(tiling: Tiling, scheduler: TileScheduler, index: PrimExpr) -> WorkT
     k_end = once(T.Select(wave < 0, end, scheduler.k_tiles))
     peers = once(_ceildiv(scheduler.k_tiles - k_end, schedule.share))
 
-    band_tiles = ceildiv(tiling.band_tokens, tiling.block_m)
+    band_tiles = tiling.band_tiles
     band_start = once(_divide(tile, band_tiles * scheduler.row_tiles) * band_tiles)
     band_width = T.min(band_tiles, scheduler.token_tiles - band_start)
     in_band = tile - band_start * scheduler.row_tiles

@@ -21,6 +21,7 @@ from nvfp4_linear.weight import Prepared
 # Several tiles each way with ragged ends, and deep enough to go round any pipeline.
 _PROBLEM = Problem(tokens=275, rows=336, columns=4104)
 _EXPERT_ROWS = 128
+_LATE_TOKENS = 150  # one token tile, and some of the other
 # How far a fused step may move a token's result: a few roundings to bfloat16, or one to FP8.
 _FUSED_ERROR = {"a16": 2.0**-6, "fp8": 2.0**-4}
 
@@ -97,6 +98,7 @@ def _run(
     stalled = y.new_zeros(2, dtype=torch.int32)
     with launching(name):
         launch = kernels.launch(problem, Plan(tiling, schedule), stalled)
+        launch = launch._replace(late_tokens=_LATE_TOKENS * tiling.rounds_tokens)
         results = kernels.multiply(launch, x, prepared, bias, y, fusion, routing)
         if stalled[0].item():
             raise KernelError(f"The kernel {name} deadlocked in its self-check. {PLEASE_REPORT}")

@@ -48,6 +48,15 @@ class Tiling(ABC):
         return 1024
 
     @property
+    def band_tiles(self) -> int:
+        return -(-self.band_tokens // self.block_m)
+
+    @property
+    def rounds_tokens(self) -> bool:
+        """Whether it has warps that can round an FP8 X's last tokens while it multiplies."""
+        return False
+
+    @property
     def group_warps(self) -> int:
         """The warps of one K group."""
         return self.consumers // self.k_groups // WARP

@@ -20,9 +20,9 @@ from nvfp4_linear.backends.cuda.compiler import call
 from nvfp4_linear.backends.cuda.intrinsics import VECTOR, lanes_sum, narrow, once, widen
 from nvfp4_linear.backends.cuda.norm import Norm, inverse_rms
 from nvfp4_linear.backends.cuda.pipeline import Pipeline, alloc_pipeline, await_phase
-from nvfp4_linear.backends.cuda.scheduler import TileScheduler, WorkTile, get_work, row_terms
+from nvfp4_linear.backends.cuda.scheduler import TileScheduler, WorkTile, row_terms
 from nvfp4_linear.backends.cuda.split_k import CONSUMERS_BARRIER
-from nvfp4_linear.backends.cuda.tiling import WARP, WARPGROUP
+from nvfp4_linear.backends.cuda.tiling import WARPGROUP
 from nvfp4_linear.backends.hopper.layout import ATOM
 from nvfp4_linear.backends.hopper.tiling import (
     EPILOGUE_STAGES,
@@ -32,7 +32,6 @@ from nvfp4_linear.backends.hopper.tiling import (
 )
 from nvfp4_linear.fusion import Step
 
-_LOADERS = WARPGROUP - WARP
 _TOKEN_LANES = ATOM // VECTOR  # threads that share a token when a tile is read by vectors
 _TURNS_AHEAD = 4
 _FIRST_GROUP_BARRIER = CONSUMERS_BARRIER + 1
@@ -99,7 +98,7 @@ def make_epilogue(
     Squares: Buffer,
     Stalled: Buffer,
 ) -> Epilogue:
-    pipeline = alloc_pipeline(tiling, EPILOGUE_STAGES, _LOADERS, Stalled)
+    pipeline = alloc_pipeline(tiling, EPILOGUE_STAGES, tiling.loaders, Stalled)
     terms = T.alloc_shared((EPILOGUE_STAGES, tiling.block_n * 2), T.float32)
     token_scales = T.alloc_shared((EPILOGUE_STAGES, tiling.block_m), T.float32)
     places = T.alloc_shared((EPILOGUE_STAGES, 4), T.int32, scope="shared")
@@ -111,26 +110,30 @@ def make_epilogue(
 
 @T.macro
 def load_terms(
-    tiling: HopperTiling, out: Epilogue, scheduler: TileScheduler, loader: PrimExpr
+    tiling: HopperTiling,
+    out: Epilogue,
+    scheduler: TileScheduler,
+    index: PrimExpr,
+    work: WorkTile,
+    loader: PrimExpr,
 ) -> None:
-    """The loader warps' whole life. They work while the consumers are in the main loop."""
-    for index in T.serial(scheduler.work_count):
-        work, stage = get_work(tiling, scheduler, index), index % EPILOGUE_STAGES
-        await_phase(out.pipeline, out.pipeline.empty(stage), index // EPILOGUE_STAGES % 2 ^ 1)
-        if loader == 0:
-            out.places[stage, 0], out.places[stage, 1] = work.token, work.row
-            out.places[stage, 2] = work.peers
-        if work.k_begin == 0:  # this worker owns the tile
-            load_row_terms(tiling, out, stage, scheduler, work, loader)
-            first, count = once(scheduler.x_token(work)), once(scheduler.token_count(work))
-            if isinstance(tiling, FP8Tiling):
-                for token in T.serial(loader, count, _LOADERS):
-                    out.token_scales[stage, token] = out.inputs.TokenScale[first + token, 0]
-            elif out.has(Step.NORMALIZE):
-                load_inverse_rms(out, stage, first, count, scheduler.columns, loader)
-            if not isinstance(tiling, FP8Tiling) and out.has(Step.ADD):
-                prefetch_residual(tiling, out.norm, work, count, loader)
-        call("arrive", out.pipeline.full(stage))
+    """For the `index`th work tile, while the consumers are in the main loop."""
+    stage = index % EPILOGUE_STAGES
+    await_phase(out.pipeline, out.pipeline.empty(stage), index // EPILOGUE_STAGES % 2 ^ 1)
+    if loader == 0:
+        out.places[stage, 0], out.places[stage, 1] = work.token, work.row
+        out.places[stage, 2] = work.peers
+    if work.k_begin == 0:  # this worker owns the tile
+        load_row_terms(tiling, out, stage, scheduler, work, loader)
+        first, count = once(scheduler.x_token(work)), once(scheduler.token_count(work))
+        if isinstance(tiling, FP8Tiling):
+            for token in T.serial(loader, count, tiling.loaders):
+                out.token_scales[stage, token] = out.inputs.TokenScale[first + token, 0]
+        elif out.has(Step.NORMALIZE):
+            load_inverse_rms(tiling, out, stage, first, count, scheduler.columns, loader)
+        if not isinstance(tiling, FP8Tiling) and out.has(Step.ADD):
+            prefetch_residual(tiling, out.norm, work, count, loader)
+    call("arrive", out.pipeline.full(stage))
 
 
 @T.macro
@@ -138,7 +141,7 @@ def prefetch_residual(
     tiling: HopperTiling, norm: Norm, work: WorkTile, count: PrimExpr, loader: PrimExpr
 ) -> None:
     """A thread asks for a token's 128 bytes of a row group."""
-    for i in T.unroll(loader, count * tiling.row_groups, _LOADERS, unroll_factor=1):
+    for i in T.unroll(loader, count * tiling.row_groups, tiling.loaders, unroll_factor=1):
         token, row = work.token + i // tiling.row_groups, work.row + i % tiling.row_groups * ATOM
         if row < norm.Weight.shape[0]:
             call("prefetch_line", T.access_ptr(norm.Residual[token, row], "r"))
@@ -155,7 +158,7 @@ def load_row_terms(
     loader: PrimExpr,
 ) -> None:
     Exponents, Scale, Bias = out.inputs[:3]
-    for i in T.serial(loader, tiling.block_n, _LOADERS):
+    for i in T.serial(loader, tiling.block_n, tiling.loaders):
         row = work.row + i
         stored_row = T.Select(out.is_gated, row % 2 * (scheduler.rows // 2) + row // 2, row)
         at = once(work.expert * scheduler.rows + stored_row)
@@ -170,6 +173,7 @@ def load_row_terms(
 
 @T.macro
 def load_inverse_rms(
+    tiling: HopperTiling,
     out: Epilogue,
     stage: PrimExpr,
     first: PrimExpr,
@@ -178,11 +182,8 @@ def load_inverse_rms(
     loader: PrimExpr,
 ) -> None:
     """Eight threads take a token. Its sums are asked for some turns ahead, to hide L2's latency."""
-    TokenScale, lane, stride = (
-        out.inputs.TokenScale,
-        loader % _TOKEN_LANES,
-        _LOADERS // _TOKEN_LANES,
-    )
+    TokenScale, lane = out.inputs.TokenScale, loader % _TOKEN_LANES
+    stride = tiling.loaders // _TOKEN_LANES
     terms = T.alloc_local((VECTOR,), T.float32)
     for turn in T.serial(T.ceildiv(count, stride)):
         token = T.min(turn * stride + loader // _TOKEN_LANES, count - 1)

@@ -58,6 +58,32 @@ __device__ __forceinline__ void prefetch_line(const void *address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
+// The warp's number, of those that `counter` hands out.
+__device__ __forceinline__ int take_next(int *counter) {
+  return __shfl_sync(~0u, threadIdx.x % 32 ? 0 : atomicAdd(counter, 1), 0);
+}
+
+// Add one, after all that the warp has written.
+__device__ __forceinline__ void count_done(int *counter) {
+  __syncwarp();
+  asm volatile("{ .reg .pred p;  elect.sync _|p, -1;  @p red.release.gpu.global.add.s32 [%0], 1; }"
+               ::"l"(counter) : "memory");
+}
+
+// Afterwards this warp, and TMA on its behalf, can read what the `count` writers wrote.
+__device__ __forceinline__ void await_count(const int *counter, int count, int *stalled,
+                                            bool is_watched) {
+  const auto is_reached = [=] {
+    int seen;
+    asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+    return __all_sync(~0u, seen >= count);
+  };
+  spin(is_reached, stalled, is_watched);
+  // Acquiring empties L1, so it is done once.
+  asm volatile("{ .reg .b32 seen;  ld.acquire.gpu.global.s32 seen, [%0];  fence.proxy.async.global; }"
+               ::"l"(counter) : "memory");
+}
+
 // A warp prefetches `count` runs of `kBytes`, one every `kClocks`, until `barrier` ends its first
 // phase. If its lanes could part ways here, ptxas would use no uniform registers afterwards.
 template <int kBytes, int kClocks>

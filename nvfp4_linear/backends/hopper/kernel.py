@@ -6,6 +6,7 @@ persistent, and their warps have three roles. For each work tile that the schedu
 
     one producer warp      TMA of X and W into the pipeline's stages
     three loader warps     the epilogue's scales and biases into shared memory       epilogue.py
+      or two of them       a large batch's last tokens to FP8                        rounding.py
     consumer warpgroups    main loop: read, decode, WGMMA                            mainloop.py
                            split-K reduction, then scale and store                   epilogue.py
 """
@@ -17,7 +18,7 @@ import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr, PrimFunc
 
 from nvfp4_linear.backends.cuda import tma
-from nvfp4_linear.backends.cuda.compiler import E4M3_HEADER, call, prelude
+from nvfp4_linear.backends.cuda.compiler import E4M3_HEADER, call, is_given, prelude
 from nvfp4_linear.backends.cuda.intrinsics import once, thread_anew
 from nvfp4_linear.backends.cuda.norm import Norm
 from nvfp4_linear.backends.cuda.pipeline import (
@@ -48,6 +49,7 @@ from nvfp4_linear.backends.hopper.mainloop import (
     promoting_mainloop,
     start_reader,
 )
+from nvfp4_linear.backends.hopper.rounding import LateTokens, await_rounding, round_late
 from nvfp4_linear.backends.hopper.tiling import (
     PANEL_BYTES,
     FP8Tiling,
@@ -66,6 +68,7 @@ def program(tiling: HopperTiling, dtype: str, arch: str) -> PrimFunc:
     down, across, exponents, parts = T.dynamic("down, across, exponents, parts")
     scales, biases, groups, slots, watched = T.dynamic("scales, biases, groups, slots, watched")
     scaled, terms, added, width, strips = T.dynamic("scaled, terms, added, width, strips")
+    unrounded, unpadded, counters = T.dynamic("unrounded, unpadded, counters")
 
     @T.prim_func
     def nvfp4_linear(
@@ -85,6 +88,8 @@ def program(tiling: HopperTiling, dtype: str, arch: str) -> PrimFunc:
         Groups: T.Tensor((groups,), T.int32),
         top: T.int32,
         groups_are_ready: T.int32,
+        LateX: T.Tensor((unrounded, unpadded), dtype),
+        Progress: T.Tensor((counters,), T.int32),
         TokenScale: T.Tensor((scaled, terms), T.float32),
         Squares: T.Tensor((added, strips), T.float32),
         steps: T.int32,
@@ -106,7 +111,7 @@ def program(tiling: HopperTiling, dtype: str, arch: str) -> PrimFunc:
             stages = alloc_stages(tiling, x_dtype, Stalled)
             problem = Problem(tokens, out.rows, columns)
             schedule = Schedule(workers, split_tiles, span, share)
-            experts = ExpertMap(Groups, top, groups_are_ready)
+            experts, late = ExpertMap(Groups, top, groups_are_ready), LateTokens(LateX, Progress)
             scheduler = make_scheduler(tiling, arch, problem, schedule, block, tile_tokens, experts)
             thread = T.get_thread_binding()
             warp = once(T.shfl_sync(thread // WARP, 0))
@@ -116,11 +121,14 @@ def program(tiling: HopperTiling, dtype: str, arch: str) -> PrimFunc:
                 if tiling.lends_registers:
                     T.dec_max_nreg(tiling.producer_registers)
                 if warp == tiling.consumers // WARP:
-                    produce(tiling, stages, scheduler, X, W)
+                    produce(tiling, stages, scheduler, late, X, W)
                 else:
                     T.pdl_sync()
                     T.pdl_trigger()  # the next kernel may now set up on SMs as they come free
-                    epilogue.load_terms(tiling, out, scheduler, thread - tiling.consumers - WARP)
+                    if not tiling.rounds_tokens or warp == tiling.consumers // WARP + 1:
+                        load(tiling, scheduler, late, out, thread - tiling.consumers - WARP)
+                    elif is_given(Progress):
+                        round_late(late, scheduler, X, TokenScale)
             else:
                 if tiling.lends_registers:
                     T.inc_max_nreg(tiling.consumer_registers)
@@ -135,7 +143,12 @@ def program(tiling: HopperTiling, dtype: str, arch: str) -> PrimFunc:
 
 @T.macro
 def produce(
-    tiling: HopperTiling, stages: Stages, scheduler: TileScheduler, X: Buffer, W: Buffer
+    tiling: HopperTiling,
+    stages: Stages,
+    scheduler: TileScheduler,
+    late: LateTokens,
+    X: Buffer,
+    W: Buffer,
 ) -> None:
     state = start_state(is_producer=True)
     for index in T.serial(scheduler.work_count):
@@ -143,6 +156,8 @@ def produce(
         strip, token = once(scheduler.first_strip(work, ATOM)), once(scheduler.x_token(work))
         if index == 0:
             T.pdl_sync()
+        if tiling.rounds_tokens:
+            await_rounding(late, stages.pipeline, scheduler, work)
         for k_tile in T.unroll(work.k_begin, work.k_end, unroll_factor=1):
             producer_acquire(stages.pipeline, state)
             if T.shuffle_elect(WARP):
@@ -177,6 +192,21 @@ def load_stage(
     for i in T.unroll(tiling.stage_panels):
         panel, column = stage * tiling.stage_panels + i, k_tile * tiling.block_k + i * width
         tma.load(x_map, (token, column), stages.x[panel, 0, 0], pipeline, stage)
+
+
+@T.macro
+def load(
+    tiling: HopperTiling,
+    scheduler: TileScheduler,
+    late: LateTokens,
+    out: epilogue.Epilogue,
+    loader: PrimExpr,
+) -> None:
+    for index in T.serial(scheduler.work_count):
+        work = get_work(tiling, scheduler, index)
+        if tiling.rounds_tokens:
+            await_rounding(late, out.pipeline, scheduler, work)
+        epilogue.load_terms(tiling, out, scheduler, index, work, loader)
 
 
 @T.macro

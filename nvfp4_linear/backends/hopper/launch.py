@@ -19,9 +19,10 @@ class HopperKernels(Kernels):
 
     def options(self) -> dict[str, Any]:
         experts = super().options() | {"top": 0, "groups_are_ready": 0}
+        late = {"LateX": self.absent(self.dtype, 0), "Progress": self.absent(torch.int32)}
         no_floats = self.absent(torch.float32, 0)
         epilogue = {"TokenScale": no_floats, "Squares": no_floats, "steps": 0} | _gate(Activation())
-        return experts | epilogue | self.no_norm()
+        return experts | late | epilogue | self.no_norm()
 
     @classmethod
     def fuses(cls, fusion: Fusion, dtype: torch.dtype, prepared: Prepared, columns: int) -> bool:

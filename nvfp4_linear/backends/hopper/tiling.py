@@ -33,6 +33,11 @@ class HopperTiling(Tiling):
         return self.consumers + WARPGROUP
 
     @property
+    def loaders(self) -> int:
+        """The threads after the producer warp that load the epilogue's terms."""
+        return WARP if self.rounds_tokens else WARPGROUP - WARP
+
+    @property
     def block_n(self) -> int:
         return self.row_groups * ATOM
 
@@ -116,8 +121,8 @@ class FP8Tiling(HopperTiling):
         return self.acc_size * 3 // 2
 
     @property
-    def band_tokens(self) -> int:
-        return 2048
+    def rounds_tokens(self) -> bool:
+        return self.block_m > 128
 
 
 @dataclass(frozen=True)
