@@ -9,14 +9,14 @@ from nvfp4_linear.backends.hopper.tiling import A16_TILINGS, FP8_TILINGS
 
 _FP8_RATES = Rates(
     launch=3200,
-    work_tile=1100,
-    output=0.057,
-    signal=1040,
-    send=0.022,
-    collect=0.096,
+    work_tile=1060,
+    output=0.058,
+    signal=980,
+    send=0.025,
+    collect=0.071,
     read=1.12,
-    throttle=1.24,
-    reread=1.1e-4,
+    throttle=1.23,
+    reread=1.4e-4,
 )
 A16 = Family("hopper.kernel", "a16", A16_LAYOUT, CostModel(A16_TILINGS), HopperKernels)
 FP8 = Family(

@@ -166,10 +166,10 @@ FP8_TILINGS: dict[Tiling, float] = {
     FP8Tiling(block_m=32, row_groups=2, k_groups=1, k_panels=2, stages=7): 71,
     FP8Tiling(block_m=64, row_groups=1, k_groups=2, k_panels=1, stages=7): 74,
     FP8Tiling(block_m=64, row_groups=2, k_groups=2, k_panels=1, stages=5): 74,
-    FP8Tiling(block_m=128, row_groups=1, k_groups=2, k_panels=1, stages=4): 123,
+    FP8Tiling(block_m=128, row_groups=1, k_groups=2, k_panels=1, stages=4): 122,
     FP8Tiling(block_m=128, row_groups=2, k_groups=1, k_panels=1, stages=7): 97,
-    FP8Tiling(block_m=128, row_groups=3, k_groups=1, k_panels=1, stages=5): 95,
+    FP8Tiling(block_m=128, row_groups=3, k_groups=1, k_panels=1, stages=5): 93,
     FP8Tiling(block_m=192, row_groups=2, k_groups=1, k_panels=1, stages=5): 125,
     FP8Tiling(block_m=208, row_groups=2, k_groups=1, k_panels=1, stages=4): 136,
-    FP8Tiling(block_m=256, row_groups=2, k_groups=1, k_panels=1, stages=3): 174,
+    FP8Tiling(block_m=256, row_groups=2, k_groups=1, k_panels=1, stages=3): 172,
 }
