@@ -17,8 +17,7 @@ from nvfp4_linear.weight import Prepared
 THREADS = 256  # few enough to share an SM with a multiply, and so to start early
 VECTORS = {False: 8, True: 4}  # that a thread holds, without and with a norm
 SPREAD_BLOCKS = 2  # of a spread quantizer, that an SM has room for
-
-_FEWEST_TOKENS = 64  # that a tile of a tiling that rounds tokens has, if there are two
+_COUNTED_TOKENS = 128  # fewer than any tile that rounds has, so that each gets a counter
 
 
 class Late(NamedTuple):
@@ -60,7 +59,7 @@ class QuantizingKernels(Kernels):
         options = self.call_options(y, fusion, routing and routing._replace(is_ready=True))
         late = None
         if launch.late_tokens and routing is None and Step.ADD_NORM not in fusion.steps:
-            late = Late(launch.late_tokens, empty((2 + len(x) // _FEWEST_TOKENS,), torch.int32))
+            late = Late(launch.late_tokens, empty((2 + len(x) // _COUNTED_TOKENS,), torch.int32))
             options |= {"LateX": x[-late.tokens :], "Progress": late.progress}
         x8, scales, residual = self.quantize(x, fusion, routing, len(y), late)
         launch.run(x8, prepared, bias, y, options | {"TokenScale": scales})

@@ -95,10 +95,6 @@ def consumer_try_wait(pipeline: Pipeline, state: PipelineState) -> PrimExpr:
     return T.call_extern("bool", "nvfp4::has_ended", pipeline.full(state.stage), state.phase)
 
 
-def producer_try_acquire(pipeline: Pipeline, state: PipelineState) -> PrimExpr:
-    return T.call_extern("bool", "nvfp4::has_ended", pipeline.empty(state.stage), state.phase)
-
-
 def expect_bytes(pipeline: Pipeline, stage: PrimExpr, size: PrimExpr) -> PrimExpr:
     """A TMA producer's arrival."""
     return call("expect_bytes", pipeline.full(stage), size)

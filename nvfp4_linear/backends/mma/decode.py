@@ -33,6 +33,7 @@ class Decoder(NamedTuple):
     decode: Callable[..., None]  # (codes, scales, strip, step, operands, mma_type)
     scale_bytes: int = 2  # that a lane reads of each atom ...
     scale_sharers: int = 1  # ... as do this many of its neighbours
+    widen_scales: Callable[[PrimExpr, str], PrimExpr] = lambda word, _: word  # once for each atom
 
 
 def raise_scales(scale_bytes: PrimExpr, mma_type: str) -> PrimExpr:
@@ -66,8 +67,11 @@ def scale_codes(
 def _decode_to_16_bits(
     codes: Buffer, scales: Buffer, s: PrimExpr, half: PrimExpr, operands: Buffer, mma_type: str
 ) -> None:
-    row_scales = raise_scales(pick_bytes(scales[s, 0], 0, 0x4140), mma_type)
-    scale_codes(code_pair, codes, row_scales, s, half, operands, mma_type)
+    scale_codes(code_pair, codes, scales[s, 0], s, half, operands, mma_type)
+
+
+def _widen_scales(scale_bytes: PrimExpr, mma_type: str) -> PrimExpr:
+    return raise_scales(pick_bytes(scale_bytes, 0, 0x4140), mma_type)
 
 
 @T.macro
@@ -78,5 +82,7 @@ def _decode_to_fp8(
         decode_to_fp8(codes, scales, s, half, operands, s * STEP_WORDS + 4 * half, mma_type)
 
 
-TO_16_BITS = Decoder(2.0**7, lambda half, t: 2 * t + half, _decode_to_16_bits)
+TO_16_BITS = Decoder(
+    2.0**7, lambda half, t: 2 * t + half, _decode_to_16_bits, widen_scales=_widen_scales
+)
 TO_FP8 = Decoder(E2M1_MAX, lambda _, t: t, _decode_to_fp8)

@@ -16,6 +16,13 @@ __device__ __forceinline__ void arrive_after_copies(unsigned barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-__device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Until all but the last `kInFlight` committed groups have landed; with 0, uncommitted copies too.
+template <int kInFlight>
+__device__ __forceinline__ void await_copies() {
+  if constexpr (kInFlight == 0) commit_copies();
+  asm volatile("cp.async.wait_group %0;" ::"n"(kInFlight) : "memory");
+}
 
 }  // namespace nvfp4

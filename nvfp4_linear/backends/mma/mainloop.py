@@ -23,7 +23,6 @@ from nvfp4_linear.backends.cuda.pipeline import (
     consumer_try_wait,
     consumer_wait,
     producer_acquire,
-    producer_try_acquire,
     start_state,
 )
 from nvfp4_linear.backends.cuda.scheduler import TileScheduler, WorkTile, get_work
@@ -36,6 +35,7 @@ ACCESS_HEADER = Path(__file__).with_name("access.cuh")
 
 LoadStage = Callable[[PrimExpr, PrimExpr], None]  # (stage, K tile)
 StartLoader = Callable[[WorkTile], LoadStage]
+MultiplyStage = Callable[[PrimExpr, Any, Buffer], None]  # (stage, operands, accumulator)
 
 
 def load_shared(target: BufferLoad, address: PrimExpr, size: int) -> PrimExpr:
@@ -61,7 +61,9 @@ def produce(
             work = get_work(tiling, scheduler, index)
             load = start_loader(work)
             for k_tile in T.unroll(work.k_begin, work.k_end, unroll_factor=1):
-                fill(pipeline, state, load, work, k_tile)
+                producer_acquire(pipeline, state)
+                load(state.stage, k_tile)
+                advance(pipeline, state)
 
 
 @T.macro
@@ -71,10 +73,10 @@ def consume(
     pipeline: Pipeline,
     scheduler: TileScheduler,
     locate: Callable[[WarpCoord], Any],  # a lane's operands in shared memory
-    multiply_stage: Callable[..., None],  # (stage, operands, accumulator, what loads ahead)
+    multiply_stage: MultiplyStage,
     output: Output,
     Partials: Buffer,
-    start_loader: StartLoader | None = None,  # for a tiling with no producers
+    own_loop: Callable[[WorkTile, Any, Buffer], None] | None = None,  # if there are no producers
     turns: Pipeline | None = None,
 ) -> None:
     """With `turns`, two groups of consumers play ping-pong: they take every other work tile.
@@ -96,7 +98,6 @@ def consume(
         if turns is not None and index % 2 != T.get_thread_binding() // tiling.consumers:
             skip(pipeline, state, work.k_end - work.k_begin)
         else:
-            load = start_loading(tiling, pipeline, state, start_loader, work)
             if not tiling.is_large:
                 load_row_terms(tiling, scheduler, work, coord, output, terms)
             for i in T.unroll(tiling.acc_size):
@@ -105,21 +106,15 @@ def consume(
             operands = locate(coord_of(tiling, thread_anew()))
             if turns is not None:  # a new barrier counts as having ended phase 1
                 await_phase(turns, turns.empty(index % 2), (index + 3) // 2 % 2)
-            k_tile = once(work.k_begin)
-            while k_tile < work.k_end:
-                consumer_wait(pipeline, state)
-                is_full = T.alloc_var(T.bool, init=True)
-                while is_full and k_tile < work.k_end:
-                    load_ahead = partial(load, k_tile + tiling.stages - 1)
-                    multiply_stage(state.stage, operands, acc, load_ahead)
-                    T.sync_warp()
-                    consumer_release(pipeline, state.stage, coord.lane)
-                    advance(pipeline, state)
-                    is_full = consumer_try_wait(pipeline, state)  # ptxas puts MMAs after it
-                    k_tile += 1
+            if own_loop is None:
+                mainloop(pipeline, state, coord.lane, multiply_stage, work, operands, acc)
+            else:
+                own_loop(work, operands, acc)
             if turns is not None:
                 consumer_release(turns, (index + 1) % 2, coord.lane)
             late = coord_of(tiling, thread_anew()) if tiling.is_large else coord
+            if tiling.is_large:
+                load_row_terms(tiling, scheduler, work, late, output, terms)
             store = partial(store_tile, tiling, scheduler, work, late, acc, output, terms)
             if tiling.k_groups > 1:
                 reduce_in_rounds(tiling, late, acc)
@@ -128,36 +123,27 @@ def consume(
 
 
 @T.macro
-def start_loading(
-    tiling: WarpTiling,
+def mainloop(
     pipeline: Pipeline,
     state: PipelineState,
-    start_loader: StartLoader,
+    lane: PrimExpr,
+    multiply_stage: MultiplyStage,
     work: WorkTile,
-) -> Callable[[PrimExpr], None]:
-    """With no producers, fill all stages but one. Gives what loads a later K tile."""
-    if tiling.has_producers:
-        return lambda k_tile: None
-    filling = start_state(is_producer=True)  # between work tiles, every stage is empty
-    filling.registers[0] = state.stage
-    filling.registers[1] ^= state.phase
-    load = partial(fill, pipeline, filling, start_loader(work), work)
-    for ahead in T.unroll(tiling.stages - 1, unroll_factor=1):
-        load(work.k_begin + ahead)
-    return load
-
-
-@T.macro
-def fill(
-    pipeline: Pipeline, state: PipelineState, load: LoadStage, work: WorkTile, k_tile: PrimExpr
+    operands: Any,
+    acc: Buffer,
 ) -> None:
-    is_empty = T.alloc_var(T.bool)
-    is_empty = producer_try_acquire(pipeline, state)  # before the branch, so among the MMAs
-    if k_tile < work.k_end:
-        if not is_empty:
-            producer_acquire(pipeline, state)
-        load(state.stage, k_tile)
-        advance(pipeline, state)
+    """In runs that go on for as long as the next stage is full."""
+    k_tile = once(work.k_begin)
+    while k_tile < work.k_end:
+        consumer_wait(pipeline, state)
+        is_full = T.alloc_var(T.bool, init=True)
+        while is_full and k_tile < work.k_end:
+            multiply_stage(state.stage, operands, acc)
+            T.sync_warp()
+            consumer_release(pipeline, state.stage, lane)
+            advance(pipeline, state)
+            is_full = consumer_try_wait(pipeline, state)  # ptxas puts MMAs after it
+            k_tile += 1
 
 
 @T.macro

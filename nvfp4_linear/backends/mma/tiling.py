@@ -46,11 +46,6 @@ class WarpTiling(Tiling):
         return ATOM * self.x_bytes // 64
 
     @property
-    def loading_step(self) -> int:
-        """When consumers refill the stage before: halfway, few have to wait for a slower warp."""
-        return self.k_atoms * self.atom_steps // 2
-
-    @property
     def token_frags(self) -> int:
         """That one warp takes."""
         return self.block_m // self.token_warps // MMA_TOKENS
@@ -146,9 +141,10 @@ A16_TILINGS: dict[Tiling, float] = {
     WarpTiling(16, 2, 3, 1, 4, 2, 2): 71,
     WarpTiling(32, 2, 4, 1, 4, 2, 1): 111,
     WarpTiling(32, 1, 3, 1, 8, 2, 2): 100,
-    WarpTiling(64, 2, 3, 1, 4, 2, 1): 173,
-    WarpTiling(64, 1, 5, 1, 8, 2, 1): 158,
-    WarpTiling(128, 1, 3, 1, 8, 2, 1): 286,
+    WarpTiling(64, 2, 3, 1, 4, 2, 1): 170,
+    WarpTiling(64, 1, 5, 1, 8, 2, 1): 157,
+    WarpTiling(64, 1, 2, 1, 8, 2, 2): 152,
+    WarpTiling(128, 1, 3, 1, 8, 2, 1): 273,
 }
 # These follow from instruction counts, and from Ada's 16 clocks for an MMA at 2.5 GHz. Hopper only
 # emulates the instruction, so its timings would mislead.

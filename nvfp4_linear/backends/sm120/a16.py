@@ -10,7 +10,13 @@ from tvm.tirx import Buffer, PrimExpr
 
 from nvfp4_linear.backends.cuda.intrinsics import both_halves, pick_bytes
 from nvfp4_linear.backends.mma import kernel
-from nvfp4_linear.backends.mma.decode import MANTISSA_BITS, TO_16_BITS, raise_scales, scale_codes
+from nvfp4_linear.backends.mma.decode import (
+    MANTISSA_BITS,
+    TO_16_BITS,
+    Decoder,
+    raise_scales,
+    scale_codes,
+)
 
 
 @T.macro
@@ -31,7 +37,7 @@ def _code_pair(word: PrimExpr, pair: int, mma_type: str) -> PrimExpr:
     return word << 12 - 4 * pair & both_halves(0x8000) | magnitudes
 
 
-DECODER = TO_16_BITS._replace(
-    chunk=lambda half, t: 4 * half + t, decode=_decode, scale_bytes=8, scale_sharers=4
+DECODER = Decoder(
+    TO_16_BITS.gain, lambda half, t: 4 * half + t, _decode, scale_bytes=8, scale_sharers=4
 )
 program = partial(kernel.program, decoder=DECODER)

@@ -12,7 +12,6 @@ tiling two groups of consumers play ping-pong, so that one multiplies while the 
 For Hopper, which lacks the instruction, it is built with the software twin in twin.cuh.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -183,11 +182,7 @@ def read_operand(operand: Operand, stage: PrimExpr, atom: PrimExpr) -> tuple[Buf
 
 @T.macro
 def multiply_stage(
-    tiling: FP4Tiling,
-    stage: PrimExpr,
-    operands: tuple[Operand, Operand],
-    acc: Buffer,
-    _: Callable[[], None],
+    tiling: FP4Tiling, stage: PrimExpr, operands: tuple[Operand, Operand], acc: Buffer
 ) -> None:
     for atom in T.unroll(tiling.k_atoms):
         w_codes, w_scales = read_operand(operands[0], stage, atom)

@@ -1,7 +1,7 @@
 // Enough of CUDA to run the generated source of the mma kernels on a CPU, a coroutine for a thread.
 //
 // It stands in for the preludes, from the PTX manual. Blocks run one after another, and warps take
-// turns at random. A copy lands at once, so one that overwrites a stage in use spoils the result.
+// turns at random. A copy spoils its target at once, and lands only when it is waited for.
 #include <ucontext.h>
 
 #include <algorithm>
@@ -236,11 +236,29 @@ void load_shared(void *words, int address) {
   cpu::has_strayed |= address % kBytes;
   memset(words, 0, 4), memcpy(words, shared + address, kBytes);
 }
+
+struct Copy { int target, group; uint4 words; };
+struct { std::vector<Copy> in_flight; int committed; } copies[512];
+
 void copy_chunk(int target, long base, long moved, int fixed, bool is_there) {
   const char *source = reinterpret_cast<const char *>(base + moved + fixed);
   cpu::has_strayed |= target % 16;
-  *reinterpret_cast<uint4 *>(shared + target) = tl::load_global_128_conditional(source, is_there);
+  memset(shared + target, 0xFF, 16);
+  auto &[in_flight, group] = copies[threadIdx.x];
+  in_flight.push_back({target, group, tl::load_global_128_conditional(source, is_there)});
 }
+void commit_copies() { ++copies[threadIdx.x].committed; }
+
+template <int kInFlight>
+void await_copies() {
+  if (kInFlight == 0) commit_copies();
+  std::erase_if(copies[threadIdx.x].in_flight, [](const Copy &copy) {
+    const bool lands = copy.group < copies[threadIdx.x].committed - kInFlight;
+    if (lands) memcpy(shared + copy.target, &copy.words, 16);
+    return lands;
+  });
+}
+
 void store_word(void *base, long moved, int fixed, uint word, bool is_there) {
   char *target = static_cast<char *>(base) + moved + fixed;
   if (is_there && cpu::check(target, 4)) memcpy(target, &word, 4);
@@ -257,8 +275,7 @@ void arrive(int address) {
   Barrier &barrier = barrier_at(address);
   if (!--barrier.pending) barrier.pending = barrier.expected, barrier.phase ^= 1;
 }
-void arrive_after_copies(int address) { arrive(address); }
-void await_copies() {}
+void arrive_after_copies(int address) { await_copies<0>(), arrive(address); }
 bool has_ended(int address, int phase) { return barrier_at(address).phase != phase; }
 void await_phase(int address, int phase, int *, bool) {
   while (!has_ended(address, phase)) cpu::yield();

@@ -1,0 +1,139 @@
+"""Fill a stage with cp.async. It holds X as [atom, token, chunk], then W as [strip, atom]."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+import tilelang.language as T
+from tvm.tirx import Buffer, BufferLoad, PrimExpr
+
+from nvfp4_linear.backends.cuda.compiler import call
+from nvfp4_linear.backends.cuda.intrinsics import kept, once, shared_address, thread_anew
+from nvfp4_linear.backends.cuda.pipeline import Pipeline
+from nvfp4_linear.backends.cuda.scheduler import TileScheduler, WorkTile
+from nvfp4_linear.backends.mma.layout import ATOM, ATOM_BYTES, STRIP
+from nvfp4_linear.backends.mma.mainloop import LoadStage
+from nvfp4_linear.backends.mma.tiling import WarpTiling
+
+CHUNK = 16  # the bytes that one copy or load moves
+_LINE = 128  # the bytes of a cache line
+
+
+def x_offset(tiling: WarpTiling, atom: PrimExpr, token: PrimExpr, chunk: PrimExpr) -> PrimExpr:
+    """In 16 bits, odd tokens move their chunks, so that two quads read different banks."""
+    if tiling.x_bytes == 2:
+        chunk = chunk ^ token % 2 * 5
+    return (atom * tiling.block_m + token) * ATOM * tiling.x_bytes + chunk * CHUNK
+
+
+def w_offset(tiling: WarpTiling, strip: PrimExpr, atom: PrimExpr) -> PrimExpr:
+    first = x_offset(tiling, tiling.stage_atoms, 0, 0)
+    return first + (strip * tiling.stage_atoms + atom) * ATOM_BYTES
+
+
+@dataclass(frozen=True)
+class Share:
+    """A thread copies every `lanes`th chunk of one atom, in every `rows`th row from `row` on.
+
+    A row is a token or a strip. All of a thread's addresses are then constant steps apart, and
+    all its chunks run out at the same K tile.
+    """
+
+    height: int  # the rows of a K tile ...
+    size: int  # ... and the bytes of an atom in each
+    lanes: int
+    rows: int
+    row: PrimExpr
+    atom: PrimExpr
+    byte: PrimExpr
+
+    @classmethod
+    def of(cls, tiling: WarpTiling, thread: PrimExpr, height: int, size: int) -> Self:
+        """Neighbours take at least a cache line together, or else a whole atom."""
+        threads = tiling.loaders // tiling.stage_atoms
+        lanes = max(threads // height, min(size, _LINE) // CHUNK)
+        row, atom = thread % threads // lanes, thread // threads % tiling.stage_atoms
+        return cls(height, size, lanes, threads // lanes, row, atom, thread % lanes * CHUNK)
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A thread's share of X or W, for one work tile. All is counted from its first chunk."""
+
+    share: Share
+    target: PrimExpr  # in stage 0
+    source: PrimExpr  # in K tile 0
+    row_bytes: PrimExpr
+    rows_left: PrimExpr
+    k_end: PrimExpr
+
+
+@T.macro
+def start_copy(
+    tiling: WarpTiling,
+    work: WorkTile,
+    share: Share,
+    target: BufferLoad,
+    source: BufferLoad,
+    rows: PrimExpr,
+    row_bytes: PrimExpr,
+) -> Copy:
+    """Keeping these in registers halves the instructions of each `load_stage`."""
+    pointer = T.alloc_var(T.int64)
+    pointer = kept(T.call_extern("int64", "reinterpret_cast<int64_t>", T.access_ptr(source, "r")))
+    bytes_left = row_bytes - share.atom * share.size - share.byte
+    k_end = T.min(T.ceildiv(bytes_left, tiling.stage_atoms * share.size), work.k_end)
+    rows_left, end = once(kept(rows - share.row)), once(kept(T.Select(share.row < rows, k_end, 0)))
+    address = once(kept(shared_address(target)))
+    return Copy(share, address, pointer, row_bytes, rows_left, end)
+
+
+@T.macro
+def start_loader(
+    tiling: WarpTiling,
+    pipeline: Pipeline,
+    memory: Buffer,
+    scheduler: TileScheduler,
+    X: Buffer,
+    W: Buffer,
+    work: WorkTile,
+) -> LoadStage:
+    share_of, start = partial(Share.of, tiling, thread_anew()), partial(start_copy, tiling, work)
+    x, size = share_of(tiling.block_m, ATOM * tiling.x_bytes), tiling.x_bytes
+    x_target = memory[x_offset(tiling, x.atom, x.row, x.byte // CHUNK)]
+    x_source = X[work.token + x.row, x.atom * ATOM + x.byte // size]
+    tokens = start(x, x_target, x_source, scheduler.token_count(work), X.shape[1] * size)
+
+    w, strip = share_of(tiling.block_n // STRIP, ATOM_BYTES), scheduler.first_strip(work, STRIP)
+    w_target = memory[w_offset(tiling, w.row, w.atom) + w.byte]
+    w_source = W[strip + w.row, w.atom, w.byte // 4]
+    weights = start(w, w_target, w_source, W.shape[0] - strip, W.shape[1] * ATOM_BYTES)
+    return partial(load_stage, tiling, pipeline, tokens, weights)
+
+
+@T.macro
+def load_stage(
+    tiling: WarpTiling, pipeline: Pipeline, x: Copy, w: Copy, stage: PrimExpr, k_tile: PrimExpr
+) -> None:
+    """What lies beyond W, the tile's tokens or the work's K tiles arrives as zeros."""
+    copy_rows(tiling, w, stage, k_tile, tiling.stage_atoms * ATOM_BYTES)
+    copy_rows(tiling, x, stage, k_tile, ATOM * tiling.x_bytes)
+    if tiling.has_producers:
+        call("arrive_after_copies", pipeline.full(stage))
+    else:
+        call("commit_copies")
+
+
+@T.macro
+def copy_rows(
+    tiling: WarpTiling, copy: Copy, stage: PrimExpr, k_tile: PrimExpr, row_step: int
+) -> None:
+    """In the stage, rows lie `row_step` apart."""
+    share, first = copy.share, copy.target + stage * tiling.stage_bytes(tiling.block_m)
+    moved, run = T.int64(k_tile) * (tiling.stage_atoms * share.size), share.lanes * CHUNK
+    for row in T.unroll(0, share.height, share.rows):
+        is_there = T.And(k_tile < copy.k_end, T.Or(row == 0, row < copy.rows_left))
+        at, ahead = first + row * row_step, T.int64(row) * copy.row_bytes + moved
+        for byte in T.unroll(0, share.size, run):
+            if share.byte < T.min(run, share.size - byte):
+                call("copy_chunk", at + byte, copy.source, ahead, byte, is_there)
