@@ -128,7 +128,7 @@ def mma_rows() -> Iterator[tuple[str, float]]:
             assert isinstance(shape, WarpTiling)
             code = list(read_sass(built(spec)))
             loop, loads = inner_loop(code, instruction), inner_loop(code, "LDGSTS")
-            steps = loop.total() + loads.total() * shape.loaders / shape.consumers
+            steps = loop.total() + loads.total() * (shape.threads / shape.consumers - 1)
             name = f"mma's {shape.block_m} x {shape.block_n} in {family.activations} on Ada"
             yield f"{name}: instructions for each MMA", steps / count(loop, instruction)
 

@@ -87,6 +87,9 @@ def program(has_norm: bool, is_spread: bool, for_wgmma: bool, dtype: str, arch: 
             await_inputs(arch)
             admit_next_kernel(arch)
 
+            if block == 0:
+                for i in T.unroll(thread, counters, THREADS, unroll_factor=1):
+                    Zeroed[i] = 0
             if x_is_sorted != 0 and row >= 0:
                 row = Rows[item, 0]
             load(X, share, values)
@@ -96,9 +99,6 @@ def program(has_norm: bool, is_spread: bool, for_wgmma: bool, dtype: str, arch: 
             store = partial(store_token, X8, TokenScale, for_wgmma)
             scatter = partial(store_copies, store, Rows, has_rows, item)
             round_token(X, share, values, X8, reduce, scatter, for_wgmma, not has_norm)
-            if block == 0:
-                for i in T.unroll(thread, counters, THREADS, unroll_factor=1):
-                    Zeroed[i] = 0
 
     return nvfp4_to_fp8
 
@@ -114,12 +114,12 @@ def round_token(
     for_wgmma: bool = True,
     may_go_on: bool = True,  # beyond that span. All spans but the last are then read twice
 ) -> None:
-    start, span = once(0), share.stride * values.shape[0]
-    moving, padded, dtype = share._replace(first=start + share.first), X8.shape[1], X.dtype
+    first, span = once(share.first), share.stride * values.shape[0]
+    moving, padded, dtype = share._replace(first=first), X8.shape[1], X.dtype
     largest = once(find_amax(values, dtype))  # as an integer, NaN is the largest
     if may_go_on:
-        while start + span < padded:
-            start += span
+        while _start(first, span) + span < padded:
+            first += span
             load(X, moving, values)
             largest = T.max(largest, find_amax(values, dtype))
     least = T.reinterpret(T.float32(MIN_AMAX), T.int32)
@@ -127,12 +127,18 @@ def round_token(
 
     factor = T.alloc_var(T.float32, init=E4M3_MAX / amax)
     scale = T.alloc_var(T.float32, init=amax / E4M3_MAX)
-    while start >= 0:
+    while _start(first, span) >= 0:
+        start = once(_start(first, span))
         round_values(values, factor, start, share.stride, padded, dtype, for_wgmma)
         store(moving, values, scale)
-        start -= span
-        if may_go_on and start >= 0:
+        first -= span
+        if may_go_on and first >= 0:
             load(X, moving, values)
+
+
+def _start(column: PrimExpr, span: PrimExpr) -> PrimExpr:
+    """Of its span. The shuffle shows the compiler that the warp agrees on it."""
+    return T.shfl_sync(column, 0) & -span
 
 
 @T.macro

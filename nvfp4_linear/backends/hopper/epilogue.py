@@ -20,10 +20,11 @@ from nvfp4_linear.backends.cuda.compiler import call
 from nvfp4_linear.backends.cuda.intrinsics import VECTOR, lanes_sum, narrow, once, widen
 from nvfp4_linear.backends.cuda.norm import Norm, inverse_rms
 from nvfp4_linear.backends.cuda.pipeline import Pipeline, alloc_pipeline, await_phase
-from nvfp4_linear.backends.cuda.scheduler import TileScheduler, WorkTile, row_terms
+from nvfp4_linear.backends.cuda.scheduler import TileScheduler, WorkTile, get_work, row_terms
 from nvfp4_linear.backends.cuda.split_k import CONSUMERS_BARRIER
 from nvfp4_linear.backends.cuda.tiling import WARPGROUP
 from nvfp4_linear.backends.hopper.layout import ATOM
+from nvfp4_linear.backends.hopper.rounding import LateTokens, await_rounding
 from nvfp4_linear.backends.hopper.tiling import (
     EPILOGUE_STAGES,
     FP8Tiling,
@@ -113,27 +114,30 @@ def load_terms(
     tiling: HopperTiling,
     out: Epilogue,
     scheduler: TileScheduler,
-    index: PrimExpr,
-    work: WorkTile,
+    late: LateTokens,
     loader: PrimExpr,
 ) -> None:
-    """For the `index`th work tile, while the consumers are in the main loop."""
-    stage = index % EPILOGUE_STAGES
-    await_phase(out.pipeline, out.pipeline.empty(stage), index // EPILOGUE_STAGES % 2 ^ 1)
-    if loader == 0:
-        out.places[stage, 0], out.places[stage, 1] = work.token, work.row
-        out.places[stage, 2] = work.peers
-    if work.k_begin == 0:  # this worker owns the tile
-        load_row_terms(tiling, out, stage, scheduler, work, loader)
-        first, count = once(scheduler.x_token(work)), once(scheduler.token_count(work))
-        if isinstance(tiling, FP8Tiling):
-            for token in T.serial(loader, count, tiling.loaders):
-                out.token_scales[stage, token] = out.inputs.TokenScale[first + token, 0]
-        elif out.has(Step.NORMALIZE):
-            load_inverse_rms(tiling, out, stage, first, count, scheduler.columns, loader)
-        if not isinstance(tiling, FP8Tiling) and out.has(Step.ADD):
-            prefetch_residual(tiling, out.norm, work, count, loader)
-    call("arrive", out.pipeline.full(stage))
+    """The loader warps' whole life. They work while the consumers are in the main loop."""
+    for index in T.serial(scheduler.work_count):
+        work, stage = get_work(tiling, scheduler, index), index % EPILOGUE_STAGES
+        await_rounding(tiling, late, out.pipeline, scheduler, work)
+        await_phase(out.pipeline, out.pipeline.empty(stage), index // EPILOGUE_STAGES % 2 ^ 1)
+        if loader == 0:
+            out.places[stage, 0], out.places[stage, 1] = work.token, work.row
+            out.places[stage, 2] = work.peers
+        if work.k_begin == 0:  # this worker owns the tile
+            load_row_terms(tiling, out, stage, scheduler, work, loader)
+            first, count = once(scheduler.x_token(work)), once(scheduler.token_count(work))
+            if isinstance(tiling, FP8Tiling):
+                for turn in T.unroll(0, tiling.block_m, tiling.loaders):  # all in flight at once
+                    if turn < count - loader:
+                        scale = out.inputs.TokenScale[first + loader + turn, 0]
+                        out.token_scales[stage, loader + turn] = scale
+            elif out.has(Step.NORMALIZE):
+                load_inverse_rms(tiling, out, stage, first, count, scheduler.columns, loader)
+            if not isinstance(tiling, FP8Tiling) and out.has(Step.ADD):
+                prefetch_residual(tiling, out.norm, work, count, loader)
+        call("arrive", out.pipeline.full(stage))
 
 
 @T.macro

@@ -126,7 +126,8 @@ def program(tiling: HopperTiling, dtype: str, arch: str) -> PrimFunc:
                     T.pdl_sync()
                     T.pdl_trigger()  # the next kernel may now set up on SMs as they come free
                     if not tiling.rounds_tokens or warp == tiling.consumers // WARP + 1:
-                        load(tiling, scheduler, late, out, thread - tiling.consumers - WARP)
+                        loader = thread - tiling.consumers - WARP
+                        epilogue.load_terms(tiling, out, scheduler, late, loader)
                     elif is_given(Progress):
                         round_late(late, scheduler, X, TokenScale)
             else:
@@ -156,8 +157,7 @@ def produce(
         strip, token = once(scheduler.first_strip(work, ATOM)), once(scheduler.x_token(work))
         if index == 0:
             T.pdl_sync()
-        if tiling.rounds_tokens:
-            await_rounding(late, stages.pipeline, scheduler, work)
+        await_rounding(tiling, late, stages.pipeline, scheduler, work)
         for k_tile in T.unroll(work.k_begin, work.k_end, unroll_factor=1):
             producer_acquire(stages.pipeline, state)
             if T.shuffle_elect(WARP):
@@ -192,21 +192,6 @@ def load_stage(
     for i in T.unroll(tiling.stage_panels):
         panel, column = stage * tiling.stage_panels + i, k_tile * tiling.block_k + i * width
         tma.load(x_map, (token, column), stages.x[panel, 0, 0], pipeline, stage)
-
-
-@T.macro
-def load(
-    tiling: HopperTiling,
-    scheduler: TileScheduler,
-    late: LateTokens,
-    out: epilogue.Epilogue,
-    loader: PrimExpr,
-) -> None:
-    for index in T.serial(scheduler.work_count):
-        work = get_work(tiling, scheduler, index)
-        if tiling.rounds_tokens:
-            await_rounding(late, out.pipeline, scheduler, work)
-        epilogue.load_terms(tiling, out, scheduler, index, work, loader)
 
 
 @T.macro

@@ -14,7 +14,7 @@ from nvfp4_linear.backends.cuda.compiler import call, is_given
 from nvfp4_linear.backends.cuda.intrinsics import VECTOR, lanes_max, once, thread_anew
 from nvfp4_linear.backends.cuda.pipeline import Pipeline, watchdog
 from nvfp4_linear.backends.cuda.scheduler import TileScheduler, WorkTile
-from nvfp4_linear.backends.cuda.tiling import WARP
+from nvfp4_linear.backends.cuda.tiling import WARP, Tiling
 
 _VECTORS = 4  # that a lane has registers for
 _LINE = 64  # columns in a cache line
@@ -51,9 +51,8 @@ def round_late(late: LateTokens, scheduler: TileScheduler, X8: Buffer, TokenScal
 
 @T.macro
 def await_rounding(
-    late: LateTokens, pipeline: Pipeline, scheduler: TileScheduler, work: WorkTile
+    tiling: Tiling, late: LateTokens, pipeline: Pipeline, scheduler: TileScheduler, work: WorkTile
 ) -> None:
-    end = work.token + scheduler.token_count(work)
-    count = once(end - T.max(work.token, late.first(scheduler)))
-    if is_given(late.Progress) and count > 0:
+    count = work.token + scheduler.token_count(work) - T.max(work.token, late.first(scheduler))
+    if tiling.rounds_tokens and is_given(late.Progress) and count > 0:
         call("await_count", late.done(scheduler, work.token), count, *watchdog(pipeline))

@@ -34,6 +34,7 @@ class Decoder(NamedTuple):
     scale_bytes: int = 2  # that a lane reads of each atom ...
     scale_sharers: int = 1  # ... as do this many of its neighbours
     widen_scales: Callable[[PrimExpr, str], PrimExpr] = lambda word, _: word  # once for each atom
+    frags_in_flight: int = 8  # of X, in the widest tile. ptxas would load all 16, and spill for it
 
 
 def raise_scales(scale_bytes: PrimExpr, mma_type: str) -> PrimExpr:

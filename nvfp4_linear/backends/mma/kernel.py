@@ -6,8 +6,8 @@ of each work tile, in the loops of mainloop.py:
     producer warpgroup    cp.async of X and W into a stage                  loads.py
     consumer warps        read, decode (decode.py), mma.sync                multiply_stage
 
-The largest tiles leave no registers for producers, and their consumers load for themselves. Every
-instruction in these loops takes a clock from the MMAs, so their addresses are `kept`.
+The largest tiles leave no registers for producers, and their consumers load for themselves. On an
+H100, each other instruction in these loops costs the MMAs about a clock, so addresses are `kept`.
 """
 
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ from nvfp4_linear.backends.cuda.scheduler import (
     WorkTile,
     make_scheduler,
 )
-from nvfp4_linear.backends.cuda.tiling import WARP, WARPGROUP
+from nvfp4_linear.backends.cuda.tiling import WARPGROUP
 from nvfp4_linear.backends.mma.decode import STEP_WORDS, TO_16_BITS, TO_FP8, Decoder
 from nvfp4_linear.backends.mma.epilogue import Output
 from nvfp4_linear.backends.mma.layout import ATOM_BYTES, ATOM_WORDS, CODE_WORDS
@@ -47,8 +47,7 @@ from nvfp4_linear.backends.mma.tiling import (
 )
 
 PRELUDE = prelude(E4M3_HEADER, ACCESS_HEADER, Path(__file__).with_suffix(".cuh"))
-_FRAGS_IN_FLIGHT = 8  # ptxas would load all 16 at once, and spill for it
-_FRAGS_AHEAD = 4
+_FRAGS_AHEAD = 4  # of the next stage, that `load_and_multiply` reads
 
 
 def program(tiling: WarpTiling, dtype: str, arch: str, decoder: Decoder | None = None) -> PrimFunc:
@@ -84,21 +83,16 @@ def program(tiling: WarpTiling, dtype: str, arch: str, decoder: Decoder | None =
             problem, experts = Problem(tokens, rows, columns), ExpertMap(Groups)
             scheduler = make_scheduler(tiling, arch, problem, schedule, block, tile_tokens, experts)
             loader = partial(start_loader, tiling, pipeline, memory, scheduler, X, W)
-            warp = once(T.shfl_sync(T.get_thread_binding() // WARP, 0))
             T.sync_threads()
-            if tiling.has_producers and warp >= tiling.consumers // WARP:
+            if tiling.has_producers and T.get_thread_binding() >= tiling.consumers:
                 produce(tiling, arch, pipeline, scheduler, loader, WARPGROUP)
             else:
                 fp8_terms = (T.view(TokenScale, (scaled,)), Exponents) if is_fp8 else ()
                 output = Output(Y, Scale, Bias, decoder.gain, *fp8_terms)
                 multiply = partial(multiply_stage, tiling)
                 find = partial(start_reader, tiling, decoder, mma_type, memory)
-                own_loop = (
-                    None if tiling.has_producers else partial(load_and_multiply, tiling, loader)
-                )
-                consume(
-                    tiling, arch, pipeline, scheduler, find, multiply, output, Partials, own_loop
-                )
+                alone = partial(load_and_multiply, tiling, loader)
+                consume(tiling, arch, pipeline, scheduler, find, multiply, output, Partials, alone)
             call("await_copies<0>")  # a thread must outlive its last arrival
 
     return nvfp4_mma
@@ -148,7 +142,7 @@ def multiply_stage(tiling: WarpTiling, stage: PrimExpr, reader: Reader, acc: Buf
             if not is_begun:
                 decode(tiling, reader, step)
             for frag in T.unroll(tiling.token_frags):
-                if frag == _FRAGS_IN_FLIGHT:
+                if frag == reader.decoder.frags_in_flight and not tiling.has_producers:
                     T.sync_warp()  # which no load is moved across
                 if not is_begun or frag >= _FRAGS_AHEAD:
                     read_tokens(tiling, reader, stage, atom, step, frag)
@@ -204,11 +198,9 @@ def read_ahead(tiling: WarpTiling, reader: Reader, stage: PrimExpr) -> None:
 
 @T.macro
 def read_weights(tiling: WarpTiling, reader: Reader, stage: PrimExpr, atom: PrimExpr) -> None:
+    offset = stage * tiling.stage_bytes(tiling.block_m)
     for s in T.unroll(tiling.strips):
-        at = (
-            stage * tiling.stage_bytes(tiling.block_m)
-            + (s * tiling.stage_atoms + atom) * ATOM_BYTES
-        )
+        at = offset + (s * tiling.stage_atoms + atom) * ATOM_BYTES
         load_shared(reader.scales[s, 0], reader.scales_at + at, reader.decoder.scale_bytes)
         load_shared(reader.codes[s, 0], reader.codes_at + at, CHUNK)
         reader.scales[s, 0] = reader.decoder.widen_scales(reader.scales[s, 0], reader.mma_type)

@@ -106,15 +106,13 @@ def consume(
             operands = locate(coord_of(tiling, thread_anew()))
             if turns is not None:  # a new barrier counts as having ended phase 1
                 await_phase(turns, turns.empty(index % 2), (index + 3) // 2 % 2)
-            if own_loop is None:
+            if own_loop is None or tiling.has_producers:
                 mainloop(pipeline, state, coord.lane, multiply_stage, work, operands, acc)
             else:
                 own_loop(work, operands, acc)
             if turns is not None:
                 consumer_release(turns, (index + 1) % 2, coord.lane)
             late = coord_of(tiling, thread_anew()) if tiling.is_large else coord
-            if tiling.is_large:
-                load_row_terms(tiling, scheduler, work, late, output, terms)
             store = partial(store_tile, tiling, scheduler, work, late, acc, output, terms)
             if tiling.k_groups > 1:
                 reduce_in_rounds(tiling, late, acc)

@@ -38,6 +38,11 @@ def _code_pair(word: PrimExpr, pair: int, mma_type: str) -> PrimExpr:
 
 
 DECODER = Decoder(
-    TO_16_BITS.gain, lambda half, t: 4 * half + t, _decode, scale_bytes=8, scale_sharers=4
+    TO_16_BITS.gain,
+    lambda half, t: 4 * half + t,
+    _decode,
+    scale_bytes=8,
+    scale_sharers=4,
+    frags_in_flight=6,
 )
 program = partial(kernel.program, decoder=DECODER)
