@@ -37,6 +37,24 @@ __device__ __forceinline__ unsigned scale_pair(unsigned pair, unsigned scales, b
   return reinterpret_cast<unsigned &>(product);
 }
 
+// Two E5M3 scales, at bits 4 to 11 of each half, as bfloat16s worth scale x 2^119. Setting the top
+// exponent bits makes a zero 2^97, so that is subtracted; any other scale is too large to notice.
+template <bool kHasOtherBits>
+__device__ __forceinline__ unsigned bfloat16_scales(unsigned bytes) {
+  constexpr unsigned kTop = 0x70007000;
+  if constexpr (kHasOtherBits) {
+    asm("lop3.b32 %0, %0, 0x0FF00FF0, %1, 0xEA;" : "+r"(bytes) : "r"(kTop));
+  } else {
+    bytes += kTop;  // which joins the shift before it
+  }
+#if __CUDA_ARCH__ >= 900
+  asm("sub.bf16x2 %0, %0, %1;" : "+r"(bytes) : "r"(kTop));
+#else  // times one, plus its negative
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(bytes) : "r"(0x3F803F80), "r"(kTop | 0x80008000));
+#endif
+  return bytes;
+}
+
 template <typename Pair>
 __device__ __forceinline__ float widen(unsigned pair, bool high) {
   if constexpr (std::is_same_v<Pair, __half2>) {

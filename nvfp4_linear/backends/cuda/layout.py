@@ -5,7 +5,7 @@ with zeros. It is int32 [strips, atoms across, words]: an atom's codes, then its
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from nvfp4_linear.backends.cuda.tiling import ROW_ALIGNMENT
-from nvfp4_linear.format import BLOCK, WORD_COLUMNS
+from nvfp4_linear.format import BLOCK, WORD_COLUMNS, decode_e4m3, encode_e4m3
 from nvfp4_linear.fp8 import denormalize_rows, normalize_rows
 from nvfp4_linear.weight import NVFP4Weight, Prepared, row_spans
 
@@ -40,8 +40,7 @@ class Layout:
     scale_axes: tuple[str, str]
     axis_sizes: Mapping[str, int]
     code_bits: tuple[int, ...]  # where each bit of four code bytes goes in their word
-    encode_scales: Callable[[Tensor], Tensor] = lambda scale_bytes: scale_bytes
-    decode_scales: Callable[[Tensor], Tensor] = lambda scale_bytes: scale_bytes
+    scales_as_e5m3: bool = False  # or else as they are stored
     normalizes_rows: bool = False  # as FP8 needs
     pairs_gated_rows: bool = False  # each gate row is followed by its up row
 
@@ -86,7 +85,8 @@ class Layout:
             scales = self._reorder(pad(rows.scales, padding), across, *self.scale_axes)
             code_words, scale_words = atoms[strips].tensor_split([self.code_words], dim=2)
             code_words.copy_(_move_bits(codes, self.code_bits).view_as(code_words))
-            scale_words.copy_(self.encode_scales(scales).view(torch.int32).view_as(scale_words))
+            scales = _to_e5m3(scales) if self.scales_as_e5m3 else scales
+            scale_words.copy_(scales.view(torch.int32).view_as(scale_words))
         return atoms
 
     def unpack(self, atoms: Tensor, rows: int) -> tuple[Tensor, Tensor]:
@@ -97,9 +97,10 @@ class Layout:
         for strips, span in self._chunks(atoms):
             code_words, scale_words = atoms[strips].tensor_split([self.code_words], dim=2)
             code_bytes = _bytes(_move_bits(_bytes(code_words), stored_bits))
+            held = _bytes(scale_words)
             for target, data, axes in (
                 (codes, code_bytes, self.code_axes),
-                (scales, self.decode_scales(_bytes(scale_words)), self.scale_axes),
+                (scales, _from_e5m3(held) if self.scales_as_e5m3 else held, self.scale_axes),
             ):
                 stored = self._reorder(data, across, *axes[::-1]).view(-1, target.shape[1])
                 target[span] = stored[: len(target[span])]
@@ -116,6 +117,18 @@ class Layout:
         sizes, axes = {**self.axis_sizes, "down": -1, "across": across}, source.split()
         nested = data.reshape([sizes[axis] for axis in axes])
         return nested.permute([axes.index(axis) for axis in target.split()]).flatten()
+
+
+def _to_e5m3(scale_bytes: Tensor) -> Tensor:
+    """The exponent and top three mantissa bits of scale x 2^7 as a float16.
+
+    Unlike E4M3 that has no subnormals, so a shift makes a bfloat16 of it too.
+    """
+    return ((decode_e4m3(scale_bytes) * 2**7).half().view(torch.int16) >> 7).to(torch.uint8)
+
+
+def _from_e5m3(held: Tensor) -> Tensor:
+    return encode_e4m3((held.to(torch.int16) << 7).view(torch.float16).float() * 2**-7)
 
 
 def _transpose_rows(weight: NVFP4Weight, grid: tuple[int, int]) -> NVFP4Weight:

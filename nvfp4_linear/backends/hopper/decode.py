@@ -66,4 +66,4 @@ def _row_scales(word: PrimExpr, odd: PrimExpr, mma_type: str) -> PrimExpr:
     if mma_type == "fp16":
         return T.Select(odd == 1, word >> 1, word << 7) & both_halves(0x7F80)
     shifted = T.Select(odd == 1, word >> 4, word << 4)
-    return T.call_pure_extern("uint32", "nvfp4::bfloat16_scales", shifted)
+    return T.call_pure_extern("uint32", "nvfp4::bfloat16_scales<true>", shifted)

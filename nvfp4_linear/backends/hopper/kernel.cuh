@@ -1,14 +1,6 @@
 // The few instructions of the Hopper kernels that TileLang cannot say.
 namespace nvfp4 {
 
-// Two scale bytes, at bits 4 to 11 of each half, as bfloat16s worth scale x 2^119. Setting the top
-// exponent bits makes a zero 2^97, so that is subtracted; any other scale is too large to notice.
-__device__ __forceinline__ unsigned bfloat16_scales(unsigned bytes) {
-  constexpr unsigned kTop = 0x70007000;
-  asm("lop3.b32 %0, %0, 0x0FF00FF0, %1, 0xEA;  sub.bf16x2 %0, %0, %1;" : "+r"(bytes) : "r"(kTop));
-  return bytes;
-}
-
 // epilogue.Gate, with limits that keep a NaN and a sigmoid that is good to about 22 bits.
 __device__ __forceinline__ float gated(float gate, float up, float gate_limit, float up_limit,
                                        float linear, float cubic, float offset) {

@@ -16,8 +16,7 @@ one or two instructions from being two bfloat16s:
     bit    15  14  13  12  11  10   9   8   7   6   5   4   3   2   1   0
            s0  e2  f2  m2  e1  f1  m1  e0  f0  m0  s2* m3  s3  s1* e3  f3      * of the other half
 
-A scale byte is the exponent and top three mantissa bits of scale x 2^7 as a float16. Unlike E4M3
-that has no subnormals, so a shift makes a bfloat16 of it too.
+Those scales are E5M3, which cuda/layout.py describes.
 
 For FP8, a thread has the whole of block t in both rows, so that one table decodes 16 codes:
 
@@ -30,22 +29,9 @@ For FP8, a thread has the whole of block t in both rows, so that one table decod
 WGMMA takes a thread's operands for other columns than these, so the quantizer moves X's to match.
 """
 
-import torch
-from torch import Tensor
-
 from nvfp4_linear.backends.cuda.layout import FP8_BITS, PAIR_BITS, Layout
-from nvfp4_linear.format import decode_e4m3, encode_e4m3
 
 ATOM = 64  # rows, and columns
-
-
-def _encode_scales(scale_bytes: Tensor) -> Tensor:
-    return ((decode_e4m3(scale_bytes) * 2**7).half().view(torch.int16) >> 7).to(torch.uint8)
-
-
-def _decode_scales(held: Tensor) -> Tensor:
-    return encode_e4m3((held.to(torch.int16) << 7).view(torch.float16).float() * 2**-7)
-
 
 A16_LAYOUT = Layout(
     height=ATOM,
@@ -53,8 +39,7 @@ A16_LAYOUT = Layout(
     scale_axes=("down q row across word odd", "down across q word row odd"),
     axis_sizes={"q": 32, "row": 2, "s": 4, "half": 2, "t": 4, "word": 2, "odd": 2},
     code_bits=PAIR_BITS,
-    encode_scales=_encode_scales,
-    decode_scales=_decode_scales,
+    scales_as_e5m3=True,
     pairs_gated_rows=True,
 )
 FP8_LAYOUT = Layout(

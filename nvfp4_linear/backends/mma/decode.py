@@ -1,13 +1,8 @@
 """An atom's words as MMA operands, in registers. layout.py draws the words.
 
 An atom is multiplied in steps. In each, a lane reads a chunk of 16 bytes of every token, which
-lasts for two MMAs. In 16 bits, every operand is exactly code x block scale / 2^7:
-
-                 the code's bits are worth     the scale's bits are worth     and are raised to
-    bfloat16     code x 2^-126                 scale x 2^-120                 scale x 2^119
-    float16      code x 2^-14                  scale x 2^-8                   scale x 2^7
-
-FP8 is decoded by cuda/decode.py.
+lasts for two MMAs. The operands are those of hopper/decode.py, so in 16 bits each is exactly
+code x block scale / 2^7.
 """
 
 from collections.abc import Callable
@@ -21,8 +16,6 @@ from nvfp4_linear.backends.cuda.intrinsics import pick_bytes, scale_pair
 from nvfp4_linear.format import E2M1_MAX
 
 STEP_WORDS = 8  # a lane's share of one strip's weights in a step
-MANTISSA_BITS = {"bf16": 7, "fp16": 10}
-_SCALE_FACTORS = {"bf16": (127 + 120 << 7, 127 + 119 << 7), "fp16": (15 + 15 << 10,)}  # as bits
 
 
 class Decoder(NamedTuple):
@@ -35,14 +28,6 @@ class Decoder(NamedTuple):
     scale_sharers: int = 1  # ... as do this many of its neighbours
     widen_scales: Callable[[PrimExpr, str], PrimExpr] = lambda word, _: word  # once for each atom
     frags_in_flight: int = 8  # of X, in the widest tile. ptxas would load all 16, and spill for it
-
-
-def raise_scales(scale_bytes: PrimExpr, mma_type: str) -> PrimExpr:
-    """The floats that codes are multiplied by, from a scale byte in each half of a word."""
-    scales = scale_bytes << MANTISSA_BITS[mma_type] - 3
-    for factor in _SCALE_FACTORS[mma_type]:
-        scales = scale_pair(scales, T.uint32(factor), False, mma_type)
-    return scales
 
 
 @T.macro
@@ -72,7 +57,10 @@ def _decode_to_16_bits(
 
 
 def _widen_scales(scale_bytes: PrimExpr, mma_type: str) -> PrimExpr:
-    return raise_scales(pick_bytes(scale_bytes, 0, 0x4140), mma_type)
+    apart = pick_bytes(scale_bytes, 0, 0x4140)
+    if mma_type == "fp16":
+        return apart << 7
+    return T.call_pure_extern("uint32", "nvfp4::bfloat16_scales<false>", apart << 4)
 
 
 @T.macro

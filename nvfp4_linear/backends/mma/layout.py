@@ -4,7 +4,7 @@ A matrix is int32 [N/16, K/64, 144]. An atom is 128 words of codes, then 16 of s
 has the whole of block t in two rows, so it needs only two scales:
 
     word 4 lane + 2 half + r              row 2g + r, the eight columns from 16t + 8 half on
-    16-bit half `lane` of the scales      | row 2g + 1 | row 2g |        E4M3
+    16-bit half `lane` of the scales      | row 2g + 1 | row 2g |        E5M3, or E4M3 for FP8
 
 A word's bits lie as hopper/layout.py draws them. For 16 bits, pair p is columns 2p and 2p + 1.
 
@@ -25,6 +25,9 @@ A16_LAYOUT = Layout(
     scale_axes=("down g r across t", "down across g t r"),
     axis_sizes={"g": 8, "r": 2, "t": 4, "half": 2, "byte": 4},
     code_bits=PAIR_BITS,
+    scales_as_e5m3=True,
 )
-FP8_LAYOUT = dataclasses.replace(A16_LAYOUT, code_bits=FP8_BITS, normalizes_rows=True)
+FP8_LAYOUT = dataclasses.replace(
+    A16_LAYOUT, code_bits=FP8_BITS, scales_as_e5m3=False, normalizes_rows=True
+)
 CODE_WORDS, ATOM_WORDS, ATOM_BYTES = A16_LAYOUT.code_words, A16_LAYOUT.words, A16_LAYOUT.words * 4

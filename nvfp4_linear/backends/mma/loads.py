@@ -16,7 +16,7 @@ from nvfp4_linear.backends.mma.mainloop import LoadStage
 from nvfp4_linear.backends.mma.tiling import WarpTiling
 
 CHUNK = 16  # the bytes that one copy or load moves
-_LINE = 128  # the bytes of a cache line
+LINE = 128  # the bytes of a cache line
 
 
 def x_offset(tiling: WarpTiling, atom: PrimExpr, token: PrimExpr, chunk: PrimExpr) -> PrimExpr:
@@ -51,7 +51,7 @@ class Share:
     def of(cls, tiling: WarpTiling, thread: PrimExpr, height: int, size: int) -> Self:
         """Neighbours take at least a cache line together, or else a whole atom."""
         threads = tiling.loaders // tiling.stage_atoms
-        lanes = max(threads // height, min(size, _LINE) // CHUNK)
+        lanes = max(threads // height, min(size, LINE) // CHUNK)
         row, atom = thread % threads // lanes, thread // threads % tiling.stage_atoms
         return cls(height, size, lanes, threads // lanes, row, atom, thread % lanes * CHUNK)
 

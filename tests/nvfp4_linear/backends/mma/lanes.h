@@ -211,6 +211,12 @@ uint scale_pair(uint pair, uint scales, bool high) {
   return narrow<Pair>(float(values.x) * scale, float(values.y) * scale);
 }
 
+template <bool kHasOtherBits>
+uint bfloat16_scales(uint bytes) {
+  const auto raised = bit_cast<__nv_bfloat162>(bytes + 0x70007000);
+  return narrow<__nv_bfloat162>(raised.x - 0x1p97f, raised.y - 0x1p97f);
+}
+
 uint pick_bytes(uint low, uint high, uint selector) {
   uint picked = 0;
   for (int i = 0; i < 4; ++i, selector >>= 4) {

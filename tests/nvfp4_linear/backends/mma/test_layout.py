@@ -6,6 +6,7 @@ import torch
 from nvfp4_linear.backends import BACKENDS
 from nvfp4_linear.backends.mma.layout import A16_LAYOUT, FP8_LAYOUT
 from nvfp4_linear.backends.mma.tiling import A16_TILINGS, FP8_TILINGS
+from nvfp4_linear.format import decode_e4m3
 from tests.nvfp4_linear.backends.cuda.cases import random_weight
 
 
@@ -18,7 +19,13 @@ def test_an_atom_is_as_drawn(layout):
         for bit, place in enumerate(layout.code_bits):
             assert word >> place & 1 == stored[2 * g + r][2 * t + half] >> bit & 1
     by_lane = atom[128:].view(torch.uint8).view(8, 4, 2)
-    assert torch.equal(by_lane.transpose(1, 2).flatten(0, 1), weight.scales[16:, 4:])
+    held = by_lane.transpose(1, 2).flatten(0, 1)
+    scales = (
+        (held.short() << 7).view(torch.float16) / 2**7
+        if layout is A16_LAYOUT
+        else decode_e4m3(held)
+    )
+    assert torch.equal(scales.float(), decode_e4m3(weight.scales[16:, 4:]))
 
 
 @pytest.mark.parametrize("name", ["mma", "sm120"])
@@ -32,7 +39,7 @@ def test_restore_undoes_prepare_for(name, activations):
 
 def test_eight_lanes_read_tokens_from_different_banks():
     from nvfp4_linear.backends.mma.decode import TO_16_BITS, TO_FP8
-    from nvfp4_linear.backends.mma.kernel import CHUNK, LINE, x_offset
+    from nvfp4_linear.backends.mma.loads import CHUNK, LINE, x_offset
     from nvfp4_linear.backends.sm120.a16 import DECODER
 
     a16, fp8 = next(iter(A16_TILINGS)), next(iter(FP8_TILINGS))
