@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import Chunk, Concatenate, Split
 
 from nvfp4_linear.checkpoint.experts import expert_of
 from nvfp4_linear.checkpoint.names import layer_name
@@ -27,11 +26,11 @@ def find_sources(model: Any, weights: Weights) -> tuple[dict[str, str], Weights]
     for target, conversion in conversions.items():
         layers = list(map(layer_name, conversion.parts))
         are_linears = weights.linears.issuperset(layers)
-        if are_linears and _only(conversion, Concatenate):
+        if are_linears and _only(conversion, "Concatenate"):
             parts = enumerate(conversion.in_order())
             sources |= {f"{layer_name(target)}.{at}.weight": stored for at, stored in parts}
             continue
-        is_split = are_linears and _only(conversion, Chunk, Split)
+        is_split = are_linears and _only(conversion, "Chunk", "Split")
         for own, blank in conversion.run(lambda n: torch.empty(shapes[n], device="meta")).items():
             name = _CONVERTED + own
             if is_split and f"{layers[0]}.bias" not in shapes:
@@ -47,10 +46,10 @@ def find_sources(model: Any, weights: Weights) -> tuple[dict[str, str], Weights]
     return sources, replace(weights, shapes=shapes, read=read)
 
 
-def _only(conversion: Conversion, *kinds: type) -> bool:
-    """Whether all that it does is to split, or to join, rows."""
+def _only(conversion: Conversion, *kinds: str) -> bool:
+    """Whether all that it does is to split, or to join, rows. Not all kinds need exist."""
     first, *rest = conversion.converter.operations
-    return type(first) in kinds and vars(first)["dim"] == 0 and not rest
+    return type(first).__name__ in kinds and vars(first)["dim"] == 0 and not rest
 
 
 def _route(model: Any, weights: Weights) -> tuple[dict[str, str], dict[str, Conversion]]:

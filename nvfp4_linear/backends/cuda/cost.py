@@ -91,9 +91,8 @@ class CostModel:
             signal = rates.signal / 2 if tiling.flags_each_pair else rates.signal
             # With a share of a tile or more, a peer sends first and the owner collects last.
             on_the_way = (signal + rates.send * outputs) * (share < span)
-            reduction = (
-                max(on_the_way - lead, 0) + (ceildiv(span, share) - 1) * rates.collect * outputs
-            )
+            peers = max(ceildiv(span, share) - 1, 1)
+            reduction = max(on_the_way - lead, 0) + peers * rates.collect * outputs
             if not in_step:
                 reread = split_tiles * k_tiles * self._bytes_missed(problem, tiling, chip)
         mean_load = tiles * k_tiles * k_tile / chip.sms

@@ -47,7 +47,9 @@ class PipelineState:
 
 
 @T.macro
-def alloc_pipeline(tiling: Tiling, stages: int, producers: int, Stalled: Buffer) -> Pipeline:
+def alloc_pipeline(
+    tiling: Tiling, stages: int, producers: int, Stalled: Buffer, releasing_lanes: int = 1
+) -> Pipeline:
     """A stage is full once `producers` threads and their copies have arrived.
 
     The block must be synchronised before it uses the pipeline.
@@ -58,7 +60,11 @@ def alloc_pipeline(tiling: Tiling, stages: int, producers: int, Stalled: Buffer)
     pipeline = Pipeline(stages, barriers, address, Stalled)
     if T.get_thread_binding() == 0:  # lanes would take turns, each with a fence of its own
         call(f"init_barriers<{stages}>", pipeline.full(0), producers)
-        call(f"init_barriers<{stages}>", pipeline.empty(0), tiling.consumers // WARP)
+        call(
+            f"init_barriers<{stages}>",
+            pipeline.empty(0),
+            tiling.consumers // WARP * releasing_lanes,
+        )
     return pipeline
 
 

@@ -22,7 +22,7 @@ from nvfp4_linear.backends.cuda.norm import Norm, inverse_rms
 from nvfp4_linear.backends.cuda.pipeline import Pipeline, alloc_pipeline, await_phase
 from nvfp4_linear.backends.cuda.scheduler import TileScheduler, WorkTile, get_work, row_terms
 from nvfp4_linear.backends.cuda.split_k import CONSUMERS_BARRIER
-from nvfp4_linear.backends.cuda.tiling import WARPGROUP
+from nvfp4_linear.backends.cuda.tiling import WARP, WARPGROUP
 from nvfp4_linear.backends.hopper.layout import ATOM
 from nvfp4_linear.backends.hopper.rounding import LateTokens, await_rounding
 from nvfp4_linear.backends.hopper.tiling import (
@@ -99,7 +99,9 @@ def make_epilogue(
     Squares: Buffer,
     Stalled: Buffer,
 ) -> Epilogue:
-    pipeline = alloc_pipeline(tiling, EPILOGUE_STAGES, tiling.loaders, Stalled)
+    pipeline = alloc_pipeline(
+        tiling, EPILOGUE_STAGES, tiling.loaders, Stalled, releasing_lanes=WARP
+    )
     terms = T.alloc_shared((EPILOGUE_STAGES, tiling.block_n * 2), T.float32)
     token_scales = T.alloc_shared((EPILOGUE_STAGES, tiling.block_m), T.float32)
     places = T.alloc_shared((EPILOGUE_STAGES, 4), T.int32, scope="shared")

@@ -24,7 +24,6 @@ from nvfp4_linear.backends.cuda.norm import Norm
 from nvfp4_linear.backends.cuda.pipeline import (
     Pipeline,
     advance,
-    consumer_release,
     expect_bytes,
     producer_acquire,
     start_state,
@@ -243,5 +242,5 @@ def consume(
         store = partial(epilogue.store_tile, tiling, out, stage, scheduler, placed, late, acc)
         reduce_and_store(tiling, stages.pipeline, scheduler, placed, late, acc, Partials, store)
         T.sync_warp()
-        consumer_release(out.pipeline, stage, coord.lane)
+        call("arrive", out.pipeline.empty(stage))  # racecheck cannot follow one lane's for all
     epilogue.await_store(coord.thread)

@@ -55,7 +55,7 @@ def load_row_terms(
     output: Output,
     terms: RowTerms,
 ) -> None:
-    """Best before the main loop, which hides the wait; a large tile has no registers for that."""
+    """The main loop hides the wait or, if it has no registers to spare, the reduction does."""
     for s in T.unroll(tiling.strips):
         for r in T.unroll(2):
             row = work.expert * scheduler.rows + work.row + _first_row(coord, s) + r
@@ -76,8 +76,6 @@ def store_tile(
     terms: RowTerms,
 ) -> None:
     """Straight from registers: eight lanes fill a whole sector of 32 bytes."""
-    if tiling.is_large:
-        load_row_terms(tiling, scheduler, work, coord, output, terms)
     if output.Exponents is not None:
         for s in T.unroll(tiling.strips):
             for r in T.unroll(2):

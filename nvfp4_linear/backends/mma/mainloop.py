@@ -55,11 +55,12 @@ def produce(
         T.dec_max_nreg(tiling.producer_registers)
     if T.get_thread_binding() < tiling.threads - WARPGROUP + threads:
         state = start_state(is_producer=True)
-        await_inputs(arch)
-        admit_next_kernel(arch)
         for index in T.serial(scheduler.work_count):
             work = get_work(tiling, scheduler, index)
             load = start_loader(work)
+            if index == 0:
+                await_inputs(arch)
+                admit_next_kernel(arch)
             for k_tile in T.unroll(work.k_begin, work.k_end, unroll_factor=1):
                 producer_acquire(pipeline, state)
                 load(state.stage, k_tile)
@@ -113,6 +114,8 @@ def consume(
             if turns is not None:
                 consumer_release(turns, (index + 1) % 2, coord.lane)
             late = coord_of(tiling, thread_anew()) if tiling.is_large else coord
+            if tiling.is_large:
+                load_row_terms(tiling, scheduler, work, late, output, terms)
             store = partial(store_tile, tiling, scheduler, work, late, acc, output, terms)
             if tiling.k_groups > 1:
                 reduce_in_rounds(tiling, late, acc)

@@ -143,8 +143,7 @@ A16_TILINGS: dict[Tiling, float] = {
     WarpTiling(32, 1, 3, 1, 8, 2, 2): 100,
     WarpTiling(64, 2, 3, 1, 4, 2, 1): 170,
     WarpTiling(64, 1, 5, 1, 8, 2, 1): 157,
-    WarpTiling(64, 1, 2, 1, 8, 2, 2): 152,
-    WarpTiling(128, 1, 3, 1, 8, 2, 1): 273,
+    WarpTiling(128, 1, 3, 1, 8, 2, 1): 276,
 }
 # These follow from instruction counts, and from Ada's 16 clocks for an MMA at 2.5 GHz. Hopper only
 # emulates the instruction, so its timings would mislead.
