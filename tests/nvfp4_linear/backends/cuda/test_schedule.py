@@ -1,6 +1,7 @@
 """Schedules, walked as their docstring says, and the choice between them."""
 
 from collections import defaultdict
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nvfp4_linear.backends.cuda.cost import Chip
-from nvfp4_linear.backends.cuda.schedule import MAX_SPLITS, Problem, schedules
+from nvfp4_linear.backends.cuda.schedule import MAX_SPLITS, Plan, Problem, schedules
 from nvfp4_linear.backends.hopper import A16
 from tests.nvfp4_linear.backends.cuda.cases import FAMILIES
 
@@ -61,6 +62,15 @@ def test_so_is_that_of_a_batch_that_just_fills_its_tiles(model):
 def test_a_batch_invariant_plan_never_splits_a_sum(problem, sms, model):
     tiling, schedule = model.choose_plan(problem, H100._replace(sms=sms), True)
     assert (tiling.k_groups, schedule.split_tiles) == (1, 0)
+
+
+@given(problems, st.sampled_from(list(A16.costs.tilings)))
+def test_every_split_is_charged_for_collecting_partial_sums(problem, tiling):
+    """So is one whose workers each take more than a tile."""
+    free = replace(A16.costs, rates=A16.costs.rates._replace(collect=0))
+    for plan in (Plan(tiling, schedule) for schedule in schedules(problem, tiling, H100.sms)):
+        charged, uncharged = (model.nanoseconds(problem, plan, H100) for model in (A16.costs, free))
+        assert (charged > uncharged) == (plan.schedule.split_tiles > 0)
 
 
 def test_a_narrow_layer_is_spread_over_the_gpu():
