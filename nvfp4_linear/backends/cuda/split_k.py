@@ -83,7 +83,7 @@ def add_partials(
     if coord.lane < count:
         call("take_flag", _flag(tiling, coord, Partials, first + coord.lane), *watchdog(pipeline))
     T.sync_warp()
-    for other in T.unroll(count, unroll_factor=max(1, 16 // tiling.acc_size)):
+    for other in T.unroll(first, first + count, unroll_factor=max(1, 16 // tiling.acc_size)):
         for i in T.unroll(tiling.acc_size // 4):
             if (
                 tiling.partials_in_flight < tiling.acc_size
@@ -91,7 +91,7 @@ def add_partials(
             ):
                 T.sync_warp()  # which no load is moved across
             for j in T.vectorized(4):
-                acc[i * 4 + j] += Partials[first + other, coord.warp, _at(coord, i) + j]
+                acc[i * 4 + j] += Partials[other, coord.warp, _at(coord, i) + j]
 
 
 @T.macro

@@ -55,7 +55,7 @@ def load_row_terms(
     output: Output,
     terms: RowTerms,
 ) -> None:
-    """The main loop hides the wait or, if it has no registers to spare, the reduction does."""
+    """As early as registers allow, so that the main loop or the reduction hides the wait."""
     for s in T.unroll(tiling.strips):
         for r in T.unroll(2):
             row = work.expert * scheduler.rows + work.row + _first_row(coord, s) + r
@@ -76,6 +76,8 @@ def store_tile(
     terms: RowTerms,
 ) -> None:
     """Straight from registers: eight lanes fill a whole sector of 32 bytes."""
+    if not tiling.has_producers:
+        load_row_terms(tiling, scheduler, work, coord, output, terms)
     if output.Exponents is not None:
         for s in T.unroll(tiling.strips):
             for r in T.unroll(2):

@@ -114,7 +114,7 @@ def consume(
             if turns is not None:
                 consumer_release(turns, (index + 1) % 2, coord.lane)
             late = coord_of(tiling, thread_anew()) if tiling.is_large else coord
-            if tiling.is_large:
+            if tiling.is_large and tiling.has_producers:
                 load_row_terms(tiling, scheduler, work, late, output, terms)
             store = partial(store_tile, tiling, scheduler, work, late, acc, output, terms)
             if tiling.k_groups > 1:
