@@ -44,7 +44,9 @@ def read_documents(source: Path, characters: int, columns: Sequence[str] = ()) -
     documents, size, prose = [], 0, Counter[str]()
     with closing(read_records(source, characters)) as records:
         for place, record in (each for at, x in records for each in _entries(at, x, columns)):
-            document = _chosen(record, place, columns) if columns else _document(record, place)
+            document: Document = ""
+            if record not in (None, {}, []):
+                document = _chosen(record, place, columns) if columns else _document(record, place)
             if not columns and _is_in_doubt(record, document):
                 prose.update({column: _prose(value) for column, value in record.items()})
             if document and str(document).strip():
@@ -73,7 +75,9 @@ def _entries(place: str, value: Any, columns: Sequence[str]) -> Iterator[tuple[s
             value = [
                 dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)
             ]
-    if isinstance(value, list) and not _is_chat(value):
+    # A table, too, may have a column called `role` or `from`.
+    is_chat = _is_chat(value) and any(each.keys() & _CONTENT_KEYS for each in value)
+    if isinstance(value, list) and (columns or not is_chat):
         yield from ((f"{place}, entry {at}", record) for at, record in enumerate(value, 1))
     else:
         yield place, value
@@ -88,7 +92,7 @@ def _chosen(record: Any, place: str, columns: Sequence[str]) -> Document:
         if column not in record:
             raise NVFP4Error(f"{place} has no column {column!r}, but {list(record)}. {_NAME_IT}")
         if (messages := _messages(value := record[column])) is not None:
-            chat += messages
+            chat = _continued(chat, messages)
             continue
         if isinstance(value, list) and all(isinstance(each, str) for each in value):
             value = "\n\n".join(value)
@@ -113,8 +117,10 @@ def _document(record: Any, place: str) -> Document:
     exchange = _exchange(fields)
     for key in _CHAT_KEYS:
         if chat := _messages(fields.get(key)):
-            is_answered = any(message["role"] == "assistant" for message in chat)
-            return chat + [m for m in exchange if m["role"] == "assistant" and not is_answered]
+            roles = {message["role"] for message in chat}
+            lacks = [message for message in exchange if message["role"] not in roles]
+            system, answer = ([m for m in lacks if m["role"] == r] for r in ("system", "assistant"))
+            return system + chat + answer
     if isinstance(text := fields.get(_TEXT_KEY), str) and text:
         return text
     vague = [fields[key] for key in _VAGUE_KEYS if isinstance(fields.get(key), str)]
@@ -190,10 +196,14 @@ def _exchange(record: dict[str, Any]) -> Chat:
     """From fields such as `prompt` and `completion`, which may hold text or messages."""
     chat: Chat = []
     for role, keys in _TURN_KEYS.items():
-        values = [record[key] for key in keys if record.get(key)]
-        if texts := [value for value in values if isinstance(value, str)]:
-            chat.append({"role": role, "content": "\n\n".join(texts)})
-        for messages in map(_chat, filter(_is_chat, values)):
-            is_whole = messages[: len(chat)] == chat  # `chosen` often repeats the prompt
-            chat = messages if is_whole else chat + messages
+        values = [(record[key], _messages(record[key])) for key in keys if record.get(key)]
+        if texts := [text for text, messages in values if isinstance(text, str) and not messages]:
+            chat.append({"role": role, "content": "\n\n".join(dict.fromkeys(texts))})
+        for _, messages in values:
+            chat = _continued(chat, messages or [])
     return chat
+
+
+def _continued(chat: Chat, messages: Chat) -> Chat:
+    """A column such as `chosen` often repeats the prompt."""
+    return messages if messages[: len(chat)] == chat else chat + messages

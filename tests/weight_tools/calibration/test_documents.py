@@ -4,6 +4,7 @@ from pathlib import Path
 
 import datasets
 import pytest
+from datasets import Json, Value
 
 from nvfp4_linear.errors import NVFP4Error
 from weight_tools.calibration.documents import read_documents
@@ -12,6 +13,7 @@ CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes
 PARTS = [{"type": "image_url"}, {"type": "text", "text": "Hi"}]
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:aa\nsize 12\n"
 TEXTS = ['One, "two";\nthree', None, "Café"]
+SYSTEM = {"role": "system", "content": "Be kind"}
 CALL = {"role": "assistant", "content": None, "tool_calls": []}
 
 
@@ -32,6 +34,11 @@ CALL = {"role": "assistant", "content": None, "tool_calls": []}
         ({"prompt": "Hi", "completion": "Yes"}, CHAT),
         ({"prompt": CHAT[:1], "completion": CHAT[1:]}, CHAT),
         ({"prompt": "Hi", "chosen": CHAT, "rejected": CHAT[:1]}, CHAT),
+        ({"prompt": json.dumps(CHAT[:1]), "completion": str(CHAT[1:])}, CHAT),
+        ({"prompt": "Hi", "question": "Hi", "response": "Yes"}, CHAT),
+        ({"system": "Be kind", "conversations": CHAT}, [SYSTEM, *CHAT]),
+        ({"system": "Be kind", "conversations": [SYSTEM, *CHAT]}, [SYSTEM, *CHAT]),
+        ({"role": "pirate", "messages": CHAT}, CHAT),
         ({"messages": CHAT[:1], "response": "Yes"}, CHAT),
         ({"code": "en", "problem": "Hi", "generated_solution": "Yes"}, CHAT),
         ({"messages": [], "text": "", "content": "code"}, "code"),
@@ -144,6 +151,37 @@ def test_a_table_gives_the_same_texts_however_it_is_saved(tmp_path):
         assert read_documents(path, 1000) == [TEXTS[0], TEXTS[2]], path
 
 
+def test_empty_records_are_skipped(tmp_path):
+    records = [None, {"text": "a"}, {}, {"text": float("nan")}, [], {"text": "b"}]
+    (tmp_path / "a.json").write_text(json.dumps(records, indent=1))
+    (tmp_path / "b.jsonl").write_text("\n".join(map(json.dumps, records)))
+    for path in tmp_path.iterdir():
+        assert read_documents(path, 1000) == read_documents(path, 1000, ["text"]) == ["a", "b"]
+
+
+def test_a_tsv_need_not_be_quoted(tmp_path):
+    texts = ['"Yes," he said', '"Why', "not?"]
+    (path := tmp_path / "a.tsv").write_text("".join(f"{x}\tid\n" for x in ["text", *texts]))
+    assert read_documents(path, 1000) == texts
+
+
+def test_a_folders_files_are_read_as_each_is_alone(tmp_path):
+    (tmp_path / "a.txt").write_text("def f():\n\n    pass", encoding="utf-8-sig")
+    (tmp_path / "b.txt").write_text('{"text": "Café"}', encoding="utf-16")
+    assert read_documents(tmp_path, 1000) == ["def f():\n\n    pass", "Café"]
+
+
+@pytest.mark.parametrize("kind", [Json(), {"role": Value("string"), "content": Json()}])
+def test_messages_of_mixed_types_are_decoded(tmp_path, kind):
+    chats = [[{"role": "user", "content": PARTS}, CHAT[1]], CHAT]
+    features = datasets.Features({"messages": datasets.List(kind)})
+    table = datasets.Dataset.from_dict({"messages": chats}, features)
+    table.to_parquet(tmp_path / "clone/train.parquet")
+    table.save_to_disk(tmp_path / "saved")
+    for path in [*tmp_path.iterdir(), *tmp_path.glob("*/*.parquet"), *tmp_path.glob("*/*.arrow")]:
+        assert read_documents(path, 1000) == [CHAT, CHAT], path
+
+
 def test_a_table_may_hold_chats_as_python_prints_them(tmp_path):
     chats = [CHAT, [CHAT[0], {"role": "assistant", "content": "It's {a}\n{b} " * 9}]]
     table = datasets.Dataset.from_dict({"messages": chats})
@@ -160,7 +198,7 @@ def test_one_long_title_does_not_refuse_a_table(tmp_path):
     assert [chat[0]["content"] for chat in read_documents(path, 1000)] == ["Hi", "A, b, c; and d"]
 
 
-@pytest.mark.parametrize("name", ["train.txt", "train.parquet"])
+@pytest.mark.parametrize("name", ["train.txt", "train.csv", "train.parquet"])
 def test_a_clone_without_its_large_files_is_refused(tmp_path, name):
     (tmp_path / name).write_bytes(POINTER)
     with pytest.raises(NVFP4Error, match=f"{name} is a Git LFS pointer"):
@@ -172,6 +210,9 @@ def test_columns_are_chosen_by_name(tmp_path):
     (path := tmp_path / "a.jsonl").write_text(json.dumps(record))
     assert read_documents(path, 1000, ["a"]) == ["Yes"]
     assert read_documents(path, 1000, ["q", "a"]) == read_documents(path, 1000, ["turns"]) == [CHAT]
+    assert read_documents(path, 1000, ["q", "turns"]) == [CHAT]
+    (mail := tmp_path / "b.json").write_text(json.dumps([{"from": "Al", "text": "Hi"}] * 2))
+    assert read_documents(mail, 1000, ["text"]) == ["Hi", "Hi"]
     for column, message in ("b", "no column 'b', but .'text', 'q'"), ("id", "has int in 'id'"):
         with pytest.raises(NVFP4Error, match=message):
             read_documents(path, 1000, [column])
