@@ -9,7 +9,7 @@ is run whole, as a single block.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from rich.filesize import decimal
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from nvfp4_linear.calibration.hooks import StopForward
@@ -209,6 +210,13 @@ class Streamer:
     def output(self, block: int, batch: Batch) -> Tensor:
         """What a loaded block makes of `batch`."""
         return self._results(block, batch)[0]
+
+    def outputs(self, block: int, batch: Batch) -> list[Tensor]:
+        """That, and then the other floats that it hands on, such as values for blocks to share."""
+        (hidden, *extras), (args, kwargs) = self._results(block, batch), batch.calls[block]
+        stores = [dict(each) for each in (*args, *kwargs.values()) if isinstance(each, Mapping)]
+        others = tree_leaves([[extras[at] for at in self._links[block].values()], stores])
+        return [hidden, *(x for x in others if isinstance(x, Tensor) and x.is_floating_point())]
 
     def advance(self, block: int, batches: list[Batch]) -> None:
         """Take `batches` through a loaded block."""

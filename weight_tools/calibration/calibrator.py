@@ -59,6 +59,7 @@ class Calibrator:
         streamer, model, ranges = self._streamer, self._streamer.model, Ranges()
         sensitivities = measure_channels(streamer, self.windows) if layers else {}
         batches, original = streamer.start(self.windows), self._original
+        cached: set[str] = set()
         with progress("Calibrating scales", len(model.blocks), "block") as advance:
             for block in range(len(model.blocks)):
                 with model.loaded(block):
@@ -72,6 +73,7 @@ class Calibrator:
                     caches = _among(model.parents(block), attentions)
                     with ranges.of_inputs(linears), ranges.of_caches(caches):
                         streamer.advance(block, batches)
+                    cached |= caches.keys()
                 advance(1, model.block_name(block))
         with ranges.of_inputs(outer := _among(model.outer_linears(), layers)):
             for batch in batches if outer else ():
@@ -80,6 +82,10 @@ class Calibrator:
         if unreached := [n for n in layers if n not in inputs and not is_token_table(n)]:
             self.warnings.append(
                 f"No text passes through {first_few(unreached)}, so those have no input scale."
+            )
+        if unreached := [name for name in attentions if name not in cached]:
+            self.warnings.append(
+                f"No text passes through {first_few(unreached)}, so those have no KV scales."
             )
         return inputs, ranges.kv_scales()
 

@@ -5,7 +5,7 @@ s[j]. The division is folded into the norm or the linear that makes the input, s
 know. A block's rounding error grows with its x / s, and costs each channel by its gradient g times
 s, so the KL is least near s^4 = E[x^2] / E[g^2]. The same holds for the weights' rounding.
 
-A fold is kept only if the block's output stays as it was, so none rests on knowing an architecture.
+A fold is kept only if the block's outputs stay as they were, so none rests on knowing a model.
 """
 
 from collections import defaultdict
@@ -25,6 +25,7 @@ MOST_BATCHES = 4  # for the channels' mean squares, which settle quickly
 EXPONENT = 0.22  # a little under 1/4, which would suit channels that are alike in every token
 MOST_FACTOR = 32  # either way, so that rows and norms stay well within their types' ranges
 TOLERANCE = 1e-3  # of what the block adds to each token
+GAIN = 2**10  # of a fold on trial, so that it meets any clamp, however seldom the text does
 # The sibling whose output channels reach a layer's input only scaled or mixed over the tokens.
 _MAKERS = {"o_proj": "v_proj", "out_proj": "v_proj", "down_proj": "up_proj", "w2": "w3"}
 
@@ -92,8 +93,8 @@ class BlockSmoother:
             if n in means
         }
 
-    def _trace(self, batch: Batch) -> tuple[Tensor, dict[str, list[str]]]:
-        """The block's output, and all the modules with weights that read each norm's."""
+    def _trace(self, batch: Batch) -> tuple[list[Tensor], dict[str, list[str]]]:
+        """The block's outputs, and all the modules with weights that read each norm's."""
         modules = {name: module for module, name in self._names.items()}
         norms = {n: m for n, m in modules.items() if len(self._shape(f"{n}.weight")) == 1}
         inputs: list[tuple[str, Tensor]] = []
@@ -102,7 +103,7 @@ class BlockSmoother:
             on_input(modules, lambda name, x: inputs.append((name, x))),
             on_output(norms, lambda name, _, y: outputs.update({name: y})),
         ):
-            expected = self._streamer.output(self._block, batch)
+            expected = self._streamer.outputs(self._block, batch)
         return expected, {
             norm: [name for name, x in inputs if _memory(x) == _memory(y)]
             for norm, y in outputs.items()
@@ -132,7 +133,7 @@ class BlockSmoother:
                 spread = torch.arange(rows).view(-1, head).repeat_interleave(columns // rows, dim=0)
                 yield _fold(maker, [self._linears[layer]], seen[layer], spread.flatten())
 
-    def _try(self, fold: _Fold, offset: int, batch: Batch, expected: Tensor) -> bool:
+    def _try(self, fold: _Fold, offset: int, batch: Batch, expected: list[Tensor]) -> bool:
         maker, factors = self._names[fold.maker], fold.factors
         weight, bias = fold.maker.get_parameter("weight"), fold.maker._parameters.get("bias")
         if weight.ndim == 2:
@@ -142,15 +143,17 @@ class BlockSmoother:
             factors = (weight + offset) / (divided.float() + offset)
             is_usable = factors.isfinite() & (factors > 0)
             divided, factors = divided.float().where(is_usable, weight), factors.where(is_usable, 1)
-        changes: list[tuple[Tensor, Tensor]] = [(weight, divided)]
-        changes += [] if bias is None else [(bias, bias / factors)]
-        changes += [(each.weight, each.weight * factors[fold.spread]) for each in fold.readers]
-        before = [parameter.data for parameter, _ in changes]
-        for parameter, values in changes:
-            parameter.data = values
-        if not self._gives(batch, expected):
-            for (parameter, _), values in zip(changes, before, strict=True):
-                parameter.data = values
+        changes: dict[Tensor, Tensor] = {weight: divided}
+        changes |= {} if bias is None else {bias: bias / factors}
+        trial = {parameter: values * GAIN for parameter, values in changes.items()}
+        trial[weight] += offset * (GAIN - 1)
+        for reader in fold.readers:
+            changes[reader.weight] = reader.weight * factors[fold.spread]
+            trial[reader.weight] = changes[reader.weight] / GAIN
+        before = {parameter: parameter.data for parameter in changes}
+        _assign(trial)
+        _assign(changes if (is_kept := self._gives(batch, expected)) else before)
+        if not is_kept:
             return False
 
         for reader in fold.readers:
@@ -162,10 +165,14 @@ class BlockSmoother:
                 self._smoothing.rows[name] = factors.cpu()
         return True
 
-    def _gives(self, batch: Batch, expected: Tensor) -> bool:
-        error = (self._streamer.output(self._block, batch) - expected).norm(dim=-1)
-        added = (expected - batch.hidden.to(expected.device)).norm(dim=-1)
-        return bool((error <= TOLERANCE * (added + TOLERANCE * expected.norm(dim=-1))).all())
+    def _gives(self, batch: Batch, expected: list[Tensor]) -> bool:
+        (found, hidden), *rest = zip(
+            self._streamer.outputs(self._block, batch), expected, strict=True
+        )
+        added = (hidden - batch.hidden.to(hidden.device)).norm(dim=-1)
+        room = TOLERANCE * (added + TOLERANCE * hidden.norm(dim=-1))
+        is_same = bool(((found - hidden).norm(dim=-1) <= room).all())
+        return is_same and all((x - y).norm() <= TOLERANCE * y.norm() for x, y in rest)
 
     def _shape(self, name: str) -> tuple[int, ...]:
         return self._specs[name].shape if name in self._specs else ()
@@ -184,6 +191,11 @@ def _fold(maker: nn.Module, readers: list[nn.Linear], seen: _Channels, spread: T
     least = (seen.peaks / seen.peaks.max()).nan_to_num(0).cpu()
     factors = factors.scatter_reduce(0, spread, least, "amax").clamp(1 / MOST_FACTOR, MOST_FACTOR)
     return _Fold(maker, readers, factors.to(seen.energy), spread.to(seen.energy.device))
+
+
+def _assign(values: Mapping[Tensor, Tensor]) -> None:
+    for parameter, data in values.items():
+        parameter.data = data
 
 
 def _memory(x: Tensor) -> int:

@@ -13,7 +13,7 @@ from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.checkpoint.index import Index
 from nvfp4_linear.checkpoint.layer import FP8_DTYPES, Layer, part_of
 from nvfp4_linear.checkpoint.modelopt import SETTINGS_FILE
-from nvfp4_linear.checkpoint.names import in_block_order
+from nvfp4_linear.checkpoint.names import attention_scale_names, in_block_order
 from nvfp4_linear.checkpoint.policy import Role, find_roles
 from nvfp4_linear.checkpoint.scheme import MXFP4, Storage
 from nvfp4_linear.checkpoint.settings import model_type
@@ -68,7 +68,17 @@ class Original:
         _refuse_other_methods(index)
         index.check()
         dtype = model_dtype(config.json) or torch.bfloat16
-        specs = {name: stored[name] for name in index.plain}
+        attention_scales = (
+            index.attention_scales
+            | {  # a model in floats may have them too
+                ours: name
+                for name in index.plain
+                for ours in attention_scale_names(name)
+                if stored[name].numel == 1 or stored[name].shape[1:] == (1, 1)
+            }
+        )
+        scale_names = set(attention_scales.values())
+        specs = {name: stored[name] for name in index.plain if name not in scale_names}
         specs |= {
             n: Spec(dtype, spec.shape) for n, spec in specs.items() if spec.dtype in FP8_DTYPES
         }
@@ -79,7 +89,7 @@ class Original:
             shape = (*stack, columns, rows) if _is_upright(config.json, layer) else layer.shape
             specs[name], encoded[name] = Spec(dtype, shape), layer
         model = cls(config.json, specs)
-        model.encoded, model.attention_scales = encoded, index.attention_scales
+        model.encoded, model.attention_scales = encoded, attention_scales
         return model
 
     def include(self, layers: Iterable[str]) -> None:

@@ -55,6 +55,9 @@ NOTHING_KEPT_WARNING = "No layer fits the budget of --keep-sensitive, so none wa
 SMOOTHED_WARNING = (
     "Smoothing rescaled its channels, so LoRA adapters of the original do not fit it."
 )
+STALE_KV_REMEDY = (
+    "Smoothing would spoil those of the source, so drop --activations fp4 and any --kv-cache."
+)
 GPU_WORKERS = 4  # a GPU outruns one thread's reading and writing
 
 
@@ -119,9 +122,10 @@ def quantize_checkpoint(
     original = Original.from_stored(config, listing.specs)
     original.include(included_layers(original, wanted, rules))
     plan = make_plan(original, rules)
-    # Smoothing changes V, so a source's KV scales would no longer fit.
-    is_stale = fp4_activations and any(n.endswith("v_scale") for n in original.attention_scales)
-    attentions = cached_attentions(original) if fp8_kv_cache or is_stale else []
+    has_kv = any(name.endswith(("k_scale", "v_scale")) for name in original.attention_scales)
+    is_stale = fp4_activations and has_kv  # smoothing changes V, which a lone K scale serves too
+    remedy = STALE_KV_REMEDY if is_stale else "Drop --kv-cache."
+    attentions = cached_attentions(original, remedy) if fp8_kv_cache or is_stale else []
     scales = Scales.foreseen(plan.layers if fp4_activations else [], attentions)
     device = best_device()
     quantizer = Quantizer(original, listing, scales, target, method, device)

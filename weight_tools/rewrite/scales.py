@@ -29,7 +29,7 @@ class Scales:
         return W4A4 if layer in self.inputs else W4A16
 
 
-def cached_attentions(model: Original) -> list[str]:
+def cached_attentions(model: Original, remedy: str) -> list[str]:
     """The language model's attentions. Refuses those for which engines cache something else."""
     split = (layer.rpartition(".") for layer in model.roles if not is_tower(layer))
     found = [*dict.fromkeys(parent for parent, _, leaf in split if leaf in _QUERIES)]
@@ -38,6 +38,6 @@ def cached_attentions(model: Original) -> list[str]:
     if keyless or not found:
         raise NVFP4Error(
             f"{keyless[0] if keyless else 'This model'} has no {' or '.join(_KEYS)}, so the scales "
-            "of its KV cache cannot be calibrated. Drop --kv-cache."
+            f"of its KV cache cannot be calibrated. {remedy}"
         )
     return found

@@ -67,6 +67,7 @@ def test_static_rounding_is_plain_nvfp4_under_the_given_scale():
         ("gemma3_text", {}, 7),  # its norms multiply by 1 + weight
         ("gpt2", {}, 2),  # LayerNorm has a bias, and GELU lets no factor through
         ("mixtral", {}, 4),  # the router reads the second norm too
+        ("olmo", {"clip_qkv": 100.0}, 1),  # other text may reach V's clamp; no norm has weights
         ("olmo2", {}, 2),  # no norm comes before a linear
     ],
 )
@@ -74,6 +75,18 @@ def test_smoothing_keeps_the_models_function(work, family, changes, layers):
     folder = write_tiny(work / "tiny", family, **changes)
     result, smoothing, tokens = smoothed(folder, work / "smooth")
     assert len(smoothing.columns) == 2 * layers
+    expected = reference_logits(folder, tokens)
+    torch.testing.assert_close(reference_logits(result, tokens), expected, atol=1e-4, rtol=0)
+
+
+def test_smoothing_keeps_the_values_that_blocks_share(work, monkeypatch):
+    modeling = pytest.importorskip("transformers.models.kolibri1_1.modeling_kolibri1_1")
+    monkeypatch.setattr(modeling, "nvfp4_fake_quantize", lambda x: x)  # so V can fold
+    sharing = {"layer_types": ["indexed_attention"] * 2, "kv_source_layers": [0, 0]}
+    sizes = {"head_dim": 16, "index_num_heads": 1, "num_experts": 2, "num_experts_per_tok": 1}
+    folder = write_tiny(work / "tiny", "kolibri1_1", **sharing, **sizes, pad_token_id=1)
+    result, smoothing, tokens = smoothed(folder, work / "smooth")
+    assert "model.layers.0.self_attn.v_proj.weight" in smoothing.columns
     expected = reference_logits(folder, tokens)
     torch.testing.assert_close(reference_logits(result, tokens), expected, atol=1e-4, rtol=0)
 
@@ -126,6 +139,33 @@ def test_a_kv_cache_alone_changes_no_weight_and_a_dry_run_foretells_it(quantize,
     plain, kv = read_tensors(work / "plain"), read_tensors(work / "kv")
     assert all(kv[name].equal(values) for name, values in plain.items())
     assert len(kv) == len(plain) + 4
+
+
+def with_tensors(folder, tensors):
+    config = json.loads((folder / "config.json").read_text())
+    write_model(folder, read_tensors(folder) | tensors, config)
+
+
+@pytest.mark.parametrize("leaf", ["k_scale", "v_scale", "kv_scale"])
+def test_smoothing_renews_a_sources_kv_scales(quantize, work, leaf):
+    folder = write_tiny(work / "tiny")
+    quantize("tiny", "-o", "fresh", *FP4, *KV, *TEXT)
+    with_tensors(folder, {f"model.layers.{n}.self_attn.{leaf}": torch.ones(()) for n in (0, 1)})
+    quantize("tiny", "-o", "renewed", *FP4, *TEXT)
+    assert contents(work / "renewed") == contents(work / "fresh")
+
+
+def test_a_float_models_kv_scales_are_kept(quantize, work):
+    with_tensors(write_tiny(work / "tiny"), {f"{BLOCK}.self_attn.kv_scale": torch.tensor(0.25)})
+    assert "Warning" not in quantize("tiny", "-o", "out")
+    assert read_settings(work / "out")["kv_cache_scheme"]
+    assert read_tensors(work / "out")[f"{BLOCK}.self_attn.v_proj.v_scale"] == 0.25
+
+
+def test_a_draft_heads_attention_gets_no_scales_and_a_warning(quantize, work):
+    tensors = read_tensors(folder := write_tiny(work / "tiny"))
+    with_tensors(folder, {n.replace(BLOCK, "mtp.layers.0"): x.clone() for n, x in tensors.items()})
+    assert "mtp.layers.0.self_attn, so those have no KV scales" in quantize("tiny", *KV, *TEXT)
 
 
 def test_an_attention_may_ask_its_cache_for_a_length(quantize, work):
@@ -186,6 +226,8 @@ def test_refusals(quantize, refusal, work):
     quantize("tiny", "-o", "out")
     static = "tiny", "out", "--activations", "fp4-static"
     assert "has no input scales" in refusal(*static, command="eval")
+    with_tensors(work / "tiny", {"transformer.h.0.attn.kv_scale": torch.ones(())})
+    assert "drop --activations fp4" in refusal("tiny", *FP4)
 
 
 def test_mxfp4_stays_exact(quantize, work):
