@@ -38,11 +38,14 @@ class Trial(NamedTuple):
 
         codes, scales = draw(0, 256, rows, stored // 2), draw(*_SCALE_BYTES, rows, stored // BLOCK)
         x = draw(-127, 128, tokens, columns) / 128
+        gains = torch.ones(rows, device="cpu")
         if activations == "fp8":  # so few bits that the tensor cores' short accumulator drops none
             scales = scales % 8 + 8 * draw(5, 9, rows, 1)
             x = x.round()
             x[:, 0] = 1.75
-        weight = NVFP4Weight(codes.byte(), scales.byte(), draw(3, 9, rows).float() / 512, columns)
+        else:  # some rows have only zero and subnormal scales, and results as large as the others
+            scales[::7], gains[::7] = scales[::7] % 8, 256
+        weight = NVFP4Weight(codes.byte(), scales.byte(), draw(3, 9, rows) * gains / 512, columns)
         x = (x * draw(1, 4, tokens, 1)).to(dtype)
         bias = draw(-3, 4, rows).to(dtype)
         reference = ReferenceBackend()

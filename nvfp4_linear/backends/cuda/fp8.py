@@ -14,10 +14,10 @@ from nvfp4_linear.format import padded_columns
 from nvfp4_linear.fusion import UNFUSED, Fused, Fusion, Step
 from nvfp4_linear.weight import Prepared
 
-THREADS = 256  # few enough to share an SM with a multiply, and so to start early
+THREADS = 256  # few enough to start beside a multiply, unless the quantizer is spread
 VECTORS = {False: 8, True: 4}  # that a thread holds, without and with a norm
 SPREAD_BLOCKS = 2  # of a spread quantizer, that an SM has room for
-_COUNTED_TOKENS = 128  # fewer than any tile that rounds has, so that each gets a counter
+_COUNTED_TOKENS = 128  # below the `block_m` of any tiling that rounds, so each tile has a counter
 
 
 class Late(NamedTuple):
@@ -72,6 +72,7 @@ class QuantizingKernels(Kernels):
         routing: Routing | None = None,
         height: int = 0,
         late: Late | None = None,
+        is_spread: bool | None = None,  # by default, if all of its blocks can run at once
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """FP8 values, their scales and any new residual. Sorted routes fill `height` rows."""
         (items, columns), has_norm = x.shape, Step.ADD_NORM in fusion.steps
@@ -88,7 +89,8 @@ class QuantizingKernels(Kernels):
         x8 = empty((height, padded_columns(columns)), torch.uint8)
         scales = empty((height, 1), torch.float32)
         lanes_log2 = _lanes_log2(items, columns, has_norm)
-        is_spread = self.on_hopper and items << lanes_log2 <= self._spread_threads
+        if is_spread is None:
+            is_spread = self.on_hopper and items << lanes_log2 <= self._spread_threads
         self.helpers[2 * is_spread + has_norm](x, x8, scales, items, lanes_log2, *options.values())
         return x8, scales, options["NewResidual"] if has_norm else None
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nvfp4_linear.backends.cuda.family import Family
+from nvfp4_linear.backends.cuda.fp8 import QuantizingKernels
 from nvfp4_linear.backends.cuda.launch import Kernels, Routing
 from nvfp4_linear.backends.cuda.schedule import Plan, Problem, Schedule, ceildiv
 from nvfp4_linear.backends.cuda.tiling import Tiling
@@ -49,12 +50,31 @@ def checked_kernels(family: Family, device_index: int, dtype: torch.dtype) -> Ke
             prepared = gated if Step.ACTIVATE in fusion.steps else plain
             if kernels.fuses(fusion, dtype, prepared, _PROBLEM.columns):
                 _check_fusion(kernels, trial, prepared, fusion, _FUSED_ERROR[family.activations])
+        if isinstance(kernels, QuantizingKernels) and kernels.on_hopper:
+            check_quantizers(kernels, trial.x)
     return kernels
 
 
+def check_quantizers(kernels: QuantizingKernels, x: Tensor) -> None:
+    """A batch's size picks one of two forms, so the products above have proved only one."""
+    for fusion in UNFUSED, _add_norm(x):
+        with launching(name := "cuda_quantizer"):
+            usual, spread = (kernels.quantize(x, fusion, is_spread=it) for it in (False, True))
+            pairs = zip(usual, spread, strict=True)
+            if any(a is not None and b is not None and not a.equal(b) for a, b in pairs):
+                raise KernelError(
+                    f"The kernel {name} failed its self-check: small and large batches are "
+                    f"rounded differently. {PLEASE_REPORT}"
+                )
+
+
+def _add_norm(x: Tensor) -> Fusion:
+    return Fusion(Step.ADD_NORM, x.flip(0), x[0] + 2, eps=0.25)
+
+
 def _fusions(trial: Trial) -> Iterator[Fusion]:
-    x, y = trial.x, trial.expected.to(trial.x.dtype)
-    yield Fusion(Step.ADD_NORM, x.flip(0), x[0] + 2, eps=0.25)
+    y = trial.expected.to(trial.x.dtype)
+    yield _add_norm(trial.x)
     yield Fusion(Step.NORMALIZE, squares=(y[:, :65].float() * 3).square(), eps=0.25)
     yield Fusion(Step.ADD, y.flip(0), y[0])
     yield Fusion(Step.ACTIVATE)

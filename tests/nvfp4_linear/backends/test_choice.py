@@ -11,6 +11,7 @@ from nvfp4_linear.backends import BACKENDS, choice, choose_backend
 from nvfp4_linear.backends.choice import objection
 from nvfp4_linear.backends.selfcheck import Trial
 from nvfp4_linear.errors import CompileError, KernelError, NVFP4Error
+from nvfp4_linear.weight import Prepared
 from tests.nvfp4_linear.backends.support import Toy, register
 from tests.nvfp4_linear.support import assert_is_product, same_bits, same_state
 
@@ -145,3 +146,14 @@ def test_a_trial_notices_one_wrong_output(activations, wrong):
     y[3, 17] = wrong
     with pytest.raises(KernelError, match=r"1 of 120 outputs .* at token 3, row 17"):
         trial.judge("kernel", y)
+
+
+@pytest.mark.parametrize("activations", ["a16", "fp4"])
+def test_a_trial_notices_a_chip_that_flushes_subnormal_scales(activations):
+    trial, reference = Trial.of((5, 24, 200), CPU, BF16, activations), BACKENDS["reference"]
+    codes, scales, global_scale = reference.prepare(trial.weight)
+    flushed = Prepared(codes, scales.where(scales > 7, 0), global_scale)
+    with pytest.raises(KernelError, match="failed its self-check"):
+        trial.judge(
+            "kernel", reference.linear(trial.x, flushed, trial.bias, 24, False, activations)
+        )
