@@ -40,7 +40,7 @@ def call(function: str, *arguments: PrimExpr) -> PrimExpr:
 
 
 def is_given(buffer: Buffer) -> PrimExpr:
-    """Whether an optional argument is there. TileLang would fold `> 0` to true."""
+    """Whether an optional argument is there. It needs two rows, as TileLang folds `> 0` to true."""
     return buffer.shape[0] > 1
 
 

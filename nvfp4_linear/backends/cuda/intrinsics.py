@@ -60,6 +60,11 @@ def narrow(low: PrimExpr, high: PrimExpr, dtype: str) -> PrimExpr:
     return T.call_pure_extern("uint32", f"nvfp4::narrow<{pair_type(dtype)}>", low, high)
 
 
+def halvings(count: PrimExpr) -> PrimExpr:
+    """2^-count as a float32."""
+    return T.reinterpret((127 - count) << 23, T.float32)
+
+
 def pick_bytes(low: PrimExpr, high: PrimExpr, selector: PrimExpr) -> PrimExpr:
     """PTX's `prmt`."""
     return T.call_pure_extern("uint32", "nvfp4::pick_bytes", low, high, selector)

@@ -17,6 +17,7 @@ from nvfp4_linear.format import BLOCK, WORD_COLUMNS, decode_e4m3, encode_e4m3
 from nvfp4_linear.fp8 import denormalize_rows, normalize_rows
 from nvfp4_linear.weight import NVFP4Weight, Prepared, row_spans
 
+E5M3_GAIN = 2.0**7  # scales are held this much larger, and 16-bit operands come out smaller
 _CHUNK_WEIGHTS = 1 << 23  # repacked at a time
 
 # Where each pair's first code keeps m, f, e and s. The second code lies 16 bits further round.
@@ -124,11 +125,11 @@ def _to_e5m3(scale_bytes: Tensor) -> Tensor:
 
     Unlike E4M3 that has no subnormals, so a shift makes a bfloat16 of it too.
     """
-    return ((decode_e4m3(scale_bytes) * 2**7).half().view(torch.int16) >> 7).to(torch.uint8)
+    return ((decode_e4m3(scale_bytes) * E5M3_GAIN).half().view(torch.int16) >> 7).to(torch.uint8)
 
 
 def _from_e5m3(held: Tensor) -> Tensor:
-    return encode_e4m3((held.to(torch.int16) << 7).view(torch.float16).float() * 2**-7)
+    return encode_e4m3((held.to(torch.int16) << 7).view(torch.float16).float() / E5M3_GAIN)
 
 
 def _transpose_rows(weight: NVFP4Weight, grid: tuple[int, int]) -> NVFP4Weight:

@@ -1,7 +1,8 @@
 """Activations to FP8, as nvfp4_linear/fp8.py states, after a residual add and RMSNorm or alone.
 
-`lanes` threads take a token, and hold it in registers from finding its largest value to rounding
-it. Rows are padded with zeros. For WGMMA, each 64 columns come out as its threads' weights lie:
+`lanes` threads take a token, find its largest value, and round it. A token that does not fit their
+registers is taken in spans, and read twice. Rows are padded with zeros. For WGMMA, each 64 columns
+come out as its threads' weights lie:
 
     byte 16u + 4t + i    holds column    16t + 4u + i
 
@@ -82,7 +83,8 @@ def program(has_norm: bool, is_spread: bool, for_wgmma: bool, dtype: str, arch: 
             share = Share(row, first, lanes * VECTOR)
             values = T.alloc_local((vectors, 4), T.uint32)
             maxima = T.alloc_shared((scratch_words,), T.int32)
-            if is_for_experts == 0:  # their multiply reads the routing as soon as it starts
+            # An experts' multiply reads the routing as soon as it starts, so it must start later.
+            if is_for_experts == 0:
                 admit_next_kernel(arch)
             await_inputs(arch)
             admit_next_kernel(arch)
@@ -201,8 +203,9 @@ def token_reduce(
     if thread % WARP == 0:
         of_warps[thread // WARP] = of_warp
     T.sync_threads()
-    is_of_token = thread % warps * WARP ^ thread < lanes
-    return reduce(T.Select(is_of_token, of_warps[thread % warps], T.cast(0, value.dtype)), warps)
+    other = thread % warps
+    has_same_token = (other * WARP ^ thread) < lanes
+    return reduce(T.Select(has_same_token, of_warps[other], T.cast(0, value.dtype)), warps)
 
 
 @T.macro
@@ -258,10 +261,14 @@ def store_token(
     scale: PrimExpr,
 ) -> None:
     lane, end = T.get_thread_binding() % 8, once(T.Select(row >= 0, X8.shape[1], 0))
-    moved = lane % 2 * 32 + lane // 2 % 2 * 16 + lane // 4 * 8 - lane * VECTOR if for_wgmma else 0
-    first = once(share.first + moved)
+    first = once(share.first + (_wgmma_byte(lane) - lane * VECTOR if for_wgmma else 0))
     for v in T.unroll(values.shape[0]):
         byte = once(first + v * share.stride)
         T.stg64(X8[row, byte], values[v, T.Ramp(0, 1, 2)], byte < end)
     if row >= 0 and share.first == 0:
         TokenScale[row, 0] = scale
+
+
+def _wgmma_byte(lane: PrimExpr) -> PrimExpr:
+    """Where a lane's eight bytes go among the 64 that are drawn above, after its swap."""
+    return lane % 2 * 32 + lane // 2 % 2 * 16 + lane // 4 * 8

@@ -20,7 +20,8 @@ MAX_TILES = 1 << 20  # of one product: the kernels divide tile numbers as floats
 MAX_SPLITS = WARP  # of one tile: each lane of an owner's warp watches one other worker
 
 _ROUNDING_WARPS = 2  # of a worker
-_ROUNDING_COST = 128  # one of them rounds a token while the tile's rows meet this many, on an H100
+# On an H100, one of them takes as long to round a token as the main loop takes for this many.
+_ROUNDING_COST = 128
 
 
 class Problem(NamedTuple):
@@ -81,14 +82,18 @@ def schedules(problem: Problem, tiling: Tiling, sms: int) -> Iterator[Schedule]:
 
 
 def late_tokens(problem: Problem, plan: Plan) -> int:
-    """The last tokens, as many as the multiply can round before its busiest workers need them."""
+    """How many of the last tokens the multiply can round itself, without ever waiting for one.
+
+    A band's tokens must be ready when its first tile starts. What the rounding warps cannot do in
+    the waves before that is `early`, and goes to the quantizer.
+    """
     tiling, (workers, split_tiles, _, _) = plan
     if not tiling.rounds_tokens:
         return 0
     idle = (split_tiles - problem.tiles(tiling)) % workers  # in the last wave, so they can wait
     band, tile_tokens, early = tiling.band_tiles, problem.tile_tokens(tiling), 0
     for first in range(0, problem.token_tiles(tiling), band):
-        whole = first * ceildiv(problem.rows, tiling.block_n) - split_tiles
+        whole = first * ceildiv(problem.rows, tiling.block_n) - split_tiles  # tiles before the band
         waves = split_tiles / workers + (whole + idle) // workers if whole >= 0 else 0
         rounded = int(waves * tiling.block_m / _ROUNDING_COST) * _ROUNDING_WARPS * workers
         early = max(early, min((first + band) * tile_tokens, problem.tokens) - rounded)

@@ -17,6 +17,7 @@ from tvm.tirx import Buffer, PrimExpr
 
 from nvfp4_linear.backends.cuda.decode import code_pair, decode_to_fp8
 from nvfp4_linear.backends.cuda.intrinsics import MMA_TYPES, both_halves, scale_pair
+from nvfp4_linear.backends.cuda.layout import E5M3_GAIN
 from nvfp4_linear.backends.hopper.layout import ATOM
 from nvfp4_linear.format import E2M1_MAX
 
@@ -41,7 +42,7 @@ class Decoder(NamedTuple):
 def decoder_for(x_dtype: str) -> Decoder:
     if x_dtype == "uint8":
         return Decoder("e4m3", 32, E2M1_MAX, 2, 1, decode_to_fp8)
-    return Decoder(MMA_TYPES[x_dtype], 16, 2.0**7, 8, 4, _decode_to_16_bits)
+    return Decoder(MMA_TYPES[x_dtype], 16, E5M3_GAIN, 8, 4, _decode_to_16_bits)
 
 
 @T.macro

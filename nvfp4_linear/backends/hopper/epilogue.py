@@ -17,7 +17,7 @@ from tvm.tirx import Buffer, PrimExpr
 
 from nvfp4_linear.backends.cuda import tma
 from nvfp4_linear.backends.cuda.compiler import call
-from nvfp4_linear.backends.cuda.intrinsics import VECTOR, lanes_sum, narrow, once, widen
+from nvfp4_linear.backends.cuda.intrinsics import VECTOR, halvings, lanes_sum, narrow, once, widen
 from nvfp4_linear.backends.cuda.norm import Norm, inverse_rms
 from nvfp4_linear.backends.cuda.pipeline import Pipeline, alloc_pipeline, await_phase
 from nvfp4_linear.backends.cuda.scheduler import TileScheduler, WorkTile, get_work, row_terms
@@ -172,8 +172,7 @@ def load_row_terms(
         factor = T.alloc_var(T.float32, init=out.inputs.gain)
         if isinstance(tiling, FP8Tiling):
             last = Exponents.shape[0] * Exponents.shape[1] - 1
-            exponent = T.cast(Exponents[0, T.min(at, last)], T.int32)
-            factor *= T.reinterpret(127 - exponent << 23, T.float32)
+            factor *= halvings(T.cast(Exponents[0, T.min(at, last)], T.int32))
         out.row_terms[stage, 2 * i], out.row_terms[stage, 2 * i + 1] = scale * factor, bias
 
 

@@ -6,7 +6,7 @@ persistent, and their warps have three roles. For each work tile that the schedu
 
     one producer warp      TMA of X and W into the pipeline's stages
     three loader warps     the epilogue's scales and biases into shared memory       epilogue.py
-      or two of them       a large batch's last tokens to FP8                        rounding.py
+      in wide FP8 tiles    two of them round a large batch's last tokens instead     rounding.py
     consumer warpgroups    main loop: read, decode, WGMMA                            mainloop.py
                            split-K reduction, then scale and store                   epilogue.py
 """
@@ -238,9 +238,9 @@ def consume(
         else:
             mainloop(tiling, reader, work.k_end - work.k_begin, acc)
         stage, placed = epilogue.await_terms(out, index, work)
-        late = HopperCoord.of(tiling, warp, thread_anew()) if tiling.is_cramped else coord
-        store = partial(epilogue.store_tile, tiling, out, stage, scheduler, placed, late, acc)
-        reduce_and_store(tiling, stages.pipeline, scheduler, placed, late, acc, Partials, store)
+        anew = HopperCoord.of(tiling, warp, thread_anew()) if tiling.is_cramped else coord
+        store = partial(epilogue.store_tile, tiling, out, stage, scheduler, placed, anew, acc)
+        reduce_and_store(tiling, stages.pipeline, scheduler, placed, anew, acc, Partials, store)
         T.sync_warp()
         call("arrive", out.pipeline.empty(stage))  # racecheck cannot follow one lane's for all
     epilogue.await_store(coord.thread)

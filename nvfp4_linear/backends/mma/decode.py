@@ -13,6 +13,7 @@ from tvm.tirx import Buffer, PrimExpr
 
 from nvfp4_linear.backends.cuda.decode import code_pair, decode_to_fp8
 from nvfp4_linear.backends.cuda.intrinsics import pick_bytes, scale_pair
+from nvfp4_linear.backends.cuda.layout import E5M3_GAIN
 from nvfp4_linear.format import E2M1_MAX
 
 STEP_WORDS = 8  # a lane's share of one strip's weights in a step
@@ -57,7 +58,8 @@ def _decode_to_16_bits(
 
 
 def _widen_scales(scale_bytes: PrimExpr, mma_type: str) -> PrimExpr:
-    apart = pick_bytes(scale_bytes, 0, 0x4140)
+    """Two E5M3 bytes as a pair: an exponent starts at bit 10 of a float16, or 7 of a bfloat16."""
+    apart = pick_bytes(scale_bytes, 0, 0x4140)  # one at the bottom of each half
     if mma_type == "fp16":
         return apart << 7
     return T.call_pure_extern("uint32", "nvfp4::bfloat16_scales<false>", apart << 4)
@@ -72,6 +74,6 @@ def _decode_to_fp8(
 
 
 TO_16_BITS = Decoder(
-    2.0**7, lambda half, t: 2 * t + half, _decode_to_16_bits, widen_scales=_widen_scales
+    E5M3_GAIN, lambda half, t: 2 * t + half, _decode_to_16_bits, widen_scales=_widen_scales
 )
 TO_FP8 = Decoder(E2M1_MAX, lambda _, t: t, _decode_to_fp8)

@@ -6,7 +6,7 @@ import tilelang.language as T
 from tvm.tirx import Buffer, PrimExpr
 
 from nvfp4_linear.backends.cuda.compiler import call
-from nvfp4_linear.backends.cuda.intrinsics import narrow, once
+from nvfp4_linear.backends.cuda.intrinsics import halvings, narrow, once
 from nvfp4_linear.backends.cuda.scheduler import TileScheduler, WorkTile, row_terms
 from nvfp4_linear.backends.mma.layout import STRIP
 from nvfp4_linear.backends.mma.tiling import MMA_TOKENS, WarpCoord, WarpTiling, acc_offset
@@ -55,7 +55,11 @@ def load_row_terms(
     output: Output,
     terms: RowTerms,
 ) -> None:
-    """As early as registers allow, so that the main loop or the reduction hides the wait."""
+    """As early as registers allow, to hide the wait.
+
+    That is before the main loop in a small tile, and before the reduction in a large one. Without
+    producers, it is only in `store_tile`.
+    """
     for s in T.unroll(tiling.strips):
         for r in T.unroll(2):
             row = work.expert * scheduler.rows + work.row + _first_row(coord, s) + r
@@ -81,7 +85,7 @@ def store_tile(
     if output.Exponents is not None:
         for s in T.unroll(tiling.strips):
             for r in T.unroll(2):
-                terms.scales[s, r] *= T.reinterpret(127 - terms.exponents[s, r] << 23, T.float32)
+                terms.scales[s, r] *= halvings(terms.exponents[s, r])
     Y, lane_token = output.Y, coord.frag * MMA_TOKENS + coord.lane % 4 * 2
     token, row = once(work.token + lane_token), once(work.row + _first_row(coord, 0))
     tokens_left = once(scheduler.token_count(work) - lane_token)

@@ -20,9 +20,12 @@ LINE = 128  # the bytes of a cache line
 
 
 def x_offset(tiling: WarpTiling, atom: PrimExpr, token: PrimExpr, chunk: PrimExpr) -> PrimExpr:
-    """In 16 bits, odd tokens move their chunks, so that two quads read different banks."""
+    """In 16 bits, odd tokens move their chunks, so that two quads read different banks.
+
+    Bit 0 does that for `mma`'s own order of chunks, and bit 2 for that of sm120/a16.py.
+    """
     if tiling.x_bytes == 2:
-        chunk = chunk ^ token % 2 * 5
+        chunk = chunk ^ (token % 2 * 0b101)
     return (atom * tiling.block_m + token) * ATOM * tiling.x_bytes + chunk * CHUNK
 
 
@@ -32,35 +35,37 @@ def w_offset(tiling: WarpTiling, strip: PrimExpr, atom: PrimExpr) -> PrimExpr:
 
 
 @dataclass(frozen=True)
-class Share:
-    """A thread copies every `lanes`th chunk of one atom, in every `rows`th row from `row` on.
+class ThreadLayout:
+    """Which chunks of a K tile a thread copies. A row is a token or a strip.
 
-    A row is a token or a strip. All of a thread's addresses are then constant steps apart, and
-    all its chunks run out at the same K tile.
+    All lie in one atom of their rows, so their addresses are constant steps apart, and all run out
+    at the same K tile.
     """
 
-    height: int  # the rows of a K tile ...
-    size: int  # ... and the bytes of an atom in each
-    lanes: int
-    rows: int
+    tile_rows: int
+    atom_bytes: int
+    threads_per_row: int
+    rows_per_pass: int
+    # Of the thread's first chunk.
     row: PrimExpr
     atom: PrimExpr
     byte: PrimExpr
 
     @classmethod
-    def of(cls, tiling: WarpTiling, thread: PrimExpr, height: int, size: int) -> Self:
+    def of(cls, tiling: WarpTiling, thread: PrimExpr, tile_rows: int, atom_bytes: int) -> Self:
         """Neighbours take at least a cache line together, or else a whole atom."""
         threads = tiling.loaders // tiling.stage_atoms
-        lanes = max(threads // height, min(size, LINE) // CHUNK)
+        lanes = max(threads // tile_rows, min(atom_bytes, LINE) // CHUNK)
         row, atom = thread % threads // lanes, thread // threads % tiling.stage_atoms
-        return cls(height, size, lanes, threads // lanes, row, atom, thread % lanes * CHUNK)
+        byte = thread % lanes * CHUNK
+        return cls(tile_rows, atom_bytes, lanes, threads // lanes, row, atom, byte)
 
 
 @dataclass(frozen=True)
 class Copy:
     """A thread's share of X or W, for one work tile. All is counted from its first chunk."""
 
-    share: Share
+    layout: ThreadLayout
     target: PrimExpr  # in stage 0
     source: PrimExpr  # in K tile 0
     row_bytes: PrimExpr
@@ -72,20 +77,26 @@ class Copy:
 def start_copy(
     tiling: WarpTiling,
     work: WorkTile,
-    share: Share,
-    target: BufferLoad,
-    source: BufferLoad,
+    layout: ThreadLayout,
+    target: PrimExpr,
+    source: PrimExpr,
     rows: PrimExpr,
     row_bytes: PrimExpr,
 ) -> Copy:
     """Keeping these in registers halves the instructions of each `load_stage`."""
     pointer = T.alloc_var(T.int64)
-    pointer = kept(T.call_extern("int64", "reinterpret_cast<int64_t>", T.access_ptr(source, "r")))
-    bytes_left = row_bytes - share.atom * share.size - share.byte
-    k_end = T.min(T.ceildiv(bytes_left, tiling.stage_atoms * share.size), work.k_end)
-    rows_left, end = once(kept(rows - share.row)), once(kept(T.Select(share.row < rows, k_end, 0)))
-    address = once(kept(shared_address(target)))
-    return Copy(share, address, pointer, row_bytes, rows_left, end)
+    pointer = kept(source)
+    bytes_left = row_bytes - layout.atom * layout.atom_bytes - layout.byte
+    k_end = T.min(T.ceildiv(bytes_left, tiling.stage_atoms * layout.atom_bytes), work.k_end)
+    rows_left = once(kept(rows - layout.row))
+    end = once(kept(T.Select(layout.row < rows, k_end, 0)))
+    address = once(kept(target))
+    return Copy(layout, address, pointer, row_bytes, rows_left, end)
+
+
+def _address(element: BufferLoad) -> PrimExpr:
+    """Not a macro, which would load an element that it is passed. This one may not exist."""
+    return T.call_extern("int64", "reinterpret_cast<int64_t>", T.access_ptr(element, "r"))
 
 
 @T.macro
@@ -98,15 +109,16 @@ def start_loader(
     W: Buffer,
     work: WorkTile,
 ) -> LoadStage:
-    share_of, start = partial(Share.of, tiling, thread_anew()), partial(start_copy, tiling, work)
-    x, size = share_of(tiling.block_m, ATOM * tiling.x_bytes), tiling.x_bytes
-    x_target = memory[x_offset(tiling, x.atom, x.row, x.byte // CHUNK)]
-    x_source = X[work.token + x.row, x.atom * ATOM + x.byte // size]
+    layout_of = partial(ThreadLayout.of, tiling, thread_anew())
+    start = partial(start_copy, tiling, work)
+    x, size = layout_of(tiling.block_m, ATOM * tiling.x_bytes), tiling.x_bytes
+    x_target = shared_address(memory[x_offset(tiling, x.atom, x.row, x.byte // CHUNK)])
+    x_source = _address(X[work.token + x.row, x.atom * ATOM + x.byte // size])
     tokens = start(x, x_target, x_source, scheduler.token_count(work), X.shape[1] * size)
 
-    w, strip = share_of(tiling.block_n // STRIP, ATOM_BYTES), scheduler.first_strip(work, STRIP)
-    w_target = memory[w_offset(tiling, w.row, w.atom) + w.byte]
-    w_source = W[strip + w.row, w.atom, w.byte // 4]
+    w, strip = layout_of(tiling.block_n // STRIP, ATOM_BYTES), scheduler.first_strip(work, STRIP)
+    w_target = shared_address(memory[w_offset(tiling, w.row, w.atom) + w.byte])
+    w_source = _address(W[strip + w.row, w.atom, w.byte // 4])
     weights = start(w, w_target, w_source, W.shape[0] - strip, W.shape[1] * ATOM_BYTES)
     return partial(load_stage, tiling, pipeline, tokens, weights)
 
@@ -129,11 +141,12 @@ def copy_rows(
     tiling: WarpTiling, copy: Copy, stage: PrimExpr, k_tile: PrimExpr, row_step: int
 ) -> None:
     """In the stage, rows lie `row_step` apart."""
-    share, first = copy.share, copy.target + stage * tiling.stage_bytes(tiling.block_m)
-    moved, run = T.int64(k_tile) * (tiling.stage_atoms * share.size), share.lanes * CHUNK
-    for row in T.unroll(0, share.height, share.rows):
+    layout, first = copy.layout, copy.target + stage * tiling.stage_bytes(tiling.block_m)
+    k_offset = T.int64(k_tile) * (tiling.stage_atoms * layout.atom_bytes)
+    run = layout.threads_per_row * CHUNK
+    for row in T.unroll(0, layout.tile_rows, layout.rows_per_pass):
         is_there = T.And(k_tile < copy.k_end, T.Or(row == 0, row < copy.rows_left))
-        at, ahead = first + row * row_step, T.int64(row) * copy.row_bytes + moved
-        for byte in T.unroll(0, share.size, run):
-            if share.byte < T.min(run, share.size - byte):
-                call("copy_chunk", at + byte, copy.source, ahead, byte, is_there)
+        target, offset = first + row * row_step, T.int64(row) * copy.row_bytes + k_offset
+        for byte in T.unroll(0, layout.atom_bytes, run):
+            if layout.byte < T.min(run, layout.atom_bytes - byte):
+                call("copy_chunk", target + byte, copy.source, offset, byte, is_there)

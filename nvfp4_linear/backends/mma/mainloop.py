@@ -36,6 +36,7 @@ ACCESS_HEADER = Path(__file__).with_name("access.cuh")
 LoadStage = Callable[[PrimExpr, PrimExpr], None]  # (stage, K tile)
 StartLoader = Callable[[WorkTile], LoadStage]
 MultiplyStage = Callable[[PrimExpr, Any, Buffer], None]  # (stage, operands, accumulator)
+LoadAndMultiply = Callable[[WorkTile, Any, Buffer], None]  # (work tile, operands, accumulator)
 
 
 def load_shared(target: BufferLoad, address: PrimExpr, size: int) -> PrimExpr:
@@ -77,10 +78,10 @@ def consume(
     multiply_stage: MultiplyStage,
     output: Output,
     Partials: Buffer,
-    own_loop: Callable[[WorkTile, Any, Buffer], None] | None = None,  # if there are no producers
-    turns: Pipeline | None = None,
+    load_and_multiply: LoadAndMultiply | None = None,  # the main loop, if there are no producers
+    order: Pipeline | None = None,
 ) -> None:
-    """With `turns`, two groups of consumers play ping-pong: they take every other work tile.
+    """With `order`, two groups of consumers play ping-pong: they take every other work tile.
 
     One starts its main loop when the other has ended its own, so that each epilogue is hidden.
     That order also keeps a group from waiting for a stage more than one phase ahead.
@@ -96,7 +97,7 @@ def consume(
         admit_next_kernel(arch)
     for index in T.serial(scheduler.work_count):
         work = get_work(tiling, scheduler, index)
-        if turns is not None and index % 2 != T.get_thread_binding() // tiling.consumers:
+        if order is not None and index % 2 != T.get_thread_binding() // tiling.consumers:
             skip(pipeline, state, work.k_end - work.k_begin)
         else:
             if not tiling.is_large:
@@ -105,22 +106,23 @@ def consume(
                 acc[i] = 0
             # Anew for each tile, or it would take registers from the epilogue.
             operands = locate(coord_of(tiling, thread_anew()))
-            if turns is not None:  # a new barrier counts as having ended phase 1
-                await_phase(turns, turns.empty(index % 2), (index + 3) // 2 % 2)
-            if own_loop is None or tiling.has_producers:
+            if order is not None:
+                # Phases 1, 0, 0, 1, 1 and so on. A new barrier counts as having ended phase 1.
+                await_phase(order, order.empty(index % 2), (index + 3) // 2 % 2)
+            if load_and_multiply is None or tiling.has_producers:
                 mainloop(pipeline, state, coord.lane, multiply_stage, work, operands, acc)
             else:
-                own_loop(work, operands, acc)
-            if turns is not None:
-                consumer_release(turns, (index + 1) % 2, coord.lane)
-            late = coord_of(tiling, thread_anew()) if tiling.is_large else coord
+                load_and_multiply(work, operands, acc)
+            if order is not None:
+                consumer_release(order, (index + 1) % 2, coord.lane)
+            anew = coord_of(tiling, thread_anew()) if tiling.is_large else coord
             if tiling.is_large and tiling.has_producers:
-                load_row_terms(tiling, scheduler, work, late, output, terms)
-            store = partial(store_tile, tiling, scheduler, work, late, acc, output, terms)
+                load_row_terms(tiling, scheduler, work, anew, output, terms)
+            store = partial(store_tile, tiling, scheduler, work, anew, acc, output, terms)
             if tiling.k_groups > 1:
-                reduce_in_rounds(tiling, late, acc)
+                reduce_in_rounds(tiling, anew, acc)
             reduced = replace(tiling, k_groups=1)
-            reduce_and_store(reduced, pipeline, scheduler, work, late, acc, Partials, store)
+            reduce_and_store(reduced, pipeline, scheduler, work, anew, acc, Partials, store)
 
 
 @T.macro

@@ -65,7 +65,7 @@ class WarpTiling(Tiling):
 
     @property
     def consumer_registers(self) -> int:
-        return 216 if self.acc_size == 64 else 232
+        return 216
 
     @property
     def producer_registers(self) -> int:

@@ -17,7 +17,8 @@ from nvfp4_linear.backends.mma.decode import (
 )
 
 _MANTISSA_BITS = {"bf16": 7, "fp16": 10}
-_SCALE_FACTORS = {"bf16": (127 + 120 << 7, 127 + 119 << 7), "fp16": (15 + 15 << 10,)}  # as bits
+# As bits: 2^120 and then 2^119, since no bfloat16 is 2^239; and 2^15.
+_SCALE_FACTORS = {"bf16": ((127 + 120) << 7, (127 + 119) << 7), "fp16": ((15 + 15) << 10,)}
 
 
 @T.macro
@@ -25,14 +26,15 @@ def _decode(
     codes: Buffer, scales: Buffer, s: PrimExpr, half: PrimExpr, operands: Buffer, mma_type: str
 ) -> None:
     block = 2 * half + T.get_thread_binding() % 4 // 2
-    selector = block * 0x1111 + 0xC480  # each row's byte under zeros, since no scale is negative
+    # Each row's byte, and above it that byte's sign eight times, which is zero.
+    selector = block * 0x1111 + 0xC480
     row_scales = _raise_scales(pick_bytes(scales[s, 0], scales[s, 1], selector), mma_type)
     scale_codes(_code_pair, codes, row_scales, s, half, operands, mma_type)
 
 
 def _raise_scales(scale_bytes: PrimExpr, mma_type: str) -> PrimExpr:
     """An E4M3 byte in each half, times 2^119 as bfloat16s or times 2^7 as float16s."""
-    scales = scale_bytes << _MANTISSA_BITS[mma_type] - 3
+    scales = scale_bytes << (_MANTISSA_BITS[mma_type] - 3)
     for factor in _SCALE_FACTORS[mma_type]:
         scales = scale_pair(scales, T.uint32(factor), False, mma_type)
     return scales
@@ -43,7 +45,7 @@ def _code_pair(word: PrimExpr, pair: int, mma_type: str) -> PrimExpr:
     lowest_bit = _MANTISSA_BITS[mma_type] - 1
     shift = lowest_bit - 4 * pair
     magnitudes = (word << shift if shift > 0 else word >> -shift) & both_halves(7 << lowest_bit)
-    return word << 12 - 4 * pair & both_halves(0x8000) | magnitudes
+    return (word << (12 - 4 * pair) & both_halves(0x8000)) | magnitudes
 
 
 DECODER = Decoder(

@@ -76,7 +76,7 @@ def program(tiling: FP4Tiling, dtype: str, arch: str) -> PrimFunc:
     ) -> None:
         with T.Kernel(workers, threads=tiling.threads, prelude=header) as block:
             pipeline = alloc_pipeline(tiling, tiling.stages, 1, Stalled)
-            turns = alloc_pipeline(tiling, 2, 1, Stalled) if is_ping_pong else None
+            order = alloc_pipeline(tiling, 2, 1, Stalled) if is_ping_pong else None
             stages = alloc_stages(tiling, pipeline)
             schedule = Schedule(workers, split_tiles, span, share)
             problem, experts = Problem(tokens, rows, across * ATOM), ExpertMap(Groups)
@@ -90,7 +90,7 @@ def program(tiling: FP4Tiling, dtype: str, arch: str) -> PrimFunc:
                 multiply = partial(multiply_stage, tiling)
                 find = partial(locate_operands, tiling, stages)
                 consume(
-                    tiling, arch, pipeline, scheduler, find, multiply, output, Partials, turns=turns
+                    tiling, arch, pipeline, scheduler, find, multiply, output, Partials, order=order
                 )
 
     return nvfp4_sm120
