@@ -13,11 +13,15 @@ from nvfp4_linear.backends.kernel_cache import CACHE_VARIABLE
 from tests.nvfp4_linear.backends.cuda.machine_code import compile_all, compile_tilings
 
 # The most that a block may have, from the CUDA programming guide's table of compute capabilities.
-SHARED_KB = {"sm_80": 163, "sm_89": 99, "sm_100a": 227, "sm_120a": 99, "sm_121a": 99}
+SHARED_KB = {"sm_80": 163} | dict.fromkeys(["sm_100a", "sm_103a", "sm_110a"], 227)
+SHARED_KB |= dict.fromkeys(["sm_86", "sm_89", "sm_120a", "sm_121a"], 99)
 DTYPES = dict.fromkeys(SHARED_KB, torch.bfloat16) | {
     "sm_89": torch.float16,
     "sm_121a": torch.float16,
 }
+SLOW = pytest.mark.skipif(
+    not os.environ.get("NVFP4_TL_EVERY_KERNEL"), reason="needs NVFP4_TL_EVERY_KERNEL=1"
+)
 
 
 def assert_fits(code, tiling, arch):
@@ -44,6 +48,7 @@ def atom_products(tiling):
         ("sm_100a", "widest"),
         ("sm_120a", "some"),
         ("sm_121a", "widest"),
+        *(pytest.param(arch, "some", marks=SLOW) for arch in ("sm_86", "sm_103a", "sm_110a")),
     ],
 )
 def test_the_products_in_16_bits(arch, which):
