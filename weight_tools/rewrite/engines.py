@@ -17,6 +17,8 @@ _MISREAD = (
 _CLOSED_TO_PLUGINS = "inkling2", "muse_spark", "nemotron4"
 # By model type: the layers whose names vLLM keeps from its methods, so that none can be spared.
 _NAMELESS = {"minicpm3": ".q_a_proj", "molmo2": ".transformer.blocks."}
+# The model types whose attention in vLLM cannot load the scales of a KV cache.
+_WITHOUT_KV_SCALES = "dory", "lfm2", "lfm2_moe", "lfm2_vl", "zamba2"
 
 
 def known_faults(target: type[Format], config: Mapping[str, Any], contents: Contents) -> list[str]:
@@ -43,6 +45,11 @@ def _in_vllm(kind: str, config: Mapping[str, Any], contents: Contents) -> Iterat
         yield f"vLLM will refuse the result: its {kind} model does not accept nvfp4_tl."
     if kind in _NAMELESS and (spared := [n for n in contents.ignore if _NAMELESS[kind] in n]):
         yield f"vLLM will refuse the result: it cannot leave {spared[0]} in floats."
+    if kind in _WITHOUT_KV_SCALES and contents.has_kv_scales:
+        yield (
+            f"vLLM will refuse the result: its {kind} model has no place for KV scales. Quantize "
+            "without --kv-cache."
+        )
     if kind.startswith("cosmos3"):
         yield (
             f"vLLM looks for a {kind} model's weights only in a subfolder named transformer. Link "

@@ -168,6 +168,12 @@ def test_a_draft_heads_attention_gets_no_scales_and_a_warning(quantize, work):
     assert "mtp.layers.0.self_attn, so those have no KV scales" in quantize("tiny", *KV, *TEXT)
 
 
+def test_kv_scales_that_vllm_cannot_load_are_warned_of(quantize, work):
+    write_tiny(work / "tiny", "lfm2", layer_types=["conv", "full_attention"])
+    assert "no place for KV scales" in quantize("tiny", *KV, "--dry-run")
+    assert "vLLM will refuse" not in quantize("tiny", "--dry-run")
+
+
 def test_an_attention_may_ask_its_cache_for_a_length(quantize, work):
     write_tiny(work / "tiny", "llama4_text", no_rope_layers=[1, 0])
     quantize("tiny", "-o", "kv", *KV, *TEXT)
