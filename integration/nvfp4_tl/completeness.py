@@ -11,12 +11,12 @@ from typing import NamedTuple
 from nvfp4_linear.checkpoint.experts import expert_of
 from nvfp4_linear.checkpoint.index import Index
 from nvfp4_linear.checkpoint.layer import REMEDY
+from nvfp4_linear.checkpoint.policy import DRAFT_HEAD
 from nvfp4_linear.checkpoint.strays import DROP_IT, STRAY, find_strays, passed_over
 from nvfp4_linear.errors import NVFP4Error
 from nvfp4_linear.model.key_mapping import KeyMapping
 
 _LISTED = 8  # missing tensors, in a refusal
-_DRAFT_HEAD = r"(^|\.)mtp[._]"
 
 
 class Account(NamedTuple):
@@ -56,7 +56,7 @@ def account_for(index: Index, mapping: KeyMapping) -> Account:
     stored |= {*tied, *(first for second, first in tied.items() if second in stored)}
     optional = model._keys_to_ignore_on_load_missing or ()
     missing = [n for n, _ in model.named_parameters() if n not in stored and not _has(optional, n)]
-    unwanted = _DRAFT_HEAD, *passed_over(model)
+    unwanted = DRAFT_HEAD, *passed_over(model)
     spare = {renamed(name): name for name, owns in given.items() if not owns}
     spare = {own: n for own, n in spare.items() if not (_has(unwanted, own) or _has(unwanted, n))}
     return Account(missing, [*spare.values()], [spare[own] for own in find_strays(spare, known)])

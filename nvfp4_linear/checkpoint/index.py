@@ -30,7 +30,7 @@ from nvfp4_linear.checkpoint.layer import (
 )
 from nvfp4_linear.checkpoint.names import attention_scale_names, in_block_order
 from nvfp4_linear.checkpoint.native import Native
-from nvfp4_linear.checkpoint.policy import Role, find_roles
+from nvfp4_linear.checkpoint.policy import Role, find_roles, is_draft
 from nvfp4_linear.checkpoint.scheme import MXFP8, W4A4, W4A16, WHOLE, Scheme, Storage, Tile
 from nvfp4_linear.checkpoint.settings import setting
 from nvfp4_linear.errors import NVFP4Error
@@ -98,10 +98,14 @@ class Index:
 
     @property
     def activations(self) -> str | None:
-        """The default setting: it rounds no input of a layer that its maker left weight-only."""
+        """The default setting: it rounds no input of a layer that its maker left weight-only.
+
+        A draft head has no say: calibration never reaches it, and it cannot change the output.
+        """
         if isinstance(self.description, Native):
             return self.description.config.setting
-        weight_only = (name for name, layer in self.layers.items() if layer.scheme == W4A16)
+        layers = [name for name in self.layers if not is_draft(self.config, name)] or self.layers
+        weight_only = (name for name in layers if self.layers[name].scheme == W4A16)
         return "a16" if any(self.roles.get(n) != Role.EMBEDDING for n in weight_only) else None
 
     def _split_stacks(self, stored: Mapping[str, Spec]) -> dict[str, Spec]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.checkpoint.names import IgnoreRule, in_block_order, layer_name
-from nvfp4_linear.checkpoint.settings import model_type
+from nvfp4_linear.checkpoint.settings import model_type, setting
 
 IGNORED = "matched by --ignore"
 
@@ -55,6 +55,7 @@ _STEERING = re.compile(
     r"|(per_layer_|altup|laurel)[\w.]*)$"  # Gemma 3n's and Gemma 4's side streams
 )
 _DECAY = re.compile(r"(.+?)(?:\.forget_gate)?\.f_a_proj")
+DRAFT_HEAD = r"(^|\.)mtp[._]"
 _DRAFT_INPUT = re.compile(r"(^|\.)(mtp\.fc\w*|eh_proj)$")  # all that a draft learns of its target
 _SHARED = re.compile(r"(^|\.)shared_transf(ormer)?\.")  # Zamba's attention block
 _READ_DIRECTLY = re.compile(r"\.(wo_a|o_a_proj|compressor\.\w+)$")  # in DeepSeek-V4
@@ -93,6 +94,14 @@ def is_head_or_router(layer: str) -> bool:
 def is_tower(layer: str) -> bool:
     """Whether this layer is part of a vision or audio encoder, or of its link to the text."""
     return _TOWER.search(layer) is not None
+
+
+def is_draft(config: Mapping[str, Any], layer: str) -> bool:
+    """Whether this layer only proposes tokens. DeepSeek numbers such blocks on from the others."""
+    block, count = re.search(r"\blayers\.(\d+)\.", layer), setting(config, "num_hidden_layers")
+    is_beyond = block is not None and isinstance(count, int) and int(block[1]) >= count
+    is_next = is_beyond and bool(setting(config, "num_nextn_predict_layers"))
+    return (is_next and not is_tower(layer)) or re.search(DRAFT_HEAD, layer) is not None
 
 
 def linear_role(layer: str) -> Role:

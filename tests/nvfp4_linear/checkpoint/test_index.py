@@ -262,6 +262,14 @@ def test_one_weight_only_linear_keeps_activations_in_16_bits(quantization, weigh
     assert index_of(tensors, quantization)[0].activations == expected
 
 
+@pytest.mark.parametrize("draft", ["mtp.layers.0.mlp.up_proj", "layers.1.mlp.up_proj"])
+def test_a_weight_only_draft_head_does_not_unless_it_is_alone(draft):
+    config = {"num_hidden_layers": 1, "num_nextn_predict_layers": 1}
+    target = nvfp4() | {f"{LAYER}.input_scale": ONE}
+    assert index_of(target | nvfp4(draft), **config)[0].activations is None
+    assert index_of(nvfp4(draft), **config)[0].activations == "a16"
+
+
 @pytest.mark.parametrize("setting", [None, "a16", "fp8"])
 def test_our_own_config_states_the_default_activations(setting):
     assert index_of(nvfp4(), OURS | {"activations": setting})[0].activations == setting
