@@ -156,7 +156,10 @@ class CompressedTensors(Format):
 
     @classmethod
     def quantization_config(cls, contents: Contents) -> dict[str, Any]:
-        groups = [_group(scheme) | {"targets": t} for scheme, t in contents.targets().items()]
+        groups = [
+            _group(scheme) | {"targets": _with_nested_head(targets)}
+            for scheme, targets in contents.targets().items()
+        ]
         packings = {group["format"] for group in groups}
         kv_cache = contents.kv_cache_scheme
         return {
@@ -183,6 +186,11 @@ class _Patterns:
         with located(self._where):
             candidates = *names, self._expressions.match(*names), "Linear"
         return next((p for p in candidates if p in self._all), None)
+
+
+def _with_nested_head(targets: list[str]) -> list[str]:
+    """vLLM moves a multimodal model's head into its language model, but not this bare name."""
+    return [*targets, "re:.*lm_head$"] if "lm_head" in targets else targets
 
 
 def _renamed_head(contents: Contents) -> list[str]:

@@ -32,7 +32,8 @@ def test_included_layers_are_stored_quantized(quantize, source, work, form, laye
         torch.testing.assert_close(checkpoint.dequantize(layer), expected)
     assert HEAD not in settings["ignore"]
     if form != "nvfp4_tl":
-        assert settings["config_groups"]["group_0"]["targets"] == ["Linear", HEAD]
+        nested = ["re:.*lm_head$"] if form == "compressed-tensors" else []  # for multimodal models
+        assert settings["config_groups"]["group_0"]["targets"] == ["Linear", HEAD, *nested]
         assert settings["producer"]["name"] == "nvfp4-tl"
     if form == "modelopt":
         maker = json.loads((work / "out/hf_quant_config.json").read_text())["producer"]
