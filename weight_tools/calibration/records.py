@@ -219,10 +219,16 @@ def _text_files(folder: Path, cache: str) -> list[Path]:
     """Its split's files, if all are text. datasets would cut prose at every line."""
     import datasets
 
-    splits = datasets.load_dataset_builder(
-        str(folder.absolute()), cache_dir=cache
-    ).config.data_files
+    root = str(folder.absolute())
+    splits = datasets.load_dataset_builder(root, cache_dir=cache).config.data_files
     files = list(map(Path, _split(folder, splits)))
+    if not (folder / "README.md").exists():  # a card says which files count
+        others = set(datasets.data_files.resolve_pattern("**", root)).difference(*splits.values())
+        if lost := sorted(Path(n).name for n in others if _suffix(Path(n)) == _suffix(files[0])):
+            raise NVFP4Error(
+                f"In {folder}, {files[0].name} is named like a split, so {first_few(lost)} would "
+                "not be read. Rename it, or name one file."
+            )
     return files if all(_suffix(file) in _TEXT for file in files) else []
 
 

@@ -236,3 +236,13 @@ def test_a_hub_name_is_streamed_only_as_far_as_needed(work, monkeypatch):
         read_documents(Path("owner/name:en"), 10)
     with pytest.raises(NVFP4Error, match="No such file"):
         read_documents(Path("owner/name.jsonl"), 10)
+
+
+@pytest.mark.parametrize("name", ["test_results.txt", "train_log.txt"])
+def test_a_file_that_is_named_like_a_split_does_not_hide_the_others(tmp_path, name):
+    for each in name, "essay.txt":
+        (tmp_path / each).write_text(f"Words of {each}")
+    with pytest.raises(NVFP4Error, match=f"{name} is named like a split, so essay.txt would not"):
+        read_documents(tmp_path, 1000)
+    (tmp_path / "essay.txt").rename(tmp_path / "dataset_info.json")
+    assert read_documents(tmp_path, 1000) == [f"Words of {name}"]
