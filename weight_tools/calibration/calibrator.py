@@ -59,7 +59,6 @@ class Calibrator:
         streamer, model, ranges = self._streamer, self._streamer.model, Ranges()
         sensitivities = measure_channels(streamer, self.windows) if layers else {}
         batches, original = streamer.start(self.windows), self._original
-        cached: set[str] = set()
         with progress("Calibrating scales", len(model.blocks), "block") as advance:
             for block in range(len(model.blocks)):
                 with model.loaded(block):
@@ -73,20 +72,20 @@ class Calibrator:
                     caches = _among(model.parents(block), attentions)
                     with ranges.of_inputs(linears), ranges.of_caches(caches):
                         streamer.advance(block, batches)
-                    cached |= caches.keys()
                 advance(1, model.block_name(block))
         with ranges.of_inputs(outer := _among(model.outer_linears(), layers)):
             for batch in batches if outer else ():
                 streamer.logits(batch)
         inputs = ranges.input_scales()
-        if unreached := [n for n in layers if n not in inputs and not is_token_table(n)]:
-            self.warnings.append(
-                f"No text passes through {first_few(unreached)}, so those have no input scale."
-            )
-        if unreached := [name for name in attentions if name not in cached]:
-            self.warnings.append(
-                f"No text passes through {first_few(unreached)}, so those have no KV scales."
-            )
+        unreached = {
+            "input scale": [n for n in layers if n not in inputs and not is_token_table(n)],
+            "KV scales": [name for name in attentions if not ranges.has_cache(name)],
+        }
+        self.warnings += [
+            f"No text passes through {first_few(names)}, so those have no {scales}."
+            for scales, names in unreached.items()
+            if names
+        ]
         return inputs, ranges.kv_scales()
 
     def gptq(self, layers: list[str], draft: Path, form: Format) -> BlockSequence:

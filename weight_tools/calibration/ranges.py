@@ -41,8 +41,12 @@ class Ranges:
                 stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
             yield
         for name in attentions:
-            if not self._cached.keys() >= {*attention_scale_names(f"{name}.kv_scale")}:
+            if not self.has_cache(name):
                 raise _no_plain_cache(name)
+
+    def has_cache(self, attention: str) -> bool:
+        """Whether its keys and values were seen."""
+        return self._cached.keys() >= {*attention_scale_names(f"{attention}.kv_scale")}
 
     def input_scales(self) -> dict[str, float]:
         """Of the layers that were reached, or whose peers were."""

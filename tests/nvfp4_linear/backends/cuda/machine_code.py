@@ -13,6 +13,8 @@ from nvfp4_linear.backends.kernel_cache import build_kernels
 
 knobs = pytest.importorskip("triton.knobs", reason="needs Triton's copy of cuobjdump")
 
+TESTS_EVERY_KERNEL = bool(os.environ.get("NVFP4_TL_EVERY_KERNEL"))
+
 
 class MachineCode(NamedTuple):
     library: Path
@@ -55,9 +57,7 @@ def compile_all(specs) -> list[MachineCode]:
 def compile_tilings(family, arch, dtype, which: str) -> dict:
     """Of "some" tilings, or of the "widest". NVFP4_TL_EVERY_KERNEL=1 takes them all."""
     specs = dict(zip(family.costs.tilings, family.specs(arch, dtype), strict=False))
-    step = (
-        1 if os.environ.get("NVFP4_TL_EVERY_KERNEL") else {"some": 3, "widest": len(specs)}[which]
-    )
+    step = 1 if TESTS_EVERY_KERNEL else {"some": 3, "widest": len(specs)}[which]
     tilings = list(specs)[::-step]
     return dict(zip(tilings, compile_all([specs[tiling] for tiling in tilings]), strict=True))
 

@@ -10,7 +10,11 @@ import torch
 from nvfp4_linear.backends import mma, sm120
 from nvfp4_linear.backends.cuda.experts import step_specs
 from nvfp4_linear.backends.kernel_cache import CACHE_VARIABLE
-from tests.nvfp4_linear.backends.cuda.machine_code import compile_all, compile_tilings
+from tests.nvfp4_linear.backends.cuda.machine_code import (
+    TESTS_EVERY_KERNEL,
+    compile_all,
+    compile_tilings,
+)
 
 # The most that a block may have, from the CUDA programming guide's table of compute capabilities.
 SHARED_KB = {"sm_80": 163} | dict.fromkeys(["sm_100a", "sm_103a", "sm_110a"], 227)
@@ -19,9 +23,7 @@ DTYPES = dict.fromkeys(SHARED_KB, torch.bfloat16) | {
     "sm_89": torch.float16,
     "sm_121a": torch.float16,
 }
-SLOW = pytest.mark.skipif(
-    not os.environ.get("NVFP4_TL_EVERY_KERNEL"), reason="needs NVFP4_TL_EVERY_KERNEL=1"
-)
+SLOW = pytest.mark.skipif(not TESTS_EVERY_KERNEL, reason="needs NVFP4_TL_EVERY_KERNEL=1")
 
 
 def assert_fits(code, tiling, arch):

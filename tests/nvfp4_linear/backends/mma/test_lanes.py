@@ -3,7 +3,6 @@
 Set NVFP4_TL_EVERY_KERNEL=1 to run every tiling in both types, which takes minutes.
 """
 
-import os
 import platform
 
 import pytest
@@ -16,6 +15,7 @@ from nvfp4_linear.backends.mma.tiling import A16_TILINGS
 from nvfp4_linear.backends.reference import rounded_weight
 from nvfp4_linear.backends.selfcheck import Trial, judge
 from tests.nvfp4_linear.backends.cuda.cases import assert_rounds, awkward_tokens, random_weight
+from tests.nvfp4_linear.backends.cuda.machine_code import TESTS_EVERY_KERNEL
 from tests.nvfp4_linear.backends.mma.lanes import load_on_cpu
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64's float16")
@@ -37,7 +37,7 @@ FEW_KERNELS = [
         sm120.A16, next(t for t in A16_TILINGS if t.reduction_rounds > 1), BF16, id="sm120"
     ),
 ]
-KERNELS = EVERY_KERNEL if os.environ.get("NVFP4_TL_EVERY_KERNEL") else FEW_KERNELS
+KERNELS = EVERY_KERNEL if TESTS_EVERY_KERNEL else FEW_KERNELS
 
 
 def multiply(kernels, problem, plan, x, prepared, bias=None, routing=None):
