@@ -13,6 +13,7 @@ from tests.weight_tools.support import contents, read_settings, read_tensors, wr
 from tests.weight_tools.tiny import reference_logits, write_prose, write_tiny
 from weight_tools.calibration.calibrator import Calibrator
 from weight_tools.calibration.kl import evaluate_checkpoint, round_static
+from weight_tools.gpu.device import best_device
 from weight_tools.model.checkpoint import Checkpoint
 from weight_tools.model.original import Original, OriginalConfig
 from weight_tools.storage.reader import Reader
@@ -39,7 +40,8 @@ def smoothed(folder, to):
     """A float model with the smoothing in it, the smoothing, and the calibration text."""
     reader = Reader(folder)
     original = Original.from_stored(OriginalConfig(folder), reader.specs)
-    calibrator = Calibrator(original, reader, "cpu", folder.parent / "text.txt", 256, 0)
+    # On the command's device: a GPU draws other tokens from the seed, and so smooths differently.
+    calibrator = Calibrator(original, reader, best_device(), folder.parent / "text.txt", 256, 0)
     calibrator.scales([name.removesuffix(".weight") for name in original.views], [])
 
     def change(name, values):

@@ -80,6 +80,7 @@ def test_serving_reports_each_engine_even_if_one_fails(run, work, monkeypatch):
         return Outcome({str(load): 100.0 + 50 * len(settings or {}) for load in serving.LOADS})
 
     monkeypatch.setattr(serving, "isolated", engine)
+    monkeypatch.setattr(serving, "package_version", lambda _: "installed")
     monkeypatch.setattr(timing, "describe_machine", lambda *_: {"gpu": "a GPU"})
     folder = folder_with(QWEN3_4B | {"quantization_config": {}}, work)
     result = run("bench", folder, "--serving", "--settings", '{"head": "shortlist"}', "--json")
