@@ -87,6 +87,11 @@ def attention_scale_names(tensor: str) -> list[str]:
     return [f"{attention}.{letter}_proj.{letter}_scale" for letter in kind]
 
 
+def is_kv_scale(ours: str) -> bool:
+    """Whether this one of `attention_scale_names` is K's or V's."""
+    return ours.endswith(("k_scale", "v_scale"))
+
+
 class IgnoreRule:
     """A user's pattern for layers to leave alone.
 

@@ -152,10 +152,11 @@ class BlockSmoother:
             trial[reader.weight] = changes[reader.weight] / GAIN
         before = {parameter: parameter.data for parameter in changes}
         _assign(trial)
-        _assign(changes if (is_kept := self._gives(batch, expected)) else before)
-        if not is_kept:
+        if not self._gives(batch, expected):
+            _assign(before)
             return False
 
+        _assign(changes)
         for reader in fold.readers:
             self._smoothing.columns[f"{self._names[reader]}.weight"] = factors[fold.spread].cpu()
         for name, parameter in fold.maker.named_parameters(maker, recurse=False):

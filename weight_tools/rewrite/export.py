@@ -10,6 +10,7 @@ from nvfp4_linear.checkpoint.base import Contents, Format
 from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.checkpoint.layer import checked_scales
 from nvfp4_linear.checkpoint.modelopt import ModelOpt
+from nvfp4_linear.checkpoint.names import is_kv_scale
 from nvfp4_linear.checkpoint.native import Native
 from nvfp4_linear.checkpoint.policy import Role, is_tower
 from nvfp4_linear.checkpoint.scheme import Scheme, Storage
@@ -77,7 +78,7 @@ class AttentionScales:
         calibrated: Mapping[str, float] | None = None,
     ) -> None:
         if calibrated:
-            stored = {n: x for n, x in stored.items() if not n.endswith(("k_scale", "v_scale"))}
+            stored = {n: x for n, x in stored.items() if not is_kv_scale(n)}
         self._target, self._stored, self._calibrated = target, dict(stored), calibrated or {}
         for ours, name in stored.items():
             for own, twin in (

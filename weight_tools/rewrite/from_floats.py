@@ -15,7 +15,7 @@ from nvfp4_linear.checkpoint.compressed_tensors import CompressedTensors
 from nvfp4_linear.checkpoint.formats import FORMATS
 from nvfp4_linear.checkpoint.headers import Spec
 from nvfp4_linear.checkpoint.mxfp4 import exact_global_scale, recode
-from nvfp4_linear.checkpoint.names import ignore_rules, is_head
+from nvfp4_linear.checkpoint.names import ignore_rules, is_head, is_kv_scale
 from nvfp4_linear.checkpoint.native import Native
 from nvfp4_linear.checkpoint.policy import by_reason, ignore_list
 from nvfp4_linear.checkpoint.scheme import W4A16
@@ -122,7 +122,7 @@ def quantize_checkpoint(
     original = Original.from_stored(config, listing.specs)
     original.include(included_layers(original, wanted, rules))
     plan = make_plan(original, rules)
-    has_kv = any(name.endswith(("k_scale", "v_scale")) for name in original.attention_scales)
+    has_kv = any(map(is_kv_scale, original.attention_scales))
     is_stale = fp4_activations and has_kv  # smoothing changes V, which a lone K scale serves too
     remedy = STALE_KV_REMEDY if is_stale else "Drop --kv-cache."
     attentions = cached_attentions(original, remedy) if fp8_kv_cache or is_stale else []
